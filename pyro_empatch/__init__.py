@@ -1,0 +1,21 @@
+"""Bayesian neural networks at the cost of a point estimate, as a Pyro autoguide."""
+
+from .diagnostics import to_arviz
+from .guide import EnsemblePatchGuide
+from .network import lift
+from .prediction import evaluate, predict
+from .storage import load, save
+from .training import fit
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EnsemblePatchGuide",
+    "evaluate",
+    "fit",
+    "lift",
+    "load",
+    "predict",
+    "save",
+    "to_arviz",
+]

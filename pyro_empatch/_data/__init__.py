@@ -1,0 +1,1 @@
+"""Turning what users pass as data into checked tensors and batches."""

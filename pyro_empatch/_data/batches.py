@@ -1,0 +1,253 @@
+"""One way to walk through tuples of tensors, data sets and loaders."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+)
+
+from .tensors import as_tensors, check_finite, count_rows, map_tensors, tensors_in
+
+Arguments = tuple[Any, ...]
+Arrange = Callable[[Any], Arguments]
+"""Turns what the user gave, or what a loader yields, into the model's arguments."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """``weight`` corrects for a batch that did not divide evenly between processes."""
+
+    args: Arguments
+    rows: Tensor | None = None
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This process's place among those that share the data."""
+
+    rank: int = 0
+    size: int = 1
+
+
+class TensorBatches:
+    """Data held in memory. With ``batch_size=None`` they are one batch, and need no rows."""
+
+    def __init__(
+        self,
+        args: Arguments,
+        batch_size: int | None,
+        *,
+        shuffle: bool,
+        shard: Shard,
+        fewest_rows: int = 1,
+    ) -> None:
+        check_finite(args)
+        self.args, self.batch_size, self.shuffle, self.shard = args, batch_size, shuffle, shard
+        if batch_size is None:
+            lengths = [len(t) for t in tensors_in(args) if t.dim()]
+            if lengths and not any(lengths):
+                count_rows(args)
+            self.num_rows: int | None = lengths[-1] if lengths else None
+            self._sizes = [self.num_rows or 1]
+            return
+        self.num_rows = count_rows(args)
+        full, rest = divmod(self.num_rows, batch_size * shard.size)
+        self._sizes = [batch_size * shard.size] * full + [rest] * bool(rest)
+        if shuffle and full and 0 < rest < fewest_rows * shard.size:
+            self._sizes[-2:] = [sum(self._sizes[-2:])]
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def epoch(self, number: int = 0, seed: int = 0) -> Iterator[Batch]:
+        if self.batch_size is None or self.num_rows is None:
+            yield Batch(self.args)
+            return
+        if self.shuffle:
+            generator = torch.Generator().manual_seed(seed + number)
+            order = torch.randperm(self.num_rows, generator=generator)
+        else:
+            order = torch.arange(self.num_rows)
+        for chunk in order.split(self._sizes):
+            rows = chunk[self.shard.rank :: self.shard.size]
+            if len(rows):
+                yield Batch(self._take(rows), rows, len(rows) * self.shard.size / len(chunk))
+
+    def _take(self, rows: Tensor) -> Arguments:
+        return map_tensors(
+            lambda t: t.index_select(0, rows.to(t.device)) if t.dim() else t, self.args
+        )
+
+
+class LoaderBatches:
+    """A ``DataLoader``, or any other iterable of batches."""
+
+    def __init__(self, loader: Iterable[Any], arrange: Arrange, *, numbered: bool = False) -> None:
+        self.loader, self._arrange, self._numbered = loader, arrange, numbered
+        self.num_rows = _rows_of(loader)
+
+    def __len__(self) -> int:
+        """The number of batches, or 0 where it cannot be known in advance."""
+        try:
+            return len(self.loader)  # type: ignore[arg-type]
+        except TypeError:
+            return 0
+
+    def epoch(self, number: int = 0, seed: int = 0) -> Iterator[Batch]:
+        sampler = _sampler_of(self.loader)
+        if sampler is not None and hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(number)
+        empty = True
+        for item in self.loader:
+            empty = False
+            rows, content = item if self._numbered else (None, item)
+            args = self._arrange(content)
+            count_rows(args)
+            check_finite(args)
+            yield Batch(args, rows)
+        if empty:
+            raise ValueError(
+                "The data gave no batch: they are empty, or an iterator that is exhausted. "
+                "Pass a DataLoader or a list of batches, which can be read more than once."
+            )
+
+
+Batches = TensorBatches | LoaderBatches
+
+
+def is_stream(data: Any) -> bool:
+    """Whether ``data`` yields batches, as opposed to holding all the rows itself."""
+    if isinstance(data, list):
+        return bool(data) and all(
+            isinstance(item, tuple | list | Mapping)
+            and not isinstance(as_tensors(item), Tensor)
+            and next(tensors_in(as_tensors(item)), None) is not None
+            for item in data
+        )
+    if isinstance(data, tuple | Mapping | Tensor | str) or hasattr(data, "__array__"):
+        return False
+    return isinstance(data, Dataset | Iterable)
+
+
+def open_batches(
+    data: Any,
+    arrange: Arrange,
+    batch_size: int | None,
+    *,
+    training: bool = False,
+    shard: Shard = Shard(),  # noqa: B008
+    numbered: bool = False,
+    fewest_rows: int = 1,
+) -> Batches:
+    """Wrap ``data``. With ``numbered``, each batch says which rows of the whole it holds."""
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+    if not is_stream(data):
+        return TensorBatches(
+            arrange(data), batch_size, shuffle=training, shard=shard, fewest_rows=fewest_rows
+        )
+    if isinstance(data, Dataset):
+        if isinstance(data, Sized) and not len(data):
+            count_rows(())
+        shuffle = training and not isinstance(data, IterableDataset)
+        data = DataLoader(data, batch_size or 128, shuffle=shuffle)
+    if shard.size > 1:
+        data = _share(data, shard, training)
+    if numbered:
+        loader = _indexable(data, "bootstrap=True")
+        data = _rebuild(
+            loader,
+            _Numbered(loader.dataset),
+            batch_sampler=loader.batch_sampler,
+            collate_fn=_NumberedCollate(loader.collate_fn),
+        )
+    return LoaderBatches(data, arrange, numbered=numbered)
+
+
+def _sampler_of(loader: Any) -> Any:
+    return getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+
+
+def _rows_of(loader: Any) -> int | None:
+    """The size of the data behind a loader, where its sampler makes that certain."""
+    sampler = _sampler_of(loader)
+    if isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler):
+        return len(loader.dataset)
+    if isinstance(sampler, torch.utils.data.SubsetRandomSampler):
+        return len(sampler)
+    return None
+
+
+def _indexable(data: Any, purpose: str) -> DataLoader:
+    if _sampler_of(data) is None or isinstance(data.dataset, IterableDataset):
+        raise TypeError(
+            f"{purpose} has to know which row is which. Pass tensors, or a batching DataLoader "
+            "over a data set that can be indexed."
+        )
+    return data
+
+
+def _share(data: Any, shard: Shard, training: bool) -> DataLoader:
+    """This process's part of a loader: padded to equal length for training, exact otherwise."""
+    loader = _indexable(data, "Sharing the data between processes")
+    sampler = _sampler_of(loader)
+    if training and isinstance(sampler, DistributedSampler):
+        return loader
+    if not isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler):
+        raise TypeError(
+            f"A {type(sampler).__name__} cannot be shared between processes. "
+            "Use a DistributedSampler, or the DataLoader's own sampler over a Subset."
+        )
+    options = {"batch_size": loader.batch_size, "collate_fn": loader.collate_fn}
+    if training:
+        shuffle = isinstance(sampler, RandomSampler)
+        share: Any = DistributedSampler(loader.dataset, shard.size, shard.rank, shuffle=shuffle)
+        return _rebuild(
+            loader, loader.dataset, sampler=share, drop_last=loader.drop_last, **options
+        )
+    rows = range(shard.rank, len(loader.dataset), shard.size)  # type: ignore[arg-type]
+    return _rebuild(loader, Subset(loader.dataset, rows), **options)
+
+
+def _rebuild(loader: DataLoader, dataset: Dataset, **options: Any) -> DataLoader:
+    kept = (
+        "num_workers",
+        "pin_memory",
+        "timeout",
+        "worker_init_fn",
+        "multiprocessing_context",
+        "generator",
+        "prefetch_factor",
+        "persistent_workers",
+    )
+    return DataLoader(dataset, **{name: getattr(loader, name) for name in kept}, **options)
+
+
+@dataclass
+class _Numbered(Dataset):
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> tuple[int, Any]:
+        return row, self.dataset[row]
+
+
+@dataclass
+class _NumberedCollate:
+    collate: Callable[[list[Any]], Any]
+
+    def __call__(self, items: list[tuple[int, Any]]) -> tuple[Tensor, Any]:
+        return torch.tensor([row for row, _ in items]), self.collate([item for _, item in items])

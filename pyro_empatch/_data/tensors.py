@@ -1,0 +1,110 @@
+"""Convert arrays, frames and nests of them to tensors, and check their values."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    """Apply ``function`` to each tensor in a nest of tuples, lists and mappings."""
+    if isinstance(nest, Tensor):
+        return function(nest)
+    if isinstance(nest, Mapping):
+        return {key: map_tensors(function, value) for key, value in nest.items()}
+    if isinstance(nest, tuple | list):
+        items = [map_tensors(function, item) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    return nest
+
+
+def tensors_in(nest: Any) -> Iterator[Tensor]:
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, Mapping | tuple | list):
+        for item in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from tensors_in(item)
+
+
+def as_tensors(nest: Any) -> Any:
+    """Replace NumPy arrays, pandas objects and lists of numbers by tensors."""
+    if isinstance(nest, Tensor):
+        return nest
+    if isinstance(nest, Mapping):
+        return {key: as_tensors(value) for key, value in nest.items()}
+    if hasattr(nest, "to_numpy") or isinstance(nest, np.ndarray) or _is_number_list(nest):
+        return _from_array(nest)
+    if type(nest) in (tuple, list):
+        return type(nest)(as_tensors(item) for item in nest)
+    return nest
+
+
+def _is_number_list(item: Any) -> bool:
+    while isinstance(item, list) and item:
+        item = item[0]
+        if isinstance(item, int | float | np.number):
+            return True
+    return False
+
+
+def _from_array(source: Any) -> Tensor:
+    array = np.asarray(source)
+    if array.dtype.kind not in "biuf":
+        try:
+            if hasattr(source, "to_numpy"):
+                array = source.to_numpy(dtype=np.float64, na_value=np.nan)
+            elif array.dtype.kind == "O":
+                array = array.astype(np.float64)
+            if array.dtype.kind != "f" or np.asarray(source).dtype.kind in "mM":
+                raise TypeError(f"its dtype is {np.asarray(source).dtype}")
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"The data are not all numbers ({error}). Encode text, categories and dates as "
+                "numbers first, for example with pandas.factorize or pandas.get_dummies."
+            ) from None
+    native = array.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(array, dtype=native, requirements=["C", "W"]))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The device and floating-point type in which a model computes. ``None`` keeps the data's."""
+
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+
+    def __call__(self, nest: Any) -> Any:
+        return map_tensors(self._move, nest)
+
+    def _move(self, tensor: Tensor) -> Tensor:
+        dtype = self.dtype if tensor.is_floating_point() else None
+        return tensor.to(device=self.device, dtype=dtype)
+
+
+def count_rows(nest: Any) -> int:
+    """The shared, non-zero length of the tensors in ``nest``."""
+    lengths = [len(tensor) for tensor in tensors_in(nest) if tensor.dim()]
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"The parts of the data have different lengths: {lengths}. "
+            "Give inputs and targets the same number of rows, along their first dimension."
+        )
+    if not lengths or not lengths[0]:
+        raise ValueError("The data are empty. Pass tensors or arrays with at least one row.")
+    return lengths[0]
+
+
+def check_finite(nest: Any) -> None:
+    for tensor in tensors_in(nest):
+        # The sum is a cheap first test that allocates nothing; it can also overflow.
+        if tensor.is_floating_point() and not tensor.sum().isfinite():
+            bad = (~torch.atleast_1d(tensor).isfinite()).nonzero()
+            if len(bad):
+                raise ValueError(
+                    f"The data hold {len(bad)} NaN or infinite value(s), the first at index "
+                    f"{tuple(bad[0].tolist())} of a tensor of shape {tuple(tensor.shape)}. "
+                    "Drop or impute them first."
+                )

@@ -1,0 +1,26 @@
+"""Checking a fit: ArviZ export, a collapse report, comparison, and plots."""
+
+from ._arviz import to_arviz
+from ._compare import compare
+from ._plots import (
+    plot_bands,
+    plot_coverage,
+    plot_marginals,
+    plot_reliability,
+    plot_severity,
+    plot_uncertainty,
+)
+from ._report import Report, diagnose
+
+__all__ = [
+    "Report",
+    "compare",
+    "diagnose",
+    "plot_bands",
+    "plot_coverage",
+    "plot_marginals",
+    "plot_reliability",
+    "plot_severity",
+    "plot_uncertainty",
+    "to_arviz",
+]

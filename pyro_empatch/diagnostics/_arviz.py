@@ -1,0 +1,222 @@
+"""``to_arviz``."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._data.batches import Shard
+from .._data.memory import require_memory
+from .._data.processes import shared_seed
+from .._data.tensors import check_finite, tensors_in
+from ..guide import EnsemblePatchGuide
+from ..network import LiftedModel
+from ..network._calling import Model, model_argument, signature_of, with_targets, without_targets
+from ..network._selection import Sites, select_sites
+from ..prediction._draws import Draws, Sample, members_of
+from ..prediction._predict import DEFAULT_BATCH_SIZE
+from ..prediction._running import predicting, with_missing_arguments
+from ._collect import Outcome, prior_guide, run_draw
+from ._groups import assemble, to_numpy
+
+FEWEST_DISTINCT = 100
+LEAST_VARIATION = 0.25
+
+Arrays = dict[str, np.ndarray]
+
+
+def to_arviz(
+    model: Model,
+    guide: Any,
+    *args: Any,
+    num_samples: int = 200,
+    sites: Sites | None = None,
+    prior: bool = False,
+    predictions: Any = None,
+    log_likelihood: bool = True,
+    constant_data: bool = True,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    **kwargs: Any,
+) -> Any:
+    """Equally weighted draws as one chain of the installed ArviZ's native object.
+
+    ``args`` and ``kwargs`` go to the model. R-hat and effective sample size say nothing about
+    these draws.
+
+    :param sites: the posterior's variables, in the terms of ``lift``; ``[]`` for none. By default
+        a lifted model's patch, or all of a hand-written model's latent and deterministic sites.
+    :param prior: add the groups ``prior`` and ``prior_predictive``.
+    :param predictions: new inputs, for the groups ``predictions`` and its constant data.
+    :param dims: names for each variable's dimensions. Plates name theirs by default.
+    :param coords: labels for named dimensions.
+    :param batch_size: the rows that a lifted network is run on at a time.
+    """
+    args, kwargs = _arguments(model, args, kwargs)
+    seed = shared_seed(Shard())
+    groups: dict[str, Arrays] = defaultdict(dict)
+    draws = Draws(model, guide, num_samples, seed, exact=False)
+    new = None
+    if predictions is not None:
+        new = with_missing_arguments(model, without_targets(model, False)(predictions))
+        check_finite(new)
+
+    def parts(sample: Sample) -> tuple[Outcome, dict[str, dict[str, Tensor]]]:
+        outcome = run_draw(sample, args, kwargs, batch_size)
+        found = {"posterior_predictive": outcome.simulated, "sample_stats": _choices(sample)}
+        if log_likelihood:
+            found["log_likelihood"] = outcome.log_likelihood
+        if new is not None:
+            found["predictions"] = run_draw(sample, new, {}, batch_size).simulated
+        return outcome, found
+
+    networks = set()
+    with predicting(model, guide):
+        for number, sample in enumerate(draws(*args, **kwargs)):
+            outcome, found = parts(sample)
+            if number == 0:
+                first, latents = outcome, set(sample.values)
+                chosen = _posterior_sites(model, guide, sites, outcome)
+            found = {"posterior": {name: outcome.latent[name] for name in chosen}, **found}
+            if number == 0:
+                _require_room(found, num_samples * (2 if prior else 1))
+            _store(groups, found, number, num_samples)
+            networks.add(_identity(guide, sample))
+        for arrays in groups.values():  # Stored samples may be fewer than were asked for.
+            arrays.update({name: array[: number + 1] for name, array in arrays.items()})
+        if prior:
+            source = Draws(model, prior_guide(model, latents), num_samples, seed + num_samples)
+            for number, sample in enumerate(source(*args, **kwargs)):
+                outcome = run_draw(sample, args, kwargs, batch_size)
+                drawn = {name: outcome.latent[name] for name in chosen}
+                found = {"prior": drawn, "prior_predictive": outcome.simulated}
+                _store(groups, found, number, num_samples)
+
+    groups["observed_data"] = {name: to_numpy(y).copy() for name, y in first.observed.items()}
+    names: dict[str, Sequence[str | None]] = {"component": ["choice"], **first.plates}
+    if constant_data:
+        groups["constant_data"] = _constants(model, args, kwargs, first.observed)
+        groups["predictions_constant_data"] = {} if new is None else _constants(model, new, {}, {})
+        if isinstance(model, LiftedModel):
+            names |= {name: ["data"] for name in groups["constant_data"]}
+    _check_dims(dims or {}, groups)
+    _warn_about_loo(groups["log_likelihood"], len(networks))
+    return assemble(groups, names | dict(dims or {}), coords or {})
+
+
+def _arguments(
+    model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(model, LiftedModel):
+        given = signature_of(model).bind(*args, **kwargs).arguments
+        x, y = given["x"], given.get("y")
+        args = without_targets(model, False)(x) if y is None else with_targets(model)((x, y))
+        return args, {}
+    return tuple(map(model_argument, args)), model_argument(kwargs)
+
+
+def _posterior_sites(model: Model, guide: Any, sites: Sites | None, outcome: Outcome) -> list[str]:
+    weights = getattr(model, "_weights", {})
+    candidates = {name: weights.get(name) for name in outcome.latent}
+    if sites is not None:
+        return (
+            [] if isinstance(sites, list | tuple) and not sites else select_sites(sites, candidates)
+        )
+    member = members_of(model, guide)[0][1]
+    if isinstance(model, LiftedModel) and not model._has_own_sites:
+        if isinstance(member, EnsemblePatchGuide) and member.num_components > 1:
+            return list(member._patch)
+        if not model._points and model._output_layers:
+            return select_sites("patch", candidates)
+    return list(candidates)
+
+
+def _choices(sample: Sample) -> dict[str, Tensor]:
+    """Which fit of an ensemble, or which components of a mixture, made the draw."""
+    if sample.member is not None:
+        return {"component": torch.tensor(sample.member, dtype=torch.int32)}
+    return {} if sample.index is None else {"component": sample.index.int().squeeze(0)}
+
+
+def _identity(guide: Any, sample: Sample) -> Any:
+    """The same for two draws that are the same network, but for negligible noise."""
+    source = guide if sample.member is None else guide.members[sample.member][1]
+    if sample.index is not None and source._mixture.is_atomic:
+        return sample.member, hash(to_numpy(sample.index).tobytes())
+    return sample.member, tuple(float(value.double().sum()) for value in sample.values.values())
+
+
+def _require_room(found: dict[str, dict[str, Tensor]], num_samples: int) -> None:
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(found))
+    require_memory(
+        size * num_samples,
+        f"The export of {num_samples:,} draws",
+        "Lower num_samples, choose fewer sites (sites=[] for none), or pass fewer rows.",
+    )
+
+
+def _store(
+    groups: dict[str, Arrays], found: dict[str, dict[str, Tensor]], number: int, count: int
+) -> None:
+    for group, tensors in found.items():
+        for name, tensor in tensors.items():
+            array = to_numpy(tensor)
+            if number == 0:
+                groups[group][name] = np.empty((count, *array.shape), array.dtype)
+            groups[group][name][number] = array
+
+
+def _constants(
+    model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], observed: dict[str, Tensor]
+) -> Arrays:
+    """The model's tensor arguments that are not observations, under their own names."""
+    given = dict(signature_of(model).bind(*args, **kwargs).arguments)
+    if isinstance(model, LiftedModel):
+        given.pop("y", None)
+        observed = {}
+    flat: dict[str, Any] = {}
+    for name, value in given.items():
+        if isinstance(value, Mapping):
+            flat.update(value)
+        elif isinstance(value, tuple | list):
+            flat.update({f"{name}_{i}": item for i, item in enumerate(value)})
+        else:
+            flat[name] = value
+    taken = {y.data_ptr() for y in observed.values()}
+    return {
+        name: to_numpy(value).copy()
+        for name, value in flat.items()
+        if isinstance(value, Tensor) and value.data_ptr() not in taken
+    }
+
+
+def _check_dims(dims: Mapping[str, Sequence[str]], groups: dict[str, Arrays]) -> None:
+    known = sorted({name for arrays in groups.values() for name in arrays})
+    for name, own in dims.items():
+        if name not in known or isinstance(own, str):
+            raise ValueError(
+                f"dims must map variables to lists of names, but it has {name!r}: {own!r}. "
+                f"The variables are {known[:12]}."
+            )
+
+
+def _warn_about_loo(log_likelihood: Arrays, distinct: int) -> None:
+    if not log_likelihood:
+        return
+    variation = sum(array.var(0, dtype=np.float64).sum() for array in log_likelihood.values())
+    if distinct < FEWEST_DISTINCT:
+        cause = f"too few: {distinct} distinct, where it needs {FEWEST_DISTINCT} or more"
+    elif variation < LEAST_VARIATION:
+        cause = f"too alike: they amount to {variation:.2g} effective parameters"
+    else:
+        return
+    warnings.warn(
+        f"az.loo and az.compare would mean nothing here, since the draws are {cause}. Compare on "
+        "held-out data with diagnostics.compare; log_likelihood=False silences this.",
+        stacklevel=3,
+    )

@@ -1,0 +1,88 @@
+"""Batch normalisation with a gain and a shift for each example.
+
+Normalising and then multiplying would keep a second copy of every activation for the backward
+pass. This keeps only the input, as torch's own layer does. It borrows torch's kernels by viewing
+[N, C, ...] as one example with N·C channels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_native_backward = torch.ops.aten.native_batch_norm_backward.default
+
+
+def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """x · scale + shift, where both are [N, C]."""
+    if _folds(x):
+        scale, shift = scale.view(-1), shift.reshape(-1)
+        zeros, ones = torch.zeros_like(scale), torch.ones_like(scale)
+        return torch.native_batch_norm(_fold(x), scale, shift, zeros, ones, False, 0, 0)[0].view_as(
+            x
+        )
+    return (x * _spread(scale, x)).add_(_spread(shift, x))
+
+
+def _sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ grad·x̂ and Σ grad over the positions, as [N, C]."""
+    if _folds(x) and grad.is_contiguous():
+        mean, invstd = mean.repeat(len(x)), invstd.repeat(len(x))
+        _, dot, total = _native_backward(
+            _fold(grad), _fold(x), invstd, None, None, mean, invstd, True, 0, [False, True, True]
+        )
+        return dot.view(x.shape[:2]), total.view(x.shape[:2])
+    positions = list(range(2, x.dim()))
+    total = grad.sum(positions, dtype=mean.dtype)
+    centred = x - _spread(mean[None], x)
+    return centred.mul_(grad).sum(positions, dtype=mean.dtype) * invstd, total
+
+
+def _folds(x: Tensor) -> bool:
+    return x.is_contiguous() and x.is_cpu
+
+
+def _fold(x: Tensor) -> Tensor:
+    return x.view(1, x.shape[0] * x.shape[1], -1)
+
+
+def _spread(rows: Tensor, x: Tensor) -> Tensor:
+    return rows.view(rows.shape + (1,) * (x.dim() - 2)).to(x.dtype)
+
+
+class PerExampleBatchNorm(torch.autograd.Function):
+    """Training-mode batch normalisation of ``x`` [N, C, ...], with gains and shifts [N, C]."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gain: Tensor,
+        shift: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        # The full kernel finds the statistics faster than batch_norm_update_stats does.
+        _, mean, invstd = torch.native_batch_norm(
+            x, gain[0], None, running_mean, running_var, True, momentum, eps
+        )
+        scale = gain * invstd
+        ctx.save_for_backward(x, gain, mean, invstd)
+        return _affine(x, scale, torch.addcmul(shift, scale, mean, value=-1)).detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain, mean, invstd = ctx.saved_tensors
+        grad_gain, grad_shift = _sums(grad, x, mean, invstd)
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            # With g = gain·grad: ∂x = invstd·(g − mean(g) − x̂·mean(g·x̂)).
+            factor = invstd * (-x.shape[1] / x.numel())
+            slope, offset = (gain * grad_gain).sum(0) * factor, (gain * grad_shift).sum(0) * factor
+            variance = invstd.pow(-2)
+            grad_x = torch.native_batch_norm(x, slope, offset, mean, variance, False, 0, 0)[0]
+            grad_x.addcmul_(grad, _spread(gain * invstd, x))
+        return grad_x, grad_gain, grad_shift, None, None, None, None

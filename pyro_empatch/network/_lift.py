@@ -1,0 +1,88 @@
+"""``lift``: check a network, choose its sites and wrap it as a Pyro model."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.infer.autoguide import init_to_median
+from torch import nn
+from torch.distributions import Distribution
+
+from ._layers import has_own_sites
+from ._lifted import WEIGHT_KEY, LiftedModel
+from ._likelihoods import make_likelihood
+from ._output_layer import Output, find_output_layers
+from ._selection import Sites, as_selectors, list_weights, select_sites
+
+_CHECKPOINTING = ("gradient_checkpointing", "grad_checkpointing")
+
+
+def lift(
+    net: nn.Module,
+    likelihood: str | Callable[[Any], Distribution],
+    *,
+    num_data: int,
+    sites: Sites = "patch",
+    prior_scale: float = 1.0,
+    output: Output | None = None,
+    class_dim: int = 1,
+) -> LiftedModel:
+    """Make a Pyro model, called as ``model(x, y=None)``, from a network.
+
+    The selected parameters become sample sites with a ``N(0, prior_scale²)`` prior. The others
+    train in place as point estimates under the same prior, unless they are frozen.
+
+    :param likelihood: ``"categorical"``, ``"bernoulli"``, ``"normal"``, ``"heteroscedastic"``,
+        or a function or module from the network's output to a distribution.
+    :param num_data: the number of training rows, to which every minibatch is scaled.
+    :param sites: ``"patch"``, ``"norm"``, ``"output"``, ``"all"``, a parameter's or module's name,
+        a glob, a module type, a predicate ``(name[, parameter[, module]])``, or a list of these.
+    :param output: the output layer or layers, by name or as modules, where that is ambiguous.
+    :param class_dim: the dimension of the network's output that holds the classes.
+    """
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"lift needs a torch.nn.Module, not a {type(net).__name__}.")
+    if not isinstance(num_data, numbers.Integral) or num_data < 1:
+        raise ValueError(f"num_data must be the number of training rows, not {num_data!r}.")
+    if not 0 < prior_scale < math.inf:
+        raise ValueError(f"prior_scale must be positive and finite, not {prior_scale!r}.")
+    if any(nn.parameter.is_lazy(p) for p in net.parameters()):
+        raise ValueError("The network has lazy layers. Call it on a batch once, then lift it.")
+    if any(getattr(m, flag, False) is True for m in net.modules() for flag in _CHECKPOINTING):
+        raise ValueError(
+            "The network uses activation checkpointing, which would recompute its layers without "
+            "the sampled weights and give wrong gradients. Switch it off."
+        )
+    selectors = as_selectors(sites)
+    try:
+        layers = find_output_layers(net, output)
+    except ValueError:
+        if output is not None or "patch" in selectors or "output" in selectors:
+            raise
+        layers = []
+    weights = list_weights(net, layers)
+    nothing_left = has_own_sites(net) and selectors in (["patch"], ["all"])
+    try:
+        names = select_sites(selectors, dict(weights))
+    except ValueError:
+        if not nothing_left:
+            raise
+        names = []
+    width = getattr(net.get_submodule(layers[0]), "out_features", 1) if len(layers) == 1 else 1
+    head = make_likelihood(likelihood, width, class_dim)
+    return LiftedModel(net, head, weights, names, layers, int(num_data), float(prior_scale))
+
+
+def init_to_network(site: dict[str, Any] | None = None) -> Any:
+    """An ``init_loc_fn`` that starts any autoguide from a lifted network's own weights.
+
+    ``AutoNormal`` otherwise starts every weight at zero, which is no fair baseline.
+    """
+    if site is None:
+        return init_to_network
+    weight = site["infer"].get(WEIGHT_KEY)
+    if weight is None:
+        return init_to_median(site)
+    return weight.value.detach().clone(memory_format=torch.contiguous_format)

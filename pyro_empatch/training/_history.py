@@ -1,0 +1,57 @@
+"""What ``fit`` reports."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass
+class History:
+    """One entry an epoch, each per datum.
+
+    ``nll`` is the data term alone. ``loss`` adds the penalty; with a guide or model that needs
+    the full ELBO, it includes that constant too. ``validation`` holds ``evaluate``'s results.
+    """
+
+    loss: list[float] = field(default_factory=list)
+    nll: list[float] = field(default_factory=list)
+    lr: list[float] = field(default_factory=list)
+    validation: list[dict[str, float]] = field(default_factory=list)
+    best_epoch: int | None = None
+    stopped_early: bool = False
+
+    def __len__(self) -> int:
+        return len(self.loss)
+
+    def __getitem__(self, column: str) -> list[float]:
+        """``"loss"``, ``"nll"``, ``"lr"``, or a validation metric such as ``"val_nll"``."""
+        return self._columns()[column]
+
+    def __contains__(self, column: str) -> bool:
+        return column in self._columns()
+
+    def to_frame(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self._columns()).rename_axis("epoch")
+
+    def _columns(self) -> dict[str, list[float]]:
+        columns = {"loss": self.loss, "nll": self.nll, "lr": self.lr}
+        for name in self.validation[0] if self.validation else ():
+            columns[f"val_{name}"] = [scores[name] for scores in self.validation]
+        return columns
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What a callback is given after each epoch. ``number`` counts from 0."""
+
+    number: int
+    model: Any
+    guide: Any
+    optimizer: torch.optim.Optimizer
+    history: History

@@ -1,0 +1,56 @@
+"""Keep the processes of one run in step."""
+
+import warnings
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor, nn
+
+from .._data.batches import Shard
+
+
+class Team:
+    """With one process, every method does nothing."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.leads = shard.rank == 0
+        self._alone = shard.size == 1
+
+    def start_alike(self, tensors: Iterable[Tensor], seed: int) -> None:
+        """Take the first process's state, then let each draw its own components."""
+        if not self._alone:
+            for tensor in tensors:
+                shared = tensor.detach().contiguous()
+                distributed.broadcast(shared, 0)
+                tensor.detach().copy_(shared)
+            torch.manual_seed(seed + 1 + self.shard.rank)
+
+    def wrap(self, objective: nn.Module) -> Any:
+        if self._alone:
+            return objective
+        # Networks may hold layers that they do not always run, such as auxiliary heads.
+        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+        return nn.parallel.DistributedDataParallel(objective, find_unused_parameters=True)
+
+    def holding_gradients(self, wrapped: Any, hold: bool) -> AbstractContextManager[Any]:
+        return wrapped.no_sync() if hold and not self._alone else nullcontext()
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        if not self._alone:
+            distributed.all_reduce(tensor)
+            tensor /= self.shard.size
+        return tensor
+
+    def agree(self, statistics: Iterable[Tensor]) -> None:
+        """Average running statistics, so that they reflect every process's data and draws."""
+        for tensor in statistics:
+            if tensor.is_floating_point():
+                self.mean(tensor)
+
+    def wait(self) -> None:
+        if not self._alone:
+            distributed.barrier()

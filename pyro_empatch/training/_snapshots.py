@@ -1,0 +1,25 @@
+"""An ensemble from one run."""
+
+import copy
+from typing import Any
+
+from ._history import Epoch
+
+
+class Snapshots:
+    """A callback that copies the model and guide after every ``every``-th epoch.
+
+    The first ``after`` epochs are left out. Train at a constant rate (``scheduler=None``), and
+    pass ``snapshots.fits`` to ``gather``. The copies live in memory, not in a checkpoint.
+    """
+
+    def __init__(self, every: int = 1, *, after: int = 0) -> None:
+        if every < 1:
+            raise ValueError(f"every must be at least 1, not {every!r}.")
+        self.every, self.after = every, after
+        self.fits: list[tuple[Any, Any]] = []
+
+    def __call__(self, epoch: Epoch) -> None:
+        done = epoch.number + 1 - self.after
+        if done > 0 and done % self.every == 0:
+            self.fits.append(copy.deepcopy((epoch.model, epoch.guide)))

@@ -1,0 +1,118 @@
+"""From gradients to new weights: the optimiser, its schedule, the prior's decay and clipping."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ._objectives import Objective
+
+OptimizerOption = Optimizer | Callable[[list[dict[str, Any]]], Optimizer] | None
+SchedulerOption = (
+    LRScheduler | Callable[[Optimizer], LRScheduler] | Literal["auto", "cosine"] | None
+)
+
+
+class Updater:
+    def __init__(
+        self,
+        objective: Objective,
+        guide: Any,
+        *,
+        lr: float,
+        patch_lr: float | None,
+        optimizer: OptimizerOption,
+        scheduler: SchedulerOption,
+        scheduler_interval: str,
+        clip_norm: float | None,
+    ) -> None:
+        self.parameters = list(objective.parameters())
+        if not self.parameters:
+            raise ValueError("Nothing in the model or guide can be trained.")
+        self._objective, self._clip_norm = objective, clip_norm
+        # Adam's own weight decay is the prior's gradient, at no cost; but it comes after clipping.
+        self._decays_itself = optimizer is None and clip_norm is None
+        groups = self._groups(guide, patch_lr)
+        if optimizer is None:
+            fused = all(p.device.type in ("cpu", "cuda") for p in self.parameters)
+            self.optimizer: Optimizer = torch.optim.Adam(groups, lr=lr, fused=fused)
+        else:
+            self.optimizer = optimizer if isinstance(optimizer, Optimizer) else optimizer(groups)
+            self._check_covers(guide)
+        if scheduler == "auto":
+            scheduler = "cosine" if optimizer is None else None
+        if isinstance(scheduler, str) and scheduler != "cosine":
+            raise ValueError(f"scheduler must be 'cosine', None or a scheduler, not {scheduler!r}.")
+        if scheduler_interval not in ("step", "epoch"):
+            raise ValueError(
+                f"scheduler_interval is 'step' or 'epoch', not {scheduler_interval!r}."
+            )
+        self._peaks = [group["lr"] for group in self.optimizer.param_groups]
+        self._cosine = scheduler == "cosine"
+        self.scheduler: Any = None
+        if scheduler is not None and not isinstance(scheduler, str):
+            self.scheduler = scheduler(self.optimizer) if callable(scheduler) else scheduler
+        self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
+        self._each_step = scheduler_interval == "step" and not self._on_plateau
+
+    def _groups(self, guide: Any, patch_lr: float | None) -> list[dict[str, Any]]:
+        decayed = set(self._objective.decayed) if self._decays_itself else set()
+        own_rate = isinstance(guide, nn.Module) and patch_lr is not None
+        patch = set(guide.parameters()) if own_rate else set()
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in self.parameters if p not in decayed and p not in patch]},
+            {
+                "params": [p for p in self.parameters if p in decayed],
+                "weight_decay": self._objective.decay,
+            },
+            {"params": [p for p in self.parameters if p in patch], "lr": patch_lr},
+        ]
+        return [group for group in groups if group["params"]]
+
+    def _check_covers(self, guide: Any) -> None:
+        if not isinstance(self.optimizer, Optimizer):
+            raise TypeError("optimizer must be a torch optimiser, or a function that makes one.")
+        held = {p for group in self.optimizer.param_groups for p in group["params"]}
+        if isinstance(guide, nn.Module) and not any(p in held for p in guide.parameters()):
+            raise ValueError(
+                "The optimiser holds none of the guide's parameters, so the patch would not train. "
+                "Pass a function instead: optimizer=lambda params: torch.optim.SGD(params, ...)."
+            )
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def step(self, progress: float) -> None:
+        """Update the weights. ``progress`` is the share of all training that is done."""
+        if self._objective.decayed and not self._decays_itself:
+            self._add_decay(self._objective.decayed)
+        if self._clip_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
+        if self._cosine:
+            factor = (1 + math.cos(math.pi * progress)) / 2
+            for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
+                group["lr"] = peak * factor
+        self.optimizer.step()
+        if self.scheduler is not None and self._each_step:
+            self.scheduler.step()
+
+    def end_epoch(self, score: float) -> None:
+        if self.scheduler is not None and not self._each_step:
+            self.scheduler.step(*([score] if self._on_plateau else []))
+
+    @torch.no_grad()
+    def _add_decay(self, weights: list[Tensor]) -> None:
+        for weight in weights:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        grads: Any = [weight.grad for weight in weights]
+        torch._foreach_add_(grads, weights, alpha=self._objective.decay)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +24,13 @@ Arrange = Callable[[Any], Arguments]
 """Turns what the user gave, or what a loader yields, into the model's arguments."""
 
 
-@dataclass(frozen=True)
-class Batch:
-    """``weight`` corrects for a batch that did not divide evenly between processes."""
+class Batch(NamedTuple):
+    """``even_size`` is the size it would have, had the rows divided evenly between processes."""
 
     args: Arguments
+    size: int
+    even_size: float
     rows: Tensor | None = None
-    weight: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -72,22 +73,26 @@ class TensorBatches:
 
     def epoch(self, number: int = 0, seed: int = 0) -> Iterator[Batch]:
         if self.batch_size is None or self.num_rows is None:
-            yield Batch(self.args)
+            yield Batch(self.args, self._sizes[0], self._sizes[0])
             return
         if self.shuffle:
             generator = torch.Generator().manual_seed(seed + number)
             order = torch.randperm(self.num_rows, generator=generator)
         else:
             order = torch.arange(self.num_rows)
+        rank, size = self.shard.rank, self.shard.size
         for chunk in order.split(self._sizes):
-            rows = chunk[self.shard.rank :: self.shard.size]
-            if len(rows):
-                yield Batch(self._take(rows), rows, len(rows) * self.shard.size / len(chunk))
+            rows = chunk if size == 1 else chunk[rank::size]
+            count = rows.shape[0]
+            if count:
+                args = map_tensors(partial(_take, rows), self.args)
+                yield Batch(args, count, chunk.shape[0] / size, rows)
 
-    def _take(self, rows: Tensor) -> Arguments:
-        return map_tensors(
-            lambda t: t.index_select(0, rows.to(t.device)) if t.dim() else t, self.args
-        )
+
+def _take(rows: Tensor, tensor: Tensor) -> Tensor:
+    if not tensor.dim():
+        return tensor
+    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
 
 
 class LoaderBatches:
@@ -113,9 +118,9 @@ class LoaderBatches:
             empty = False
             rows, content = item if self._numbered else (None, item)
             args = self._arrange(content)
-            count_rows(args)
             check_finite(args)
-            yield Batch(args, rows)
+            count = count_rows(args)
+            yield Batch(args, count, count, rows)
         if empty:
             raise ValueError(
                 "The data gave no batch: they are empty, or an iterator that is exhausted. "

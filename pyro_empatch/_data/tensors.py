@@ -13,20 +13,22 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     """Apply ``function`` to each tensor in a nest of tuples, lists and mappings."""
     if isinstance(nest, Tensor):
         return function(nest)
-    if isinstance(nest, Mapping):
-        return {key: map_tensors(function, value) for key, value in nest.items()}
-    if isinstance(nest, tuple | list):
+    if isinstance(nest, (tuple, list)):
         items = [map_tensors(function, item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if isinstance(nest, Mapping):
+        return {key: map_tensors(function, value) for key, value in nest.items()}
     return nest
 
 
 def tensors_in(nest: Any) -> Iterator[Tensor]:
     if isinstance(nest, Tensor):
         yield nest
-    elif isinstance(nest, Mapping | tuple | list):
-        for item in nest.values() if isinstance(nest, Mapping) else nest:
+    elif isinstance(nest, (tuple, list)):
+        for item in nest:
             yield from tensors_in(item)
+    elif isinstance(nest, Mapping):
+        yield from tensors_in(tuple(nest.values()))
 
 
 def as_tensors(nest: Any) -> Any:

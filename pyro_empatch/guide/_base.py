@@ -25,7 +25,7 @@ from ._sites import Site, describe, survey
 from ._start import check_init_names, start_means, start_value
 
 DEFAULT_SIGMA = 1e-6
-DEFAULT_SPREAD = 0.4
+DEFAULT_SPREAD = 0.3
 DENSITIES = ("component", "mixture")
 
 
@@ -88,7 +88,7 @@ class GuideState(AutoGuide):
         self._loose_buffers = False
         self._real_supports = False
         self._statistics: dict[str, Tensor] = {}
-        self._latest: Any = None
+        self._latest: list[Any] = []
         self._resampling_seed: int | None = None
         self._bootstrapped = False
         if isinstance(model, LiftedModel) and not model._has_own_sites:
@@ -258,7 +258,7 @@ class GuideState(AutoGuide):
 
     def _state(self) -> dict[str, Any]:
         # AutoGuide.__getstate__ would drop the model from the live guide.
-        return {**nn.Module.__getstate__(self), "master": None, "plates": {}, "_latest": None}
+        return {**nn.Module.__getstate__(self), "master": None, "plates": {}, "_latest": []}
 
     def __getstate__(self) -> dict[str, Any]:
         state = self._state()

@@ -131,12 +131,12 @@ class EnsemblePatchGuide(GuideState):
                 for plate in site.plates:
                     stack.enter_context(plates[plate])
                 if site.plates:
-                    free = pyro.subsample(free, site.free_event_dim)
+                    free = pyro.subsample(free, event_dim=site.free_event_dim)
                 value = site.constrain(free)
                 log_q: Any = 0.0
                 if scored and noise is not None:
                     log_q = self._mixture.log_density(noise, site.free_event_dim)
-                    log_q = pyro.subsample(log_q, 0) if site.plates else log_q
+                    log_q = pyro.subsample(log_q, event_dim=0) if site.plates else log_q
                     if site.transform is not None:
                         log_q = log_q - log_jacobian(site.transform, free, value, site.event_dim)
                 point = Drawn(value, log_q, site.event_dim, validate_args=False)
@@ -162,9 +162,18 @@ class EnsemblePatchGuide(GuideState):
         draw, sigma = Draw(index), self.sigma if noisy else 0.0
         if by_row and self._per_example and index.dim() == 1:
             draw.rows = RowDraws(self._mixture, self._slots)
+        # Plain integers index fastest, where reading them neither waits nor freezes a graph.
+        eager = index.is_cpu and not (torch.jit.is_tracing() or torch.compiler.is_compiling())
+        numbers = (
+            index.tolist()
+            if eager and index.dim() == 1 and self._coupling in ("joint", "layer")
+            else None
+        )
         for name, means in self._iterate_means():
             site, slots = self._sites[name], self._slots.get(name)
-            if slots is not None:
+            if slots is not None and numbers is not None:
+                centre = means[numbers[slots.start]]
+            elif slots is not None:
                 centre = select(means, slots.read(index, site.batch_dim))
             else:
                 particles = index.shape[: max(index.dim() - 1 - site.batch_dim, 0)]
@@ -176,9 +185,11 @@ class EnsemblePatchGuide(GuideState):
             if draw.rows is not None and slots is not None:
                 draw.rows.means[name], draw.rows.noise[name] = means, draw.noise.get(name)
                 setattr(draw.values[name], ATTACHMENT, draw.rows)
-        if by_row:  # A training step: statistics measured for the old weights are out of date.
+        if (
+            by_row and self._statistics
+        ):  # A training step: statistics measured for the old weights are out of date.
             self._statistics = {}
-        self._latest = (index, draw.rows)
+        self._latest[:] = index, draw.rows
         return draw
 
     def _log_overlap(self, draw: Draw) -> Tensor:

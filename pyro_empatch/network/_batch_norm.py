@@ -13,6 +13,33 @@ from torch import Tensor
 _native_backward = torch.ops.aten.native_batch_norm_backward.default
 
 
+def _statistics(
+    x: Tensor,
+    like: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The batch's mean and inverse standard deviation. Updates the running statistics."""
+    count = x.numel() // x.shape[1]
+    if _folds(x) and x.dtype == like.dtype and x.element_size() >= 4:
+        # Two plain reductions are several times faster than torch's CPU kernel. Their difference
+        # loses digits when the mean dwarfs the spread, and then that kernel is used after all.
+        planes = x.flatten(2)
+        mean = planes.sum(2).sum(0, dtype=torch.float64) / count
+        square = torch.linalg.vector_norm(planes, dim=2).double().square().sum(0) / count
+        variance = square - mean.square()
+        if (variance + eps > square / 100).all():
+            if running_mean is not None and running_var is not None:
+                running_mean.lerp_(mean.to(running_mean), momentum)
+                running_var.lerp_((variance * count / (count - 1)).to(running_var), momentum)
+            return mean.to(like), (variance + eps).rsqrt().to(like)
+    return torch.native_batch_norm(x, like, None, running_mean, running_var, True, momentum, eps)[
+        1:
+    ]
+
+
 def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """x · scale + shift, where both are [N, C]."""
     if _folds(x):
@@ -64,10 +91,7 @@ class PerExampleBatchNorm(torch.autograd.Function):
         momentum: float,
         eps: float,
     ) -> Tensor:
-        # The full kernel finds the statistics faster than batch_norm_update_stats does.
-        _, mean, invstd = torch.native_batch_norm(
-            x, gain[0], None, running_mean, running_var, True, momentum, eps
-        )
+        mean, invstd = _statistics(x, gain[0], running_mean, running_var, momentum, eps)
         scale = gain * invstd
         ctx.save_for_backward(x, gain, mean, invstd)
         return _affine(x, scale, torch.addcmul(shift, scale, mean, value=-1)).detach()

@@ -24,7 +24,7 @@ def network_inputs(net: nn.Module, x: Any) -> Any:
 
 def call_arguments(net: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Tuples and mappings are unpacked where ``forward`` takes them that way."""
-    if isinstance(x, Mapping | tuple | list):
+    if not isinstance(x, Tensor) and isinstance(x, Mapping | tuple | list):
         args, kwargs = ((), dict(x)) if isinstance(x, Mapping) else (tuple(x), {})
         try:
             inspect.signature(net.forward).bind(*args, **kwargs)

@@ -10,6 +10,7 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.nn import PyroModule
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.modules.batchnorm import _NormBase
@@ -19,11 +20,12 @@ from ._inputs import call_arguments, network_inputs
 from ._layers import batch_norms, has_own_sites, lone_rows_allowed
 from ._likelihoods import Likelihood, make_likelihood
 from ._output_layer import Output, find_output_layers
-from ._param_store import declare, unique_name
+from ._param_store import declare, own_params_hidden, unique_name
 from ._particles import Particles, split_particles
 from ._per_example import ATTACHMENT, PerExample
 from ._prior import half_squared_norm, weight_prior
 from ._selection import Sites, Weight, as_selectors, list_weights, select_sites
+from ._swap import call_with, place_of
 
 OBSERVED = "obs"
 POINT_PRIOR = "_point_prior"
@@ -62,7 +64,10 @@ class LiftedModel(nn.Module):
             if isinstance(module, _NormBase)
             for name, _ in module.named_buffers(layer, recurse=False)
         ]
-        self._is_pyro_module = any(isinstance(m, PyroModule) for m in net.modules())
+        self._places = {name: [place_of(net, name)] for name in self._statistics} | {
+            name: [place_of(net, alias) for alias in weights[name].aliases] for name in site_names
+        }
+        self._pyro_modules = [m for m in net.modules() if isinstance(m, PyroModule)]
         self._has_own_sites = has_own_sites(net)
         self._prefix = unique_name("LiftedModel")
         self._priors: dict[tuple[Any, ...], Distribution] = {}
@@ -99,7 +104,7 @@ class LiftedModel(nn.Module):
                 self.likelihood.check_targets(y, each[0])
             y, scale = self.likelihood.targets(y, each[0]), self.num_data / int(num_rows)
             points = self._trainable_points()
-            if points and poutine.get_mask() is not False:
+            if points and am_i_wrapped() and poutine.get_mask() is not False:
                 pyro.factor(POINT_PRIOR, half_squared_norm(points) / -(self.prior_scale**2))
         with pyro.plate("data", int(num_rows), dim=-1), poutine.scale(scale=scale):
             return pyro.sample(OBSERVED, distribution, obs=y)
@@ -113,30 +118,30 @@ class LiftedModel(nn.Module):
         Running statistics are tracked only for weights that are being trained, so that set-up
         runs, ``evaluate_loss`` and ``Predictive`` leave them alone.
         """
-        if track is None:
-            learning = not values or any(value.requires_grad for value in values.values())
-            track = learning and torch.is_grad_enabled()
-        swapped: dict[str, Tensor] = {}
-        if not track and any(module.training for module in self._tracking):
-            swapped = {name: self.net.get_buffer(name).clone() for name in self._statistics}
-        num_rows = len(next(tensors_in(x), ()))
+        swaps = []
+        if any(module.training for module in self._tracking):
+            if track is None:
+                learning = not values or any(value.requires_grad for value in values.values())
+                track = learning and torch.is_grad_enabled()
+            if not track:
+                places = (self._places[name][0] for name in self._statistics if name not in values)
+                swaps = [(place, place[0][place[1]].clone()) for place in places]
+        num_rows = (x if isinstance(x, Tensor) else next(tensors_in(x))).shape[0]
         for name, value in values.items():
             draws = getattr(value, ATTACHMENT, None)
             if draws is not None and self.net.training:
                 draws.num_rows = num_rows
                 value = PerExample.wrap(name, value, draws)
-            for alias in self._weights[name].aliases if name in self._weights else (name,):
-                swapped[alias] = value
+            swaps += [(place, value) for place in self._places[name]]
         args, kwargs = call_arguments(self.net, x)
+        if num_rows != 1 and not self._pyro_modules:
+            return self.likelihood.tensor_of(call_with(self.net, swaps, args, kwargs))
         with ExitStack() as stack:
             if num_rows == 1:
                 stack.enter_context(lone_rows_allowed(self._batch_norms))
-            if self._is_pyro_module:
-                # Its own param statements would be unprefixed, and so shared between networks.
-                stack.enter_context(pyro.settings.context(module_local_params=True))
-                stack.enter_context(poutine.block(hide_fn=lambda site: site["type"] == "param"))
-            output = torch.func.functional_call(self.net, swapped, args, kwargs, tie_weights=False)
-        return self.likelihood.tensor_of(output)
+            if self._pyro_modules:
+                stack.enter_context(own_params_hidden(self._pyro_modules))
+            return self.likelihood.tensor_of(call_with(self.net, swaps, args, kwargs))
 
     def _prior(self, name: str) -> Any:
         weight = self._weights[name].value

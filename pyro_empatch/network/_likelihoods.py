@@ -22,11 +22,16 @@ class Likelihood(nn.Module):
         super().__init__()
         self.register_buffer("temperature", torch.ones(()))
 
+    @property
+    def factor(self) -> Tensor | float:
+        """The temperature, which takes no part in training."""
+        return 1.0 if self.training and torch.is_grad_enabled() else self.temperature
+
     def tensor_of(self, output: Any) -> Any:
         """The tensor inside what the network returned, in at least single precision."""
-        if isinstance(output, Mapping):
-            output = output.get("logits", output.get("out", output))
-        elif not isinstance(output, Tensor):
+        if not isinstance(output, Tensor):
+            if isinstance(output, Mapping):
+                output = output.get("logits", output.get("out", output))
             output = getattr(output, "logits", output)
         if not isinstance(output, Tensor):
             raise TypeError(
@@ -49,10 +54,11 @@ class Likelihood(nn.Module):
     def targets(self, y: Tensor, distribution: Distribution) -> Tensor:
         return match_targets(y, distribution)
 
-    def nll(self, output: Any, y: Tensor) -> Tensor:
-        """Negative log-likelihood of each row."""
+    def nll(self, output: Any, y: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The mean over the rows of the negative log-likelihood, each times its weight."""
         distribution = self(output)
-        return -distribution.log_prob(self.targets(y, distribution))
+        log_prob = distribution.log_prob(self.targets(y, distribution))
+        return -(log_prob if weights is None else log_prob * weights).mean()
 
 
 class Categorical(Likelihood):
@@ -68,23 +74,24 @@ class Categorical(Likelihood):
                 f"The 'categorical' likelihood needs two or more logits for each label, but the "
                 f"network's output has shape {tuple(output.shape)}. For one logit use 'bernoulli'."
             )
-        logits = output.movedim(self.class_dim, -1) / self.temperature
+        logits = output.movedim(self.class_dim, -1) / self.factor
         return dist.Categorical(logits=logits, validate_args=False)
 
     def check_targets(self, y: Tensor, distribution: Distribution) -> None:
         check_labels(y, unwrap(distribution).logits.shape[-1])
 
-    def nll(self, output: Tensor, y: Tensor) -> Tensor:
-        if output.dim() == 2 and output.shape[1] > 1 and y.shape == output.shape[:1]:
-            return functional.cross_entropy(output / self.temperature, y.long(), reduction="none")
-        return super().nll(output, y)
+    def nll(self, output: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
+        usual = output.dim() == 2 and output.shape[1] > 1 and y.shape == output.shape[:1]
+        if usual and weights is None and not isinstance(self.factor, Tensor):
+            return functional.cross_entropy(output, y.long())
+        return super().nll(output, y, weights)
 
 
 class Bernoulli(Likelihood):
     name = "bernoulli"
 
     def base(self, output: Tensor) -> Distribution:
-        return dist.Bernoulli(logits=_flat(output) / self.temperature, validate_args=False)
+        return dist.Bernoulli(logits=_flat(output) / self.factor, validate_args=False)
 
     def check_targets(self, y: Tensor, distribution: Distribution) -> None:
         check_labels(y, 2)
@@ -103,7 +110,7 @@ class Normal(Likelihood):
         loc = _flat(output)
         per_output = loc.shape[1:] == self.log_scale.shape
         scale = (self.log_scale if per_output else self.log_scale.mean()).exp()
-        return dist.Normal(loc, scale * self.temperature, validate_args=False)
+        return dist.Normal(loc, scale * self.factor, validate_args=False)
 
 
 class Heteroscedastic(Likelihood):
@@ -118,7 +125,7 @@ class Heteroscedastic(Likelihood):
                 f"and then the scales, but the network's output has shape {tuple(output.shape)}."
             )
         loc, raw = output.chunk(2, -1)
-        scale = (functional.softplus(_flat(raw)) + _SMALLEST_SCALE) * self.temperature
+        scale = (functional.softplus(_flat(raw)) + _SMALLEST_SCALE) * self.factor
         return dist.Normal(_flat(loc), scale, validate_args=False)
 
 

@@ -4,9 +4,11 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import pyro
 import torch
+from pyro.nn import PyroModule
 from pyro.poutine.runtime import am_i_wrapped, effectful
 from torch import Tensor
 from torch.distributions import constraints
@@ -47,3 +49,15 @@ def declare(prefix: str, parameters: Iterable[tuple[str, Tensor]]) -> None:
             alias = parameter.detach()
             alias.unconstrained = weakref.ref(parameter)  # type: ignore[attr-defined]
             _param(full_name, alias, event_dim=None, name=full_name)
+
+
+@contextmanager
+def own_params_hidden(modules: Iterable[PyroModule]) -> Iterator[None]:
+    """Keep ``PyroModule``s out of the store, where networks with like names would share weights."""
+    for module in modules:  # One that was built in the global mode has no local store yet.
+        vars(module._pyro_context).setdefault("param_state", {"params": {}, "constraints": {}})
+    with (
+        pyro.settings.context(module_local_params=True),
+        pyro.poutine.block(hide_fn=lambda site: site["type"] == "param"),
+    ):
+        yield

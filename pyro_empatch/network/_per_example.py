@@ -147,7 +147,9 @@ def _batch_norm(
     if not _is_batch(input, num_rows):
         return None
     statistics = (running_mean, running_var)
-    if training and weight is not None and bias is not None and input.dim() > 2 and num_rows > 1:
+    # The fused form pays off on images. A compiler or a tracer is better given the plain one.
+    plain = torch.compiler.is_compiling() or torch.jit.is_tracing() or input.shape[2:].numel() < 8
+    if training and weight is not None and bias is not None and not plain:
         gain, shift = _rows(weight).expand(num_rows, -1), _rows(bias).expand(num_rows, -1)
         return PerExampleBatchNorm.apply(input, gain, shift, *statistics, momentum, eps)
     normalised = functional.batch_norm(input, *statistics, None, None, training, momentum, eps)

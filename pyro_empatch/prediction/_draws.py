@@ -122,8 +122,9 @@ class Draws:
                 yield self._from_mixture(index, weight, self.seed + number, args, kwargs)
         else:
             if getattr(guide, "prototype_trace", True) is None:
+                # Set-up uses random numbers that later batches skip, and must not see a missing y.
                 with seeded(self.seed), poutine.block(), torch.inference_mode(False):
-                    guide(*args, **kwargs)  # Set-up uses random numbers that later batches skip.
+                    guide(None) if runs_directly(self.model) else guide(*args, **kwargs)
             for number in range(self.count):
                 yield self._traced(guide, 1 / self.count, self.seed + number, args, kwargs)
 
@@ -180,7 +181,7 @@ class Draws:
                 yield index, math.prod(weights[k] for k in choice)
         else:
             generator = torch.Generator().manual_seed(self.seed)
-            block = len(used) * max(1, _PLAN_SIZE // (slots * len(used)))
+            block = len(used) * min(max(1, _PLAN_SIZE // (slots * len(used))), 1000)
             for start in range(0, self.count, block):
                 size = min(block, self.count - start)
                 uniform = torch.rand(size, slots, generator=generator)

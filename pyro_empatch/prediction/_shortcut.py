@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..network import LiftedModel
+from ..network._swap import call_with
 from ._draws import Sample
 
 
@@ -23,8 +24,8 @@ class OutputShortcut:
     def run(self, sample: Sample, x: Any) -> Any:
         if self._known is not None:
             layer, inputs, shape = self._known
-            values = {name.rpartition(".")[2]: sample.values[name] for name in self._own(layer)}
-            output = torch.func.functional_call(layer, values, inputs, tie_weights=False)
+            swaps = [(self.model._places[n][0], sample.values[n]) for n in self._own(layer)]
+            output = call_with(layer, swaps, inputs, {})
             return self.model.likelihood.tensor_of(output.view(shape))
         missing = [name for name in self.model.site_names if name not in sample.values]
         if missing or len(sample.values) != len(self.model.site_names):

@@ -64,9 +64,9 @@ class DirectLoss(nn.Module):
         if check:
             count_rows((x, y))
             check_finite((x, y))
-        nll, penalty = self._terms(x, y, rows, check)
+        loss, _ = self._terms(x, y, rows, check)
         points = model._trainable_points()
-        return nll + penalty + (half_squared_norm(points) * self._decay if points else 0)
+        return loss + half_squared_norm(points) * self._decay if points else loss
 
     @property
     def _decay(self) -> float:
@@ -74,28 +74,33 @@ class DirectLoss(nn.Module):
         return 1 / (self.model.prior_scale**2 * self.model.num_data)
 
     def _terms(self, x: Any, y: Tensor, rows: Any, check: bool = False) -> tuple[Tensor, Tensor]:
-        """The data term and the sites' penalty. It draws just as the guide's ``forward`` does."""
+        """The loss without the point estimates' prior, and its data term without gradient."""
         model, guide, resampling = self.model, self.guide, self._resampling
         uniform = torch.rand(guide._num_slots, dtype=torch.float32, device=y.device)
-        draw = guide._draw(guide._mixture.pick(uniform), by_row=torch.is_grad_enabled())
-        output = model._run(draw.values, x)
+        # Negligible noise is within a few roundings of the weights, except in double precision.
+        noisy = not guide._mixture.is_atomic or self._is_double() or guide._density == "mixture"
+        draw = guide._draw(
+            guide._mixture.pick(uniform), by_row=torch.is_grad_enabled(), noisy=noisy
+        )
+        values, weights = draw.values, None
+        output = model._run(values, x)
         if check:
             model.likelihood.check_targets(y, model.likelihood(output))
-        nll = model.likelihood.nll(output, y)
-        values = draw.values
         if resampling is not None and resampling.bootstrap:
             if rows is None:
                 raise ValueError("bootstrap=True needs the batch's row numbers: loss(x, y, rows).")
-            nll = nll * resampling.weights(torch.as_tensor(rows))
+            weights = resampling.weights(torch.as_tensor(rows))
+        nll = model.likelihood.nll(output, y, weights)
         if resampling is not None and resampling.anchor:
             values = values | {
                 name: values[name] - resampling.offset(name, model._prior(name))
                 for name in guide._patch
             }
-        flat = torch.cat(
-            [value.view(-1) if value.dim() != 1 else value for value in values.values()]
-        )
-        penalty = flat.square().sum() * (self._decay / 2)
+        flat = torch.cat([value.flatten() for value in values.values()])
+        loss = nll.add(flat.square().sum(), alpha=self._decay / 2)
         if guide._density == "mixture":
-            penalty = penalty + guide._log_overlap(draw).sum() / model.num_data
-        return nll.mean(), penalty
+            loss = loss + guide._log_overlap(draw).sum() / model.num_data
+        return loss, nll.detach()
+
+    def _is_double(self) -> bool:
+        return next(iter(self.guide._locs.values())).dtype == torch.float64

@@ -66,7 +66,8 @@ def fit(
     :param lr: Adam's peak learning rate, 0.01 by default.
     :param batch_size: rows a process. By default 128 for a lifted model; a hand-written model
         gets the tuple whole. Its minibatches are scaled up, unless it does that itself.
-    :param patch_lr: the learning rate of the guide's parameters, if it is to differ.
+    :param patch_lr: the patch's learning rate. By default 0.3·lr where a lifted network's other
+        weights train beside a mixture, and otherwise lr.
     :param bootstrap: give each component its own fixed random weights on the rows.
     :param anchor: centre each component's prior on its own draw from the prior.
     :param validation: data to ``evaluate`` after each epoch, with ``num_samples`` draws.
@@ -160,7 +161,7 @@ def fit(
         batches,
         objective,
         updater,
-        Team(shard),
+        Team(shard, updater.parameters[0].device),
         seed=shared_seed(shard),
         epochs=epochs,
         accumulate=accumulate,

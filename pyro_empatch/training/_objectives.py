@@ -66,8 +66,7 @@ class DirectObjective(Objective):
         self._likelihood[0].check_targets(args[1], self._probe)
 
     def forward(self, args: Arguments, rows: Tensor | None) -> tuple[Tensor, Tensor]:
-        nll, penalty = self._terms(*args, rows)
-        return nll + penalty, nll.detach()
+        return self._terms(*args, rows)
 
 
 class ElboObjective(Objective):

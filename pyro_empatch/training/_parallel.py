@@ -1,7 +1,7 @@
 """Keep the processes of one run in step."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,8 +15,8 @@ from .._data.batches import Shard
 class Team:
     """With one process, every method does nothing."""
 
-    def __init__(self, shard: Shard) -> None:
-        self.shard = shard
+    def __init__(self, shard: Shard, device: torch.device) -> None:
+        self.shard, self._device = shard, device
         self.leads = shard.rank == 0
         self._alone = shard.size == 1
 
@@ -39,17 +39,19 @@ class Team:
     def holding_gradients(self, wrapped: Any, hold: bool) -> AbstractContextManager[Any]:
         return wrapped.no_sync() if hold and not self._alone else nullcontext()
 
-    def mean(self, tensor: Tensor) -> Tensor:
-        if not self._alone:
-            distributed.all_reduce(tensor)
-            tensor /= self.shard.size
-        return tensor
+    def mean(self, *values: float) -> Sequence[float]:
+        if self._alone:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
+        self.agree([tensor])
+        return tensor.tolist()
 
     def agree(self, statistics: Iterable[Tensor]) -> None:
         """Average running statistics, so that they reflect every process's data and draws."""
-        for tensor in statistics:
+        for tensor in () if self._alone else statistics:
             if tensor.is_floating_point():
-                self.mean(tensor)
+                distributed.all_reduce(tensor)
+                tensor /= self.shard.size
 
     def wait(self) -> None:
         if not self._alone:

@@ -68,9 +68,9 @@ class Resampling:
         return select(offsets, self.guide._slots[name].read(index, site.batch_dim))
 
     def _latest(self) -> tuple[Tensor, Any]:
-        if self.guide._latest is None:
+        if not self.guide._latest:
             raise RuntimeError("A randomised model must run after its guide, as it does in SVI.")
-        return self.guide._latest
+        return self.guide._latest[0], self.guide._latest[1]
 
 
 def _draw_offsets(prior: Any, transform: Any, count: int) -> Tensor:

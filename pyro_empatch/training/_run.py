@@ -13,7 +13,6 @@ from torch import nn
 from .._data.batches import Batch, Batches, LoaderBatches
 from .._data.processes import from_each_process
 from .._data.seeding import seeded
-from .._data.tensors import tensors_in
 from ..network import LiftedModel
 from ..network._calling import Model, placement_of
 from ..network._modes import module_mode
@@ -91,44 +90,42 @@ class Run:
         return history
 
     def _epoch(self, number: int, bar: Any) -> None:
-        total_loss = total_nll = 0.0
-        seen = done = 0
+        total_loss = total_nll = seen = largest = lr = 0.0
+        done = 0
         steps = len(self.batches)
         for group in _in_groups(self.batches.epoch(number, self.seed), self.accumulate):
-            sizes = [len(next((t for t in tensors_in(b.args) if t.dim()), (0,))) for b in group]
-            loss, nll = self._gradients(group, sizes)
+            rows = sum(batch.even_size for batch in group)
+            largest = max(largest, rows)
+            loss, nll = self._gradients(group, rows)
             if done == 0:
-                self._good.keep()
-            self.updater.step((number + (done / steps if steps else 0)) / self.epochs)
-            if done == 0:
-                self._lr = self.updater.lr
-            rows = sum(sizes)
+                self._good.keep()  # These weights have just given a finite loss.
+            rate = self.updater.step((number + (done / steps if steps else 0)) / self.epochs)
+            lr = rate if done == 0 else lr
             total_loss, total_nll = total_loss + loss * rows, total_nll + nll * rows
             seen, done = seen + rows, done + len(group)
             bar.update(len(group))
         model = self.model
         if self.batches.num_rows is None and isinstance(model, LiftedModel):
-            check_num_data(model, seen, slack=max(sizes))
+            check_num_data(model, round(seen), slack=round(largest))
         self.history.loss.append(total_loss / seen + self.objective.left_out())
         self.history.nll.append(total_nll / seen)
-        self.history.lr.append(self._lr)
+        self.history.lr.append(lr)
 
-    def _gradients(self, group: list[Batch], sizes: list[int]) -> tuple[float, float]:
+    def _gradients(self, group: list[Batch], rows: float) -> tuple[float, float]:
         """Accumulate one step's gradients, and return its loss and data term."""
         self.updater.clear()
-        terms = []
-        for batch, size in zip(group, sizes, strict=True):
+        loss_value = nll_value = 0.0
+        for batch in group:
             if isinstance(self.batches, LoaderBatches):
                 self.objective.check(batch.args)
             with self.team.holding_gradients(self._wrapped, batch is not group[-1]):
                 with self._precision():
                     loss, nll = self._call(self._place(batch.args), batch.rows)
-                share = batch.weight * size / sum(sizes) if len(group) > 1 else batch.weight
-                if share != 1:
-                    loss, nll = loss * share, nll * share
-                loss.backward()
-            terms.append(torch.stack([loss.detach(), nll]))
-        loss_value, nll_value = self.team.mean(sum(terms[1:], terms[0])).tolist()
+                share = batch.size / rows
+                (loss if share == 1 else loss * share).backward()
+            loss_value += share * loss.item()
+            nll_value += share * nll.item()
+        loss_value, nll_value = self.team.mean(loss_value, nll_value)
         if not math.isfinite(loss_value):
             self._give_up(f"The loss became {loss_value}")
         return loss_value, nll_value

@@ -6,7 +6,6 @@ import torch
 
 from .._data.batches import Batches, Shard, is_stream, open_batches
 from .._data.processes import shared_seed
-from .._data.tensors import count_rows
 from ..guide import EnsemblePatchGuide
 from ..network import LiftedModel
 from ..network._calling import without_targets
@@ -60,10 +59,9 @@ def measure_statistics(
         try:
             for _, batch in zip(range(limit), batches.epoch(0, seed), strict=False):
                 x = place(batch.args[0])
-                rows = count_rows(x)
-                seen += rows
+                seen += batch.size
                 for layer in layers:
-                    layer.training, layer.momentum = True, rows / seen
+                    layer.training, layer.momentum = True, batch.size / seen
                 for k in range(guide.num_components):
                     index = torch.full((1,), k, device=place.device)
                     own = {name: table[k] for name, table in tables.items()}

@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ._objectives import Objective
+from ..guide import EnsemblePatchGuide
+from ._objectives import DirectObjective, Objective
+
+PATCH_LR_RATIO = 0.3
+"""Training pulls the components together, so a patch that learns more slowly stays wider."""
 
 OptimizerOption = Optimizer | Callable[[list[dict[str, Any]]], Optimizer] | None
 SchedulerOption = (
@@ -36,6 +40,8 @@ class Updater:
         self._objective, self._clip_norm = objective, clip_norm
         # Adam's own weight decay is the prior's gradient, at no cost; but it comes after clipping.
         self._decays_itself = optimizer is None and clip_norm is None
+        if patch_lr is None and optimizer is None and _has_backbone(objective, guide):
+            patch_lr = PATCH_LR_RATIO * lr
         groups = self._groups(guide, patch_lr)
         if optimizer is None:
             fused = all(p.device.type in ("cpu", "cuda") for p in self.parameters)
@@ -61,8 +67,7 @@ class Updater:
 
     def _groups(self, guide: Any, patch_lr: float | None) -> list[dict[str, Any]]:
         decayed = set(self._objective.decayed) if self._decays_itself else set()
-        own_rate = isinstance(guide, nn.Module) and patch_lr is not None
-        patch = set(guide.parameters()) if own_rate else set()
+        patch = set() if patch_lr is None else _patch_of(guide)
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters if p not in decayed and p not in patch]},
             {
@@ -91,8 +96,8 @@ class Updater:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def step(self, progress: float) -> None:
-        """Update the weights. ``progress`` is the share of all training that is done."""
+    def step(self, progress: float) -> float:
+        """Update the weights, and return the rate used. ``progress`` is the share of training done."""
         if self._objective.decayed and not self._decays_itself:
             self._add_decay(self._objective.decayed)
         if self._clip_norm is not None:
@@ -101,9 +106,11 @@ class Updater:
             factor = (1 + math.cos(math.pi * progress)) / 2
             for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
                 group["lr"] = peak * factor
+        lr = self.lr
         self.optimizer.step()
         if self.scheduler is not None and self._each_step:
             self.scheduler.step()
+        return lr
 
     def end_epoch(self, score: float) -> None:
         if self.scheduler is not None and not self._each_step:
@@ -116,3 +123,16 @@ class Updater:
                 weight.grad = torch.zeros_like(weight)
         grads: Any = [weight.grad for weight in weights]
         torch._foreach_add_(grads, weights, alpha=self._objective.decay)
+
+
+def _patch_of(guide: Any) -> set[Tensor]:
+    if isinstance(guide, EnsemblePatchGuide):
+        return {guide._locs[name] for name in guide._patch}
+    return set(guide.parameters()) if isinstance(guide, nn.Module) else set()
+
+
+def _has_backbone(objective: Objective, guide: Any) -> bool:
+    """Whether a mixture trains beside a lifted network's other weights."""
+    if not isinstance(objective, DirectObjective) or guide.num_components == 1:
+        return False
+    return bool(objective.decayed) or len(guide._patch) < len(guide._locs)

@@ -1,0 +1,1 @@
+"""Image classification: accuracy, calibration and robustness against the usual baselines."""

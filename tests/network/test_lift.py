@@ -1,0 +1,167 @@
+import pickle
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import SVI, Predictive, Trace_ELBO
+from scipy import stats
+from torch import nn
+
+from models import mlp
+from pyro_empatch import EnsemblePatchGuide, lift
+
+from ..scenarios import assert_same, classes, classifier, fit, small_net, state_of
+
+NORM, HEAD, FIRST = ("1.weight", "1.bias"), ("3.weight", "3.bias"), ("0.weight", "0.bias")
+
+
+@pytest.mark.parametrize(
+    ("sites", "expected"),
+    [
+        ("patch", NORM + HEAD),
+        ("norm", NORM),
+        ("output", HEAD),
+        ("all", FIRST + NORM + HEAD),
+        ("0", FIRST),
+        ("*.bias", ("0.bias", "1.bias", "3.bias")),
+        (nn.Linear, FIRST + HEAD),
+        (["norm", "0.bias"], ("0.bias", *NORM)),
+        (lambda name: name.startswith("3"), HEAD),
+        (lambda name, value: value.dim() == 2, ("0.weight", "3.weight")),
+    ],
+)
+def test_selection(sites, expected):
+    model = lift(small_net(), "categorical", num_data=9, sites=sites)
+    assert poutine.trace(model).get_trace(torch.randn(2, 4)).stochastic_nodes[:-2] == list(expected)
+
+
+def test_default_patch_without_normalisation():
+    model = lift(mlp(3, 5, 1, input_gain=True), "normal", num_data=9)
+    assert model.site_names == ("1.weight", "2.bias", "4.weight", "4.bias")
+
+
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last, self.fc = nn.Linear(5, 3), nn.Linear(4, 5)
+
+    def forward(self, x):
+        return self.last(self.fc(x).relu()).view(x.shape[0], -1)
+
+
+class TwoHeads(HeadFirst):
+    def forward(self, x):
+        return torch.cat([self.last(x), self.fc(x[:, :4])], 1)
+
+
+class Untraceable(HeadFirst):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def test_the_output_layer_is_found_by_data_flow():
+    model = lift(HeadFirst(), "categorical", num_data=9, sites="output")
+    assert model.site_names == ("last.weight", "last.bias")
+
+
+@pytest.mark.parametrize("net", [TwoHeads, Untraceable])
+def test_an_ambiguous_output_layer_is_asked_for(net):
+    with pytest.raises(ValueError, match=r"ambiguous.*output="):
+        lift(net(), "categorical", num_data=9)
+    model = lift(net(), "categorical", num_data=9, sites="output", output="last")
+    assert model.site_names == ("last.weight", "last.bias")
+
+
+def softplus(t):
+    return t.exp().log1p() + 1e-4
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "outputs", "y", "log_prob"),
+    [
+        ("categorical", 3, [0, 2, 1], lambda f, y: f.softmax(1)[range(3), y].log()),
+        ("bernoulli", 1, [0, 1, 1], lambda f, y: stats.bernoulli.logpmf(y, f[:, 0].sigmoid())),
+        ("normal", 1, [[0.5], [1.0], [-2.0]], stats.norm.logpdf),
+        ("normal", 2, [[0.5, 1], [1, 3], [-2, 0]], stats.norm.logpdf),
+        (
+            "heteroscedastic",
+            2,
+            [0.5, 1, -2],
+            lambda f, y: stats.norm.logpdf(y, f[:, 0], softplus(f[:, 1])),
+        ),
+        (
+            lambda f: dist.Poisson(f.exp()),
+            1,
+            [0, 4, 1],
+            lambda f, y: stats.poisson.logpmf(y, f[:, 0].exp()),
+        ),
+        (
+            lambda f: torch.distributions.Laplace(f[:, 0], 1),
+            1,
+            [0.0, 4, 1],
+            lambda f, y: stats.laplace.logpdf(y, f[:, 0]),
+        ),
+    ],
+)
+def test_likelihoods_are_scaled_to_the_whole_data(likelihood, outputs, y, log_prob):
+    net, x, y = nn.Linear(4, outputs), torch.randn(3, 4), torch.tensor(y)
+    model = lift(net, likelihood, num_data=30)
+    trace = poutine.trace(poutine.condition(model, dict(net.named_parameters()))).get_trace(x, y)
+    trace.compute_log_prob()
+    expected = 10 * log_prob(net(x).detach(), y).sum()
+    assert trace.nodes["obs"]["log_prob_sum"].item() == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_the_network_stays_as_it_was_and_frozen_weights_stay_frozen():
+    x, y = classes()
+    net = small_net()
+    net[0].bias.requires_grad_(False)
+    net[1].requires_grad_(False)
+    keys, bias = list(net.state_dict()), net[0].bias.clone()
+    model = lift(net, "categorical", num_data=40)
+    guide = EnsemblePatchGuide(model)
+    SVI(model, guide, pyro.optim.Adam({}), Trace_ELBO()).step(x, y)
+    fit(model, guide, (x, y), epochs=2)
+    assert type(net) is nn.Sequential and list(net.state_dict()) == keys
+    assert torch.equal(net[0].bias, bias) and (guide.mean()["1.weight"] != 1).all()
+    assert_same(pickle.loads(pickle.dumps(net))(x), net(x))
+
+
+def test_only_training_changes_running_statistics():
+    x, y = classes()
+    model, guide = classifier()
+    before = state_of(model, guide)
+    model(x, y)
+    SVI(model, guide, pyro.optim.Adam({}), Trace_ELBO()).evaluate_loss(x, y)
+    Predictive(model, guide=guide, num_samples=2)(x)
+    assert_same(state_of(model, guide), before)
+    Trace_ELBO().differentiable_loss(model, guide, x, y)
+    torch.testing.assert_close(model.net[1].running_mean, 0.1 * model.net[0](x).mean(0))
+
+
+def test_everything_follows_the_networks_type():
+    x, y = classes()
+    model, guide = classifier()
+    model.net.double()
+    assert Trace_ELBO().differentiable_loss(model, guide, x, y).dtype == torch.float64
+    fit(model, guide, (x, y), epochs=1)
+    assert {means.dtype for means in guide.components().values()} == {torch.float64}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"likelihood": "gaussian"}, "likelihood must be one of"),
+        ({"num_data": 0}, "number of training rows"),
+        ({"prior_scale": 0}, "positive"),
+        ({"sites": "1.wieght"}, "Did you mean '1.weight'"),
+        ({"sites": nn.Conv2d}, "matches nothing"),
+        ({"sites": []}, "empty"),
+        ({"output": "7"}, "not a module"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        lift(small_net(), **{"likelihood": "categorical", "num_data": 9, **options})

@@ -1,0 +1,213 @@
+import itertools
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer.autoguide import AutoNormal
+from scipy import special, stats
+from sklearn import metrics
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from pyro_empatch import EnsemblePatchGuide, evaluate, lift, predict
+from pyro_empatch.network import init_to_network
+
+from ..scenarios import (
+    assert_same,
+    classes,
+    classifier,
+    component,
+    fit,
+    line,
+    linear_model,
+    network_with,
+    regressor,
+    small_net,
+    state_of,
+)
+
+WEIGHTS = [0.1, 0.3, 0.6]
+JOINT = {"num_components": 3, "weights": WEIGHTS, "coupling": "joint", "init_spread": 1}
+
+
+def outputs(model, guide, x):
+    nets = [network_with(model.net, component(guide, k)) for k in range(guide.num_components)]
+    return torch.stack([net(x) for net in nets]).detach().double().numpy()
+
+
+def count_calls(module):
+    calls = []
+    module.register_forward_hook(lambda *_: calls.append(1))
+    return calls
+
+
+def test_classes_average_probabilities_in_exactly_k_passes():
+    x, y = classes(200)
+    model, guide = classifier(**JOINT)
+    each = special.softmax(outputs(model, guide, x), -1)
+    mean = np.tensordot(WEIGHTS, each, 1)
+    calls = count_calls(model.net[0])
+    found = predict(model, guide, x, num_samples=1000, keep_draws=True)
+    assert len(calls) == found.num_draws == 3
+    np.testing.assert_allclose(found.mean, mean, atol=1e-6)
+    np.testing.assert_allclose(found.log_prob(y), np.log(mean[range(200), y]), atol=1e-5)
+    np.testing.assert_allclose(found.noise, WEIGHTS @ stats.entropy(each, axis=-1), atol=1e-5)
+    np.testing.assert_allclose(found.uncertainty, stats.entropy(mean, axis=-1), atol=1e-5)
+    np.testing.assert_allclose(found.interval(0.9), [each.min(0), each.max(0)], atol=1e-6)
+
+    confidence, correct = mean.max(1), mean.argmax(1) == y.numpy()
+    gaps = np.bincount((confidence * 15).astype(int), confidence - correct)
+    assert evaluate(model, guide, (x, y), batch_size=64) == pytest.approx(
+        {
+            "nll": metrics.log_loss(y, mean),
+            "accuracy": correct.mean(),
+            "ece": np.abs(gaps).sum() / 200,
+            "brier": metrics.brier_score_loss(y, mean),
+        },
+        abs=1e-5,
+    )
+
+
+def test_bernoulli():
+    x, y = classes(50, count=2)
+    model = lift(small_net(outputs=1), "bernoulli", num_data=50)
+    guide = EnsemblePatchGuide(model, **JOINT)
+    mean = WEIGHTS @ special.expit(outputs(model, guide, x)[..., 0])
+    np.testing.assert_allclose(predict(model, guide, x).mean, mean, atol=1e-6)
+    scores = evaluate(model, guide, (x, y.bool()))
+    assert scores["nll"] == pytest.approx(metrics.log_loss(y, mean), abs=1e-5)
+    assert scores["brier"] == pytest.approx(metrics.brier_score_loss(y, mean), abs=1e-5)
+
+
+def test_regression_is_the_mixture_of_the_draws():
+    x, y = line(100)
+    model, guide = regressor("heteroscedastic", **JOINT)
+    loc, raw = outputs(model, guide, x).transpose(2, 0, 1)
+    parts = stats.norm(loc, np.logaddexp(0, raw) + 1e-4)
+    found = predict(model, guide, x, batch_size=32)
+    mean, level = WEIGHTS @ loc, WEIGHTS @ parts.cdf(y)
+    np.testing.assert_allclose(found.mean, mean, atol=1e-5)
+    np.testing.assert_allclose(found.noise, WEIGHTS @ parts.var(), atol=1e-5)
+    np.testing.assert_allclose(found.disagreement, WEIGHTS @ (loc - mean) ** 2, atol=1e-5)
+    np.testing.assert_allclose(
+        found.log_prob(y[:, None]), np.log(WEIGHTS @ parts.pdf(y)), atol=1e-4
+    )
+    np.testing.assert_allclose(found.cdf(y), level, atol=1e-5)
+    for end, expected in zip(found.interval(0.8), (0.1, 0.9), strict=True):
+        np.testing.assert_allclose(WEIGHTS @ parts.cdf(end), expected, atol=1e-5)
+    scores = evaluate(model, guide, (x, y))
+    assert scores["rmse"] == pytest.approx(metrics.root_mean_squared_error(y, mean), rel=1e-5)
+    assert scores["coverage"] == pytest.approx((np.abs(level - 0.5) <= 0.45).mean())
+
+
+def test_intervals_of_a_users_own_likelihood():
+    x, _ = line(5)
+    model = lift(nn.Linear(3, 1), lambda f: dist.StudentT(5.0, f[:, 0], 2.0), num_data=5)
+    upper = predict(model, EnsemblePatchGuide.map(model), x).interval(0.8)[1]
+    np.testing.assert_allclose(
+        upper, stats.t.ppf(0.9, 5, model.net(x)[:, 0].detach(), 2), atol=0.25
+    )
+
+
+def test_layers_are_enumerated_when_that_is_cheaper():
+    x, _ = classes()
+    model, guide = classifier(**JOINT | {"coupling": "layer"})
+    expected = 0
+    for i, j in itertools.product(range(3), repeat=2):
+        values = {n: m[i if n.startswith("1") else j] for n, m in guide.components().items()}
+        expected += WEIGHTS[i] * WEIGHTS[j] * network_with(model.net, values)(x).softmax(1)
+    torch.testing.assert_close(predict(model, guide, x, num_samples=9).mean, expected)
+
+
+def test_balanced_draws_use_each_component_in_proportion():
+    x = torch.eye(3)
+    guide = EnsemblePatchGuide(linear_model, **JOINT | {"coupling": "element"})
+    mean = guide.mean(x, x[0])["w"]
+    torch.testing.assert_close(predict(linear_model, guide, x, num_samples=10).mean, mean)
+    assert not torch.allclose(
+        predict(linear_model, guide, x, num_samples=10, balanced=False).mean, mean
+    )
+
+
+@pytest.mark.parametrize("kind", ["points", "noisy", "autonormal", "hand-written"])
+def test_every_batch_meets_the_same_draws(kind):
+    x, y = line()
+    model, guide = regressor(coupling="element", sigma=0.3 * (kind == "noisy"))
+    if kind == "autonormal":
+        guide = AutoNormal(model, init_loc_fn=init_to_network)
+    if kind == "hand-written":
+        model, guide = linear_model, EnsemblePatchGuide(linear_model, sigma=0.3)
+        guide(x, y)
+    results = []
+    for inputs, size in ((x, 7), (x, 100), (DataLoader(TensorDataset(x, y), 9), None)):
+        torch.manual_seed(1)
+        results.append(predict(model, guide, inputs, num_samples=6, batch_size=size))
+    assert results[0].disagreement.min() > 1e-4
+    for other in results[1:]:
+        torch.testing.assert_close(other.log_prob(y), results[0].log_prob(y))
+
+
+@pytest.mark.parametrize("after", [nn.Identity(), nn.Flatten(), nn.ReLU(inplace=True), nn.Tanh()])
+def test_the_backbone_runs_once_if_only_the_output_layer_varies(after):
+    x, _ = classes()
+    model = lift(small_net().append(after), "categorical", num_data=40, sites="output")
+    guide = EnsemblePatchGuide(model, **JOINT)
+    expected = np.tensordot(WEIGHTS, special.softmax(outputs(model, guide, x), -1), 1)
+    calls = count_calls(model.net[0])
+    np.testing.assert_allclose(predict(model, guide, x).mean, expected, atol=1e-6)
+    assert len(calls) == (1 if isinstance(after, nn.Identity | nn.Flatten) else 3)
+
+
+def test_modes_and_statistics_are_left_alone():
+    x, y = classes()
+    model, guide = classifier()
+    model.net[2].eval()
+    before, modes = state_of(model, guide), [m.training for m in model.modules()]
+    predict(model, guide, x)
+    with pytest.raises(ValueError, match="label 3"):
+        evaluate(model, guide, (x, y + 1))
+    assert_same(state_of(model, guide), before)
+    assert [m.training for m in model.modules()] == modes
+
+
+def test_a_network_inside_a_function_is_put_in_evaluation_mode():
+    net, (x, y) = small_net(outputs=1), classes()
+
+    def model(x, y):
+        shift = pyro.sample("shift", dist.Normal(0.0, 1.0))
+        pyro.sample("target", dist.Normal(net(x)[:, 0] + shift, 1).to_event(1), obs=y)
+
+    guide = EnsemblePatchGuide(model)
+    guide(x, y.float())
+    found = predict(model, guide, x)
+    assert net.training and net[1].num_batches_tracked == 0
+    torch.testing.assert_close(found.mean, net.eval()(x)[:, 0] + guide.mean()["shift"])
+    assert evaluate(model, guide, (x, y.float()))["nll"] == pytest.approx(
+        -found.log_prob(y).mean().item()
+    )
+
+
+def test_wrong_pairs_and_shapes_are_refused():
+    x, y = line()
+    guide = EnsemblePatchGuide(linear_model)
+    guide(x, y)
+    with pytest.raises(ValueError, match="each target would count many times"):
+        evaluate(linear_model, guide, (x, y[:, None]))
+    with pytest.raises(ValueError, match="targets have shape"):
+        predict(linear_model, guide, x).log_prob(y[:5])
+    with pytest.raises(ValueError, match="num_samples"):
+        predict(linear_model, guide, x, num_samples=0)
+    with pytest.raises(ValueError, match="disagree about the sites"):
+        predict(lift(nn.Linear(3, 1), "normal", num_data=40), regressor()[1], x)
+
+
+def test_two_guides_on_one_backbone_warn():
+    data = classes()
+    model, first = classifier()
+    fit(model, first, data, epochs=1)
+    fit(model, second := EnsemblePatchGuide(model), data, epochs=1)
+    evaluate(model, second, data)
+    with pytest.warns(UserWarning, match="its own network"):
+        evaluate(model, first, data)

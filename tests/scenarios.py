@@ -1,0 +1,101 @@
+"""Small problems that the tests share."""
+
+import copy
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from torch import nn
+
+import pyro_empatch
+from pyro_empatch import EnsemblePatchGuide, lift
+
+ROOT = Path(__file__).parent.parent
+COUPLINGS = ["joint", "layer", "unit", "element"]
+fit = functools.partial(pyro_empatch.fit, progress=False)
+
+
+def classes(rows=40, features=4, count=3):
+    x = torch.randn(rows, features)
+    return x, x[:, :count].argmax(1)
+
+
+def line(rows=40, features=3, noise=0.5):
+    x = torch.randn(rows, features)
+    return x, x @ torch.linspace(-1, 1, features) + noise * torch.randn(rows)
+
+
+def small_net(norm=nn.BatchNorm1d, features=4, outputs=3):
+    return nn.Sequential(nn.Linear(features, 6), norm(6), nn.Tanh(), nn.Linear(6, outputs))
+
+
+def classifier(norm=nn.BatchNorm1d, rows=40, **options):
+    model = lift(small_net(norm), "categorical", num_data=rows)
+    return model, EnsemblePatchGuide(model, **options)
+
+
+def regressor(likelihood="normal", rows=40, **options):
+    net = small_net(nn.LayerNorm, 3, 1 + (likelihood == "heteroscedastic"))
+    model = lift(net, likelihood, num_data=rows)
+    return model, EnsemblePatchGuide(model, **options)
+
+
+def linear_model(x, y=None):
+    w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([x.shape[1]]).to_event(1))
+    with pyro.plate("data", len(x)):
+        return pyro.sample("obs", dist.Normal((x * w).sum(-1), 0.5), obs=y)
+
+
+def exact_posterior(x, y, weights=1.0, centre=0.0):
+    """Mean and covariance of ``linear_model``'s w, with weights on the rows."""
+    covariance = torch.linalg.inv((x.T * weights) @ x / 0.25 + torch.eye(x.shape[1]))
+    return covariance @ ((x.T * weights) @ y / 0.25 + centre), covariance
+
+
+def choosing(guide, index):
+    """The guide, made to draw the given component in each slot."""
+    uniform = (guide.weights.cumsum(0) - guide.weights / 2).float()[torch.as_tensor(index)]
+    return poutine.replay(guide, trace=_trace_with(guide.component_site, uniform))
+
+
+def _trace_with(name, value):
+    trace = poutine.Trace()
+    trace.add_node(
+        name, type="sample", is_observed=False, value=value, infer={"is_auxiliary": True}
+    )
+    return trace
+
+
+def network_with(net, values):
+    twin = copy.deepcopy(net)
+    twin.load_state_dict(values, strict=False)
+    return twin.eval()
+
+
+def component(guide, k):
+    return {name: means[k] for name, means in guide.components().items()}
+
+
+def state_of(model, guide):
+    model_state = model.state_dict() if isinstance(model, nn.Module) else {}
+    return copy.deepcopy({**model_state, **guide.state_dict()})
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def python(*arguments, cwd=ROOT, check=True):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=280
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

@@ -1,0 +1,87 @@
+"""Runs that the tests start as real processes: python -m tests.training.worker TASK FOLDER."""
+
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from pyro_empatch import evaluate
+from pyro_empatch.storage import _file
+
+from ..scenarios import classes, classifier, fit, state_of
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, row):
+        x, y = super().__getitem__(row)
+        return x + 0.1 * random.random(), y
+
+
+def resumable(path, seed):
+    torch.manual_seed(0)
+    data = classes()
+    torch.manual_seed(seed)
+    random.seed(seed)
+    pair = classifier()
+    loader = DataLoader(Jittered(*data), 16, shuffle=True)
+    options = {"validation": data, "num_samples": 3, "patience": 9, "checkpoint": path}
+    history = fit(*pair, loader, epochs=5, **options)
+    return state_of(*pair), history
+
+
+def die_while_writing(folder):
+    real, written = _file.save_file, []
+
+    def save_file(tensors, path, metadata):
+        real(tensors, path, metadata)
+        written.append(path)
+        if len(written) == 3:
+            os.truncate(path, path.stat().st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _file.save_file = save_file
+    resumable(folder / "run", 1)
+
+
+def point_estimate(seed, batch_size):
+    torch.manual_seed(0)
+    data = classes(41)
+    torch.manual_seed(seed)
+    pair = classifier(nn.LayerNorm, 41, num_components=1)
+    optimizer = lambda params: torch.optim.SGD(params, 0.3)  # noqa: E731
+    history = fit(*pair, data, epochs=3, batch_size=batch_size, optimizer=optimizer)
+    loader = DataLoader(TensorDataset(*data), 8, shuffle=True)
+    return state_of(*pair), history.nll, evaluate(*pair, data), evaluate(*pair, loader)
+
+
+def two_processes(folder):
+    rank = int(os.environ["RANK"])
+    results = {"point": point_estimate(rank, 8)}
+    torch.manual_seed(0)
+    data = DataLoader(TensorDataset(*classes()), 8, shuffle=True)
+    for name, stop in (("whole", None), ("broken", 1), ("broken", None)):
+        torch.manual_seed(rank)
+        model, guide = classifier(coupling="element")
+
+        def interrupt(epoch, stop=stop):
+            if epoch.number == stop:
+                raise KeyboardInterrupt
+
+        try:
+            fit(model, guide, data, epochs=3, checkpoint=folder / name, callbacks=[interrupt])
+        except KeyboardInterrupt:
+            continue
+        results[name] = state_of(model, guide)
+    results["drawn"], results["scores"] = guide._latest[0], evaluate(model, guide, data)
+    torch.save(results, folder / f"rank{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    globals()[sys.argv[1]](Path(sys.argv[2]))

@@ -25,7 +25,7 @@ from .scoring import score_test, score_validation
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "10k": {"train": 10_000, "validation": 3000, "epochs": 15, "seeds": 3, "augment": False},
-    "60k": {"train": None, "validation": 1000, "epochs": 8, "seeds": 1, "augment": True}
+    "60k": {"train": None, "validation": 1000, "epochs": 6, "seeds": 1, "augment": True}
     | {"weight_decay": 1e-4, "tune": False},
 }
 
@@ -129,7 +129,8 @@ def main(argv: list[str] | None = None) -> None:
     torch.set_flush_denormal(True)
     name = f"images-{args.name or args.setting}"
     results = Results(name, args.results)
-    fixed = "dataset network train validation epochs augment weight_decay batch_size size".split()
+    sizes = ("train", "validation", "epochs", "batch_size", "size")
+    fixed = ("dataset", "network", "augment", "weight_decay", *sizes)
     described = {option: getattr(args, option) for option in fixed}
     splits = load_splits(
         args.dataset,

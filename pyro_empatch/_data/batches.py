@@ -151,7 +151,7 @@ def open_batches(
     batch_size: int | None,
     *,
     training: bool = False,
-    shard: Shard = Shard(),  # noqa: B008
+    shard: Shard = Shard(),
     numbered: bool = False,
     fewest_rows: int = 1,
 ) -> Batches:

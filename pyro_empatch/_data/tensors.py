@@ -110,3 +110,8 @@ def check_finite(nest: Any) -> None:
                     f"{tuple(bad[0].tolist())} of a tensor of shape {tuple(tensor.shape)}. "
                     "Drop or impute them first."
                 )
+
+
+def is_count(value: object) -> bool:
+    """Whether ``value`` is a whole number, at least 1."""
+    return isinstance(value, int | np.integer) and bool(value >= 1)

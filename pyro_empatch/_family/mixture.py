@@ -1,11 +1,12 @@
 """A Gaussian mixture with fixed weights and fixed scale. The means are passed in, as [K, ...]."""
 
 import math
-import numbers
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from .._data.tensors import is_count
 
 NEGLIGIBLE_SIGMA = 1e-5
 """At or below this scale, prediction treats the components as points."""
@@ -15,7 +16,7 @@ class Mixture:
     def __init__(
         self, num_components: int, weights: Sequence[float] | Tensor | None, sigma: float
     ) -> None:
-        if not isinstance(num_components, numbers.Integral) or num_components < 1:
+        if not is_count(num_components):
             raise ValueError(
                 f"num_components must be a whole number, at least 1, not {num_components!r}."
             )

@@ -34,7 +34,7 @@ def assemble(
     import xarray
 
     attrs = {"inference_library": "pyro-empatch"}
-    datasets = {}
+    datasets: dict[str, Any] = {}
     for group, arrays in groups.items():
         if not arrays:
             continue

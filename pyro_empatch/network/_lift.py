@@ -1,7 +1,6 @@
 """``lift``: check a network, choose its sites and wrap it as a Pyro model."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from pyro.infer.autoguide import init_to_median
 from torch import nn
 from torch.distributions import Distribution
 
+from .._data.tensors import is_count
 from ._layers import has_own_sites
 from ._lifted import WEIGHT_KEY, LiftedModel
 from ._likelihoods import make_likelihood
@@ -44,7 +44,7 @@ def lift(
     """
     if not isinstance(net, nn.Module):
         raise TypeError(f"lift needs a torch.nn.Module, not a {type(net).__name__}.")
-    if not isinstance(num_data, numbers.Integral) or num_data < 1:
+    if not is_count(num_data):
         raise ValueError(f"num_data must be the number of training rows, not {num_data!r}.")
     if not 0 < prior_scale < math.inf:
         raise ValueError(f"prior_scale must be positive and finite, not {prior_scale!r}.")

@@ -1,8 +1,6 @@
 """A network and a likelihood as a Pyro model."""
 
-import math
-import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,13 +16,12 @@ from torch.nn.modules.batchnorm import _NormBase
 from .._data.tensors import Placement, as_tensors, check_finite, count_rows, tensors_in
 from ._inputs import call_arguments, network_inputs
 from ._layers import batch_norms, has_own_sites, lone_rows_allowed
-from ._likelihoods import Likelihood, make_likelihood
-from ._output_layer import Output, find_output_layers
+from ._likelihoods import Likelihood
 from ._param_store import declare, own_params_hidden, unique_name
 from ._particles import Particles, split_particles
 from ._per_example import ATTACHMENT, PerExample
 from ._prior import half_squared_norm, weight_prior
-from ._selection import Sites, Weight, as_selectors, list_weights, select_sites
+from ._selection import Weight
 from ._swap import call_with, place_of
 
 OBSERVED = "obs"

@@ -222,7 +222,7 @@ def check_labels(y: Tensor, num_classes: int) -> None:
     if bad.any():
         raise ValueError(
             f"The label {y[bad][0].item()!r} is out of range: with {num_classes} classes, labels "
-            f"are whole numbers from 0 to {num_classes - 1}. Recode them, or widen the output layer."
+            f"are whole numbers from 0 to {num_classes - 1}. Recode them, or add outputs."
         )
 
 

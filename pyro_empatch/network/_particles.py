@@ -29,7 +29,7 @@ def split_particles(
 class Particles(TorchDistribution):
     """One distribution over the rows for each particle, stacked."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, parts: Sequence[Any], shape: torch.Size) -> None:
         self.parts = parts

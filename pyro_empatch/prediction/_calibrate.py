@@ -21,7 +21,7 @@ from ._predict import distributions, held_out_batches, require_targets
 from ._result import class_log_probs
 from ._running import predicting
 
-_WIDEST_FACTOR = 100.0
+_LOG_WIDEST = math.log(1000)
 
 
 def calibrate(
@@ -30,6 +30,7 @@ def calibrate(
     data: Any,
     *,
     out_of_bag: bool = False,
+    coverage: float | None = None,
     num_samples: int | None = None,
     batch_size: int | None = None,
 ) -> float:
@@ -41,10 +42,15 @@ def calibrate(
 
     :param out_of_bag: ``data`` are the training rows of ``fit(..., bootstrap=True)``, in the same
         order. Each is predicted only by the components that gave it no weight.
+    :param coverage: for regression, choose the factor at which central intervals of this
+        probability hold that share of the targets. Outliers sway it less than the likelihood.
     """
     models = list(dict.fromkeys(member for member, _ in members_of(model, guide)))
     if not all(isinstance(m, LiftedModel) and not isinstance(m.likelihood, Custom) for m in models):
         raise TypeError("calibrate needs a lifted model with one of the four built-in likelihoods.")
+    regression = models[0].likelihood.name in ("normal", "heteroscedastic")  # type: ignore[attr-defined]
+    if coverage is not None and not (regression and 0 < coverage < 1):
+        raise ValueError("coverage is for regression, and must lie between 0 and 1, as in 0.9.")
     batches = held_out_batches(model, data, batch_size)
     if out_of_bag:
         _check_out_of_bag(model, guide, batches)
@@ -65,18 +71,36 @@ def calibrate(
     if not any(part.usable.any() for part in parts):
         raise ValueError("No row is out of bag for any component. Use more components.")
 
-    from scipy.optimize import minimize_scalar
-
-    bound = math.log(_WIDEST_FACTOR)
-    best = minimize_scalar(
-        lambda log_factor: sum(part.nll(math.exp(log_factor)) for part in parts),
-        bounds=(-bound, bound),
-        method="bounded",
-    )
-    factor = math.exp(best.x)
+    factor = _likeliest(parts) if coverage is None else _covering(parts, coverage)
     for member in models:
         member.likelihood.temperature.mul_(factor)  # type: ignore[attr-defined]
     return factor
+
+
+def _likeliest(parts: list["_Rows"]) -> float:
+    from scipy.optimize import minimize_scalar
+
+    best = minimize_scalar(
+        lambda log_factor: sum(part.nll(math.exp(log_factor)) for part in parts),
+        bounds=(-_LOG_WIDEST, _LOG_WIDEST),
+        method="bounded",
+    )
+    return math.exp(best.x)
+
+
+def _covering(parts: list["_Rows"], coverage: float) -> float:
+    from scipy.optimize import bisect
+
+    def excess(log_factor: float) -> float:
+        levels = torch.cat([part.levels(math.exp(log_factor)) for part in parts])
+        return float((2 * levels - 1).abs().quantile(coverage)) - coverage
+
+    if excess(-_LOG_WIDEST) * excess(_LOG_WIDEST) > 0:
+        raise ValueError(
+            f"No noise scale gives a coverage of {coverage}: the draws' disagreement alone covers "
+            "more, or the fit is far off. Leave coverage out, to maximise the likelihood."
+        )
+    return math.exp(bisect(excess, -_LOG_WIDEST, _LOG_WIDEST, xtol=1e-4))
 
 
 class _Rows:
@@ -92,6 +116,12 @@ class _Rows:
             self.scale = torch.stack([d.scale for d in each])
         else:
             self.logits = torch.stack([class_log_probs(d) for d in each])  # type: ignore[misc]
+
+    def levels(self, factor: float) -> Tensor:
+        """The predictive distribution function at each target."""
+        each = torch.special.ndtr((self.y - self.loc) / (self.scale * factor))
+        each = each.reshape(*self.log_weights.shape, -1) * self.log_weights.exp()[..., None]
+        return each.sum(0)[self.usable].flatten()
 
     def nll(self, factor: float) -> float:
         if self.logits is None:

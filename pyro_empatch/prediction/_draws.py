@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +11,7 @@ from pyro import poutine
 from torch import Tensor
 
 from .._data.seeding import seeded
+from .._data.tensors import is_count
 from .._family.coupling import stratified
 from .._family.mixture import Mixture
 from ..guide import EnsemblePatchGuide, GuideEnsemble
@@ -67,7 +67,7 @@ class Draws:
         component: int | None = None,
     ) -> None:
         count = DEFAULT_SAMPLES if num_samples is None else num_samples
-        if not isinstance(count, numbers.Integral) or count < 1:
+        if not is_count(count):
             raise ValueError(f"num_samples must be a whole number, at least 1, not {count!r}.")
         self.model, self.guide, self.count, self.seed = model, guide, int(count), seed
         self.exact, self.balanced, self.component = exact, balanced, component
@@ -105,10 +105,14 @@ class Draws:
                 picks = Mixture(len(weights), weights, 0).pick(stratified(self.count))
             counts = picks.bincount(minlength=len(weights)).tolist()
             weights = [count / self.count for count in counts]
-        options = {"exact": self.exact, "balanced": self.balanced}
+        options: dict[str, Any] = {"exact": self.exact, "balanced": self.balanced}
         return [
-            (i, weights[i], Draws(*pair, counts[i], self.seed + (i + 1) * self.count, **options))
-            for i, pair in enumerate(self.guide.members)
+            (
+                i,
+                weights[i],
+                Draws(model, guide, counts[i], self.seed + (i + 1) * self.count, **options),
+            )
+            for i, (model, guide) in enumerate(self.guide.members)
             if counts[i]
         ]
 

@@ -31,7 +31,8 @@ def load(path: Location, model: Model, guide: Any) -> None:
 def pack(
     model: Model, guide: Any, *, patch_only: bool = False
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    tensors, fits = {}, []
+    tensors: dict[str, Tensor] = {}
+    fits = []
     for number, member in enumerate(members_of(model, guide)):
         own, settings = capture(*member, patch_only=patch_only)
         tensors |= prefixed(own, f"{number}/")

@@ -35,7 +35,11 @@ def capture(
     _require_supported(model, guide)
     if not any(True for _ in guide.parameters()):
         raise ValueError("The guide has no state yet. Train it, or call it once, before saving.")
-    settings = {"model": _model_settings(model), "guide": _guide_settings(guide), "backbone": None}
+    settings: dict[str, Any] = {
+        "model": _model_settings(model),
+        "guide": _guide_settings(guide),
+        "backbone": None,
+    }
     if patch_only:
         settings["backbone"] = _backbone_fingerprint(model)
     tensors = prefixed(_model_state(model, patch_only), "model/")

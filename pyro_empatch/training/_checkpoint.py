@@ -43,8 +43,8 @@ class Checkpoint:
             saved = header["training"]["recipe"].get(key)
             if saved != value:
                 raise ValueError(
-                    f"{self.path} is from a run with {key} = {saved!r}, and this one has {value!r}. "
-                    "Repeat that run's settings to resume it, or give checkpoint= another path."
+                    f"{self.path} is from a run with {key} = {saved!r}, and this one has "
+                    f"{value!r}. Repeat that run's settings, or give checkpoint= another path."
                 )
         unpack(self.path, self.model, self.guide, tensors, header)
         return _decode(header["training"]["state"], tensors)

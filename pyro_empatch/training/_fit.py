@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from .._data.batches import Batches, LoaderBatches, TensorBatches, open_batches
 from .._data.processes import from_each_process, join_processes, shared_seed
+from .._data.tensors import is_count
 from ..guide import GuideEnsemble
 from ..network import LiftedModel
 from ..network._calling import Model, placement_of, with_targets
@@ -154,7 +154,11 @@ def fit(
         "optimizer": type(updater.optimizer).__name__,
         "scheduler": type(updater.scheduler).__name__,
     }
-    options = {"num_samples": num_samples, "batch_size": batch_size, "distributed": distributed}
+    options: dict[str, Any] = {
+        "num_samples": num_samples,
+        "batch_size": batch_size,
+        "distributed": distributed,
+    }
     run = Run(
         model,
         guide,
@@ -214,7 +218,7 @@ def _objective(
 
 def _check_numbers(counts: dict[str, int | None], **positive: float | None) -> None:
     for name, count in counts.items():
-        if count is not None and not (isinstance(count, numbers.Integral) and count >= 1):
+        if count is not None and not is_count(count):
             raise ValueError(f"{name} must be a whole number, at least 1, not {count!r}.")
     for name, value in positive.items():
         if value is not None and not 0 <= value < math.inf:

@@ -66,7 +66,7 @@ class DirectObjective(Objective):
         self._likelihood[0].check_targets(args[1], self._probe)
 
     def forward(self, args: Arguments, rows: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self._terms(*args, rows)
+        return self._terms(args[0], args[1], rows)
 
 
 class ElboObjective(Objective):

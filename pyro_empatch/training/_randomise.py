@@ -98,7 +98,7 @@ class Randomiser(Messenger):
 class _Anchored(TorchDistribution):
     """A prior moved by ``offset`` in unconstrained space."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, prior: Any, offset: Tensor, site: Site) -> None:
         self.prior, self.offset, self.site = prior, offset, site

@@ -127,7 +127,7 @@ class Run:
             nll_value += share * nll.item()
         loss_value, nll_value = self.team.mean(loss_value, nll_value)
         if not math.isfinite(loss_value):
-            self._give_up(f"The loss became {loss_value}")
+            self._give_up(f"The loss became non-finite ({loss_value})")
         return loss_value, nll_value
 
     def _precision(self) -> Any:
@@ -139,7 +139,7 @@ class Run:
         self._good.restore()
         self.updater.clear()
         raise FloatingPointError(
-            f"{cause} in epoch {len(self.history) + 1}; training is not finite. The model and guide "
+            f"{cause} in epoch {len(self.history) + 1}, so training stopped. The model and guide "
             "are back in their last good state. Lower lr, set clip_norm, or standardise the data."
         )
 

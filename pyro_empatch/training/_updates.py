@@ -97,7 +97,7 @@ class Updater:
             parameter.grad = None
 
     def step(self, progress: float) -> float:
-        """Update the weights, and return the rate used. ``progress`` is the share of training done."""
+        """Update the weights, and return the rate used. ``progress`` runs from 0 to 1."""
         if self._objective.decayed and not self._decays_itself:
             self._add_decay(self._objective.decayed)
         if self._clip_norm is not None:

@@ -30,6 +30,16 @@ def test_noise_scale_from_held_out_rows_has_its_closed_form(likelihood):
     assert model.likelihood.temperature == 1
 
 
+def test_noise_scale_can_aim_at_coverage_instead():
+    x, y = line(200)
+    y[:5] += 40
+    model, guide = regressor(coupling="joint")
+    calibrate(model, guide, (x, y))
+    assert evaluate(model, guide, (x, y))["coverage"] > 0.97
+    calibrate(model, guide, (x, y), coverage=0.9)
+    assert evaluate(model, guide, (x, y))["coverage"] == pytest.approx(0.9, abs=0.006)
+
+
 def test_temperature_recovers_the_one_that_made_the_labels():
     x, net = 5 * torch.randn(8000, 4), nn.Linear(4, 3)
     y = torch.distributions.Categorical(logits=net(x) / 2.5).sample()

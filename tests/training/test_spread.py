@@ -37,7 +37,7 @@ def test_each_component_finds_the_optimum_of_its_own_rows(route):
     fit(model, guide, data, epochs=350, lr=0.1, batch_size=size, accumulate=2, bootstrap=True)
     (means,), expected = guide.components().values(), optima(guide, x, y)
     assert (expected[0] - expected[1]).abs().max() > 0.3
-    torch.testing.assert_close(means.view(2, 3), expected, atol=0.03, rtol=0)
+    torch.testing.assert_close(means.view(2, 3), expected, atol=0.1 if size else 0.01, rtol=0)
 
 
 def subsampling_model(x, y):

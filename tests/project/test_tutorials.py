@@ -1,0 +1,26 @@
+"""The tutorials, in short form."""
+
+import runpy
+
+import matplotlib.pyplot as plt
+import pytest
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize(
+    ("name", "printed", "written"),
+    [
+        ("quickstart", "AutoNormal", ["reliability.png", "digits.nc"]),
+        ("compare_with_nuts", "elpd_diff", ["marginals.png", "coverage.png"]),
+        ("check_in_arviz", "too few: 10 distinct", ["ppc.png", "diabetes.nc"]),
+        ("own_loop", "accuracy", []),
+    ],
+)
+def test_tutorial(name, printed, written, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SHORT", "1")
+    monkeypatch.chdir(tmp_path)
+    runpy.run_module(f"tutorials.{name}", run_name="__main__")
+    plt.close("all")
+    assert printed in capsys.readouterr().out
+    assert all((tmp_path / "output" / file).stat().st_size for file in written)

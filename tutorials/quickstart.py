@@ -1,0 +1,86 @@
+# %% [markdown]
+# # Quickstart
+#
+# One BatchNorm network on scikit-learn's 8 × 8 handwritten digits, fitted three ways.
+# Run it with `make demo`, or `python -m tutorials.quickstart`.
+
+# %%
+import os
+import time
+from pathlib import Path
+
+import pandas as pd
+import torch
+from pyro.infer.autoguide import AutoNormal
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import nn
+
+from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift, predict, to_arviz
+from pyro_empatch.diagnostics import plot_reliability
+from pyro_empatch.network import init_to_network
+
+EPOCHS, SEEDS = (1, 2) if os.environ.get("SHORT") else (40, 3)
+OUTPUT = Path("output")
+
+images, labels = load_digits(return_X_y=True)
+images = images.reshape(-1, 1, 8, 8) / 16
+x, x_test, y, y_test = train_test_split(
+    images, labels, train_size=300, random_state=0, stratify=labels
+)
+
+
+def network() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.BatchNorm2d(32), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(512, 64), nn.BatchNorm1d(64), nn.ReLU()),
+        nn.Linear(64, 10),
+    )
+
+
+# %% [markdown]
+# Each guide gets a network of its own, since the weights outside the patch train in place.
+# `AutoNormal` covers every weight, and starts from the network's weights rather than from zero.
+
+# %%
+METHODS = {
+    "MAP": ("patch", EnsemblePatchGuide.map),
+    "AutoNormal": ("all", lambda m: AutoNormal(m, init_loc_fn=init_to_network, init_scale=1e-3)),
+    "EnsemblePatchGuide": ("patch", EnsemblePatchGuide),
+}
+rows, predictions = [], {}
+for seed in range(SEEDS):
+    for name, (sites, make_guide) in METHODS.items():
+        torch.manual_seed(seed)
+        model = lift(network(), "categorical", num_data=len(x), sites=sites)
+        guide = make_guide(model)
+        start = time.perf_counter()
+        fit(model, guide, (x, y), epochs=EPOCHS, batch_size=50, progress=False)
+        seconds = time.perf_counter() - start
+        scores = evaluate(model, guide, (x_test, y_test))
+        points = [p for n, p in model.net.named_parameters() if n not in model.site_names]
+        count = sum(p.numel() for p in [*points, *guide.parameters()])
+        rows.append({"method": name, **scores, "parameters": count, "seconds": seconds})
+        predictions[name] = predict(model, guide, x_test)
+
+print(guide.summary(), end="\n\n")
+runs = pd.DataFrame(rows).groupby("method", sort=False)
+scores = ["accuracy", "nll", "ece"]
+table = runs[scores].mean().map("{:.3f}".format) + runs[scores].sem().map(" ± {:.3f}".format)
+table["parameters"], table["seconds"] = (
+    runs["parameters"].first(),
+    runs["seconds"].median().round(1),
+)
+print(f"Mean ± standard error over {SEEDS} seeds, with the same untuned settings for all:")
+print(table.to_string())
+
+# %% [markdown]
+# A reliability diagram, and the last fit's draws as a file that ArviZ opens.
+
+# %%
+OUTPUT.mkdir(exist_ok=True)
+plot_reliability(predictions, y_test, bins=8).figure.savefig(OUTPUT / "reliability.png", dpi=110)
+data = to_arviz(model, guide, x_test, y_test, num_samples=200)
+data.to_netcdf(OUTPUT / "digits.nc")
+print(f"\nWrote {OUTPUT / 'reliability.png'} and {OUTPUT / 'digits.nc'}")

@@ -76,6 +76,9 @@ def conjugate(method: str, count: int, seed: int) -> dict[str, float]:
     )
     y = x @ torch.randn(8) + torch.randn(400)
     exact = torch.linalg.inv(x.T @ x + torch.eye(8))
+    if method == "exact":
+        draws = dist.MultivariateNormal(torch.zeros(8), exact).sample((count,))
+        return agreement(draws.T.cov(), exact)
     return agreement(
         linear_covariance(x, y, lambda f: dist.Normal(f[:, 0], 1.0), method, count), exact
     )
@@ -202,7 +205,7 @@ def main() -> None:
     torch.set_num_threads(1)
     jobs: dict[str, Any] = {}
     for seed in range(5):
-        for method in (*RECIPES, "AutoNormal"):
+        for method in (*RECIPES, "AutoNormal", "exact"):
             jobs[f"conjugate/{method}/50/{seed}"] = partial(conjugate, method, 50, seed)
         jobs[f"two modes/{seed}"] = partial(two_modes, seed)
     for seed in range(2):

@@ -83,3 +83,15 @@ def mean_and_error(values: Sequence[float], digits: int = 3) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def runs(results: dict[str, Any], prefix: str) -> list[Any]:
+    """The results of every seed or split under ``prefix``."""
+    return [value for key, value in results.items() if key.rpartition("/")[0] == prefix]
+
+
+def column(rows: Sequence[Any], *path: str, digits: int = 3) -> str:
+    """The mean and standard error of one nested entry."""
+    for key in path:
+        rows = [row[key] for row in rows]
+    return mean_and_error(rows, digits)

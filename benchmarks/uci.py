@@ -18,8 +18,9 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
+from pyro.infer import Predictive
 from pyro.infer.autoguide import AutoNormal
-from torch import Tensor
+from torch import Tensor, nn
 
 from models import mlp
 from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift
@@ -29,13 +30,15 @@ from pyro_empatch.prediction import calibrate
 from .results import RESULTS, Results
 
 DATASETS = ("concrete", "energy", "power-plant", "wine-quality-red", "yacht")
-METHODS = ("Ours", "MAP", "AutoNormal")
+BASELINES = ("MAP", "AutoNormal")
+METHODS = ("Ours", *BASELINES)
 RECIPES: list[dict[str, Any]] = [
     {"likelihood": likelihood, "prior_scale": scale}
     for likelihood in ("normal", "heteroscedastic")
     for scale in (0.3, 1.0)
 ]
-LR, BATCH_SIZE = 0.02, 512
+LR, BATCH_SIZE, DRAWS = 0.02, 512, 100
+Recipe = dict[str, Any]
 Pair = tuple[Tensor, Tensor]
 
 
@@ -58,48 +61,104 @@ def hold_out(data: Pair, share: float) -> tuple[Pair, Pair]:
     return (data[0][kept], data[1][kept]), (data[0][held], data[1][held])
 
 
-def run(
-    method: str, recipe: dict[str, Any], train: Pair, test: Pair, steps: int
-) -> dict[str, float]:
-    """Fit on ``train`` and score ``test``, in the target's own units."""
+def standardise(train: Pair, test: Pair) -> tuple[Pair, Pair, float]:
     x_mean, y_mean = train[0].mean(0), train[1].mean()
     x_scale, y_scale = train[0].std(0).clamp_min(1e-8), train[1].std().item()
     train, test = (((x - x_mean) / x_scale, (y - y_mean) / y_scale) for x, y in (train, test))
-    held = None
-    if method in ("MAP", "Ours, default patch"):
-        train, held = hold_out(train, 0.1)
+    return train, test, y_scale
 
+
+def network(recipe: Recipe, features: int) -> nn.Module:
     outputs = 2 if recipe["likelihood"] == "heteroscedastic" else 1
-    net = mlp(len(x_mean), 50, outputs, input_gain=recipe.get("input_gain", False))
-    rows, sites = len(train[1]), "patch" if method == "Ours, default patch" else "all"
-    model = lift(
+    return mlp(features, 50, outputs, input_gain=recipe.get("input_gain", False))
+
+
+def lifted(net: nn.Module, recipe: Recipe, rows: int, sites: str = "all") -> Any:
+    return lift(
         net, recipe["likelihood"], num_data=rows, sites=sites, prior_scale=recipe["prior_scale"]
     )
-    guide: Any
-    if method == "MAP":
-        guide = EnsemblePatchGuide.map(model)
-    elif method == "AutoNormal":
-        guide = AutoNormal(model, init_loc_fn=init_to_network, init_scale=0.01)
-    elif method == "Ours":
-        guide = EnsemblePatchGuide(
-            model, 10, sites="all", coupling="joint", per_example=True, init_spread=1
-        )
-    else:
-        guide = EnsemblePatchGuide(model)
 
-    batches = math.ceil(rows / BATCH_SIZE)
-    sizes = {"epochs": math.ceil(steps / batches), "batch_size": math.ceil(rows / batches)}
-    fit(model, guide, train, lr=LR, bootstrap=method == "Ours", progress=False, **sizes)
-    if method == "Ours":
-        calibrate(model, guide, train, out_of_bag=True, coverage=0.9)
-    elif held is not None:
-        calibrate(model, guide, held)
-    scores = evaluate(model, guide, test, num_samples=100)
+
+def train_for(steps: int, model: Any, guide: Any, data: Pair, **options: Any) -> None:
+    batches = math.ceil(model.num_data / BATCH_SIZE)
+    epochs, size = math.ceil(steps / batches), math.ceil(model.num_data / batches)
+    fit(model, guide, data, epochs=epochs, batch_size=size, lr=LR, progress=False, **options)
+
+
+def score(model: Any, guide: Any, test: Pair, y_scale: float) -> dict[str, float]:
+    """In the target's own units."""
+    scores = evaluate(model, guide, test, num_samples=DRAWS)
     return {
         "log_likelihood": -scores["nll"] - math.log(y_scale),
         "rmse": scores["rmse"] * y_scale,
         "coverage": scores["coverage"],
     }
+
+
+def run(method: str, recipe: Recipe, train: Pair, test: Pair, steps: int) -> dict[str, float]:
+    if method in BASELINES:
+        return baseline(method, recipe, [(train, test)], steps)[0]
+    train, test, y_scale = standardise(train, test)
+    net = network(recipe, train[0].shape[1])
+    if method == "Ours":
+        model = lifted(net, recipe, len(train[1]))
+        guide = EnsemblePatchGuide(
+            model, 10, sites="all", coupling="joint", per_example=True, init_spread=1
+        )
+        train_for(steps, model, guide, train, bootstrap=True)
+        calibrate(model, guide, train, out_of_bag=True, coverage=0.9)
+    else:
+        train, held = hold_out(train, 0.1)
+        model = lifted(net, recipe, len(train[1]), "patch")
+        guide = EnsemblePatchGuide(model)
+        train_for(steps, model, guide, train)
+        calibrate(model, guide, held)
+    return score(model, guide, test, y_scale)
+
+
+class SideBySide(nn.Module):
+    """Unconnected networks, one for each split, on inputs shaped [rows, splits, features]."""
+
+    def __init__(self, nets: list[nn.Module]) -> None:
+        super().__init__()
+        stacked = map(torch.stack, zip(*(net.parameters() for net in nets), strict=True))
+        self.w1, self.b1, self.w2, self.b2 = map(nn.Parameter, stacked)
+        self.out_features = len(nets)  # So that each gets its own noise scale.
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = torch.baddbmm(self.b1[:, None], x.transpose(0, 1), self.w1.mT).relu()
+        return torch.baddbmm(self.b2[:, None], hidden, self.w2.mT).transpose(0, 1).squeeze(2)
+
+
+def baseline(
+    method: str, recipe: Recipe, splits: list[tuple[Pair, Pair]], steps: int
+) -> list[dict[str, float]]:
+    """All splits in one run, which pays each step's overhead once.
+
+    The ELBO is a sum over the splits and Adam treats each weight alone, so the fits are the same
+    as separate ones.
+    """
+    trains, tests, y_scales = zip(*(standardise(*split) for split in splits), strict=True)
+    if method == "MAP":
+        trains, held = zip(*(hold_out(train, 0.1) for train in trains), strict=True)
+    x, y = (torch.stack(part, 1) for part in zip(*trains, strict=True))
+    nets = [network(recipe, x.shape[2]) for _ in splits]
+    model = lifted(SideBySide(nets), recipe, len(y))
+    normal = partial(AutoNormal, init_loc_fn=init_to_network, init_scale=0.01)
+    guide = EnsemblePatchGuide.map(model) if method == "MAP" else normal(model)
+    train_for(steps, model, guide, (x, y))
+    draws = Predictive(guide, num_samples=1 if method == "MAP" else DRAWS)(None)
+    scores = []
+    for i, net in enumerate(nets):
+        own = lifted(net, recipe, len(y))
+        if recipe["likelihood"] == "normal":
+            own.likelihood.log_scale.data[0] = model.likelihood.log_scale[i]
+        names = zip(own.site_names, model.site_names, strict=True)
+        samples = {name: draws[stacked][:, i].detach() for name, stacked in names}
+        if method == "MAP":
+            calibrate(own, samples, held[i])
+        scores.append(score(own, samples, tests[i], y_scales[i]))
+    return scores
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -140,16 +199,19 @@ def main(argv: list[str] | None = None) -> None:
 
     chosen = {method: max(RECIPES, key=partial(worth, method)) for method in METHODS}
     results.ensure("chosen", lambda: chosen)
-    results.ensure_all(
-        {
-            f"test/{method}/{name}/{split}": partial(
-                job, method, chosen[method], name, split, False
-            )
-            for split in range(args.splits)
-            for name in args.datasets
-            for method in METHODS
-        }
-    )
+
+    def together(method: str, name: str) -> list[dict[str, float]]:
+        torch.manual_seed(0)
+        splits = [read_split(args.data / name, split) for split in range(args.splits)]
+        return baseline(method, chosen[method], splits, args.steps)
+
+    jobs = {
+        f"test/Ours/{name}/{split}": partial(job, "Ours", chosen["Ours"], name, split, False)
+        for split in range(args.splits)
+        for name in args.datasets
+    }
+    jobs |= {f"test/{m}/{n}": partial(together, m, n) for m in BASELINES for n in args.datasets}
+    results.ensure_all(jobs)
 
 
 if __name__ == "__main__":

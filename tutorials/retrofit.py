@@ -27,12 +27,12 @@ folder = Path(os.environ.get("FASHION_MNIST", FASHION_MNIST))
 splits = load_splits("fashion-mnist", folder, num_train=3000, num_validation=1000, augment=False)
 train, held_out = ((part.x / 255, part.y) for part in (splits.train, splits.validation))
 test = splits.test.x[:2000] / 255, splits.test.y[:2000]
-noisy = corrupt(test[0], "gaussian_noise", 2), test[1]
+noisy = corrupt(test[0][:500], "gaussian_noise", 2), test[1][:500]
 
 
 def scores(model, guide):
-    clean = evaluate(model, guide, test)
-    return clean | {"noisy nll": evaluate(model, guide, noisy)["nll"]}
+    clean = evaluate(model, guide, test, num_samples=15)
+    return clean | {"noisy nll": evaluate(model, guide, noisy, num_samples=15)["nll"]}
 
 
 # %% [markdown]

@@ -16,7 +16,7 @@ from pyro_empatch.training import Epoch
 from ..results import Results
 from .data import load_splits, loader
 
-ROWS, EPOCHS = 4000, 8
+ROWS, EPOCHS = 3000, 8
 
 
 def measure(num_components: int) -> dict[str, Any]:

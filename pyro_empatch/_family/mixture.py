@@ -84,7 +84,7 @@ def select(means: Tensor, index: Tensor) -> Tensor:
 
 def _checked_weights(weights: Sequence[float] | Tensor | None, count: int) -> Tensor:
     if weights is None:
-        return torch.full((count,), 1 / count, dtype=torch.float64, device="cpu")
+        return torch.tensor(1 / count, dtype=torch.float64, device="cpu").expand(count)
     given = torch.as_tensor(weights, dtype=torch.float64, device="cpu").detach()
     if given.shape != (count,):
         raise ValueError(

@@ -61,8 +61,6 @@ class GuideState(AutoGuide):
             isinstance(model, nn.Module) and type(model).__module__.startswith("torch")
         ):
             raise TypeError("The guide needs a Pyro model. Make one from a network with lift().")
-        if isinstance(num_components, int):
-            require_memory(8 * num_components, f"K = {num_components:,}", "Lower num_components.")
         super().__init__(model, create_plates=create_plates)
         self._mixture = Mixture(num_components, weights, sigma)
         check_coupling(coupling)

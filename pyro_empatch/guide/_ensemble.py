@@ -28,7 +28,7 @@ def gather(
         pairs.append((model, guide))
     if not pairs:
         raise ValueError("There is nothing to gather. Pass at least one fitted guide.")
-    return GuideEnsemble(pairs, Mixture(len(pairs), weights, 0.0).weights)
+    return GuideEnsemble(pairs, Mixture(len(pairs), weights, 0.0).weights.clone())
 
 
 class GuideEnsemble(nn.Module):

@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import torch
 from pyro.distributions.util import sum_rightmost
 from torch import Tensor
-from torch.distributions import Distribution, Independent, register_kl
+from torch.distributions import Distribution, register_kl
 
 
 class Drawn(dist.Delta):
@@ -27,7 +27,7 @@ class Drawn(dist.Delta):
 
 
 @register_kl(Drawn, Distribution)
-@register_kl(Drawn, Independent)
+@register_kl(Drawn, dist.Distribution)
 def _divergence(q: Drawn, p: Distribution) -> Tensor:
     """Pyro's rule for ``Delta`` drops the density, which ``TraceMeanField_ELBO`` needs."""
     return q.log_density - p.log_prob(q.v)

@@ -10,16 +10,28 @@ from .._data.tensors import as_tensors
 
 
 def network_inputs(net: nn.Module, x: Any) -> Any:
-    """``x`` as tensors. A table of whole numbers becomes floats, unless it may hold tokens."""
+    """``x`` as tensors, in the form that the first layer evidently needs.
+
+    Whole numbers become floats unless they may be tokens, and a vector becomes a column.
+    """
     converted = as_tensors(x)
-    if not isinstance(converted, Tensor) or converted.is_floating_point():
-        return converted
     first = net
     while isinstance(first, nn.Sequential) and len(first):
         first = first[0]
-    needs_floats = isinstance(first, nn.Linear | nn.modules.conv._ConvNd)
+    is_dense = isinstance(first, nn.Linear | nn.modules.conv._ConvNd)
+    if not isinstance(converted, Tensor):
+        if is_dense and isinstance(converted, tuple | list):
+            raise TypeError(
+                f"The network takes one tensor, but was given {len(converted)} items as its input. "
+                "predict takes the inputs alone; fit and evaluate take (x, y)."
+            )
+        return converted
+    if converted.dim() == 1 and isinstance(first, nn.Linear) and first.in_features == 1:
+        return network_inputs(net, converted[:, None])
+    if converted.is_floating_point():
+        return converted
     embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules())
-    return converted.double() if needs_floats or (converted is not x and not embeds) else converted
+    return converted.double() if is_dense or (converted is not x and not embeds) else converted
 
 
 def call_arguments(net: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -51,6 +51,7 @@ class LiftedModel(nn.Module):
         self.prior_scale = prior_scale
         self.training = net.training
         self._weights = weights
+        self._shapes = {name: weights[name].value.shape for name in site_names}
         self._points = [weights[name] for name in sorted(weights.keys() - set(site_names))]
         self._output_layers = output_layers
         self._batch_norms = batch_norms(net)
@@ -91,8 +92,7 @@ class LiftedModel(nn.Module):
             if y is not None:
                 count_rows((x, y))
 
-        shapes = {name: self._weights[name].value.shape for name in values}
-        particles, draws = split_particles(values, shapes)
+        particles, draws = split_particles(values, self._shapes)
         each = [self.likelihood(self._run(draw, x)) for draw in draws]
         distribution = Particles(each, particles) if particles else each[0]
         num_rows, scale = distribution.batch_shape[-1], 1.0
@@ -142,7 +142,7 @@ class LiftedModel(nn.Module):
 
     def _prior(self, name: str) -> Any:
         weight = self._weights[name].value
-        key = (weight.shape, weight.dtype, weight.device, self.prior_scale)
+        key = (self._shapes[name], weight.dtype, weight.device, self.prior_scale)
         if key not in self._priors:
             self._priors[key] = weight_prior(weight, self.prior_scale)
         return self._priors[key]

@@ -50,6 +50,8 @@ def _layers_under(item: str | nn.Module, modules: dict[str, nn.Module]) -> list[
 
 
 def _mixes_features(module: nn.Module) -> bool:
+    if isinstance(module, torch.nn.utils.parametrize.ParametrizationList):
+        return False  # It belongs to the layer above it.
     matrices = (p is not None and p.dim() >= 2 for p in module._parameters.values())
     sampled = "weight" in getattr(module, "_pyro_samples", ())
     return (any(matrices) or sampled or _is_reparametrised(module)) and not is_norm(module)

@@ -42,7 +42,9 @@ def list_weights(net: nn.Module, output_layers: Sequence[str]) -> dict[str, Weig
     places: dict[Tensor, list[tuple[str, nn.Module, Role]]] = {}
     for layer, module in net.named_modules():
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            role = _role(module, attribute, layer in output_layers)
+            role = _role(
+                module, attribute, layer.partition(".parametrizations")[0] in output_layers
+            )
             name = f"{layer}.{attribute}" if layer else attribute
             places.setdefault(parameter, []).append((name, module, role))
     weights = {}

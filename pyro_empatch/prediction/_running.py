@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -120,11 +121,12 @@ def row_distribution(node: Any) -> Any:
     """A data site's distribution with one batch entry for each value, never broadcast to more."""
     base = unwrap(node["fn"])
     shape = node["value"].shape[: node["value"].dim() - len(base.event_shape)]
-    if torch.broadcast_shapes(shape, base.batch_shape).numel() != shape.numel():
+    pairs = zip_longest(reversed(shape), reversed(base.batch_shape), fillvalue=1)
+    if any(predicted not in (1, given) for given, predicted in pairs):
         raise ValueError(
             f"The site {node['name']!r} observes shape {tuple(shape)} under a distribution of "
-            f"shape {tuple(base.batch_shape)}, so each target would count many times. "
-            "Give both the same shape."
+            f"shape {tuple(base.batch_shape)}, so the lengths differ or each target would count "
+            "many times. Give both the same shape."
         )
     shape = torch.broadcast_shapes(shape, base.batch_shape, (1,))
     return base if base.batch_shape == shape else base.expand(shape)

@@ -138,6 +138,7 @@ def fit(
         scheduler=scheduler,
         scheduler_interval=scheduler_interval,
         clip_norm=clip_norm,
+        own_optima=(bootstrap or anchor) and not guide.per_example,
     )
     recipe = {
         "epochs": epochs,

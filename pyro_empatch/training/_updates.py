@@ -33,6 +33,7 @@ class Updater:
         scheduler: SchedulerOption,
         scheduler_interval: str,
         clip_norm: float | None,
+        own_optima: bool,
     ) -> None:
         self.parameters = list(objective.parameters())
         if not self.parameters:
@@ -45,7 +46,10 @@ class Updater:
         groups = self._groups(guide, patch_lr)
         if optimizer is None:
             fused = all(p.device.type in ("cpu", "cuda") for p in self.parameters)
-            self.optimizer: Optimizer = torch.optim.Adam(groups, lr=lr, fused=fused)
+            # A component that is drawn once in K steps and must reach its own optimum gets there
+            # sooner if Adam forgets its first, large gradients sooner.
+            betas = (0.9, 0.99 if own_optima else 0.999)
+            self.optimizer: Optimizer = torch.optim.Adam(groups, lr, betas, fused=fused)
         else:
             self.optimizer = optimizer if isinstance(optimizer, Optimizer) else optimizer(groups)
             self._check_covers(guide)

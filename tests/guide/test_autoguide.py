@@ -361,4 +361,4 @@ def test_bad_models():
         EnsemblePatchGuide(linear_model).median()
     big = lift(nn.Linear(2000, 2000), "categorical", num_data=5)
     with pytest.raises(MemoryError, match=r"GiB.*Lower num_components"):
-        EnsemblePatchGuide(big, 10**6)
+        EnsemblePatchGuide(big, 10**12)

@@ -17,7 +17,16 @@ from torch.nn import functional
 
 from pyro_empatch import EnsemblePatchGuide, lift
 
-from ..scenarios import COUPLINGS, choosing, classifier, exact_posterior, fit, line, linear_model
+from ..scenarios import (
+    COUPLINGS,
+    choosing,
+    classes,
+    classifier,
+    exact_posterior,
+    fit,
+    line,
+    linear_model,
+)
 
 # Which slot decides each scalar of (gain, weight), where the gain has 2 and the weight 2 × 2.
 SLOTS = {
@@ -205,3 +214,13 @@ def test_jit_keeps_drawing_components():
     elbo = JitTrace_ELBO(ignore_jit_warnings=True)
     losses = [elbo.differentiable_loss(linear_model, guide, x, y).item() for _ in range(40)]
     assert {round(loss, 1) for loss in losses} == each
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trains_a_lifted_model():
+    x, y = classes()
+    model, guide = classifier()
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.05}), JitTrace_ELBO(ignore_jit_warnings=True))
+    start = guide.components()["3.bias"].clone()
+    losses = [svi.step(x, y) for _ in range(30)]
+    assert losses[-1] < losses[0] - 15 and (guide.components()["3.bias"] != start).all()

@@ -10,7 +10,7 @@ from scipy import stats
 from torch import nn
 
 from models import mlp
-from pyro_empatch import EnsemblePatchGuide, lift
+from pyro_empatch import EnsemblePatchGuide, lift, predict
 
 from ..scenarios import assert_same, classes, classifier, fit, small_net, state_of
 
@@ -165,3 +165,25 @@ def test_everything_follows_the_networks_type():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         lift(small_net(), **{"likelihood": "categorical", "num_data": 9, **options})
+
+
+def test_a_reparametrised_output_layer_is_one_layer():
+    net = small_net()
+    nn.utils.parametrizations.weight_norm(net[3])
+    names = lift(net, "categorical", num_data=9, sites="output").site_names
+    assert names == tuple(f"3.{name}" for name, _ in net[3].named_parameters())
+
+
+def test_a_vector_serves_as_one_feature_and_a_pair_is_no_input():
+    x, net = torch.randn(5), nn.Linear(1, 1)
+    guide = EnsemblePatchGuide.map(model := lift(net, "normal", num_data=5))
+    torch.testing.assert_close(predict(model, guide, x).mean, net(x[:, None])[:, 0])
+    with pytest.raises(TypeError, match="inputs alone"):
+        predict(model, guide, (x, x))
+
+
+def test_activation_checkpointing_is_refused():
+    net = small_net()
+    net.grad_checkpointing = True
+    with pytest.raises(ValueError, match="wrong gradients"):
+        lift(net, "categorical", num_data=9)

@@ -195,6 +195,8 @@ def test_wrong_pairs_and_shapes_are_refused():
     guide(x, y)
     with pytest.raises(ValueError, match="each target would count many times"):
         evaluate(linear_model, guide, (x, y[:, None]))
+    with pytest.raises(ValueError, match="lengths differ"):
+        fit(linear_model, guide, (x, y[1:]), epochs=1)
     with pytest.raises(ValueError, match="targets have shape"):
         predict(linear_model, guide, x).log_prob(y[:5])
     with pytest.raises(ValueError, match="num_samples"):

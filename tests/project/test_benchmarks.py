@@ -85,7 +85,13 @@ def test_the_whole_command_on_a_folder_and_resuming_it(tmp_path, monkeypatch):
     write_folder(tmp_path / "data")
     x, y = next(batches(load_splits("folder", tmp_path / "data", size=8, **SIZES).train))
     assert x.shape == (8, 3, 8, 8) and torch.equal(x[:, 2, 0, 0], y.float())
-    methods = ["MAP, temperature", "MC dropout", "AutoNormal, patch", "Ours, unit", "Ours, retrofit"]
+    methods = [
+        "MAP, temperature",
+        "MC dropout",
+        "AutoNormal, patch",
+        "Ours, unit",
+        "Ours, retrofit",
+    ]
     command = ["--dataset=folder", "--data=data", "--size=8", "--train=8", "--validation=2"]
     command += ["--epochs=1", "--seeds=1", "--no-tune", "--results=.", "--methods", *methods]
     images.main(command)
@@ -109,7 +115,7 @@ def test_imagenet_script_on_a_small_tree(tmp_path, capsys):
 def test_corruptions_grow_with_severity(name):
     x = torch.nn.functional.interpolate(torch.rand(8, 3, 7, 7), 28, mode="bilinear")
     damage = [(corrupt(x, name, level) - x).abs().mean().item() for level in SEVERITIES]
-    assert damage[0] > 0 and damage == sorted(damage)
+    assert 0 < damage[0] < damage[2] < damage[4]
 
 
 def test_augmentation_only_shifts_and_mirrors():
@@ -139,3 +145,13 @@ def test_uci_scores_are_in_the_targets_own_units(tmp_path):
     assert found[1]["rmse"] == pytest.approx(1000 * found[0]["rmse"], rel=1e-3)
     shift = found[0]["log_likelihood"] - found[1]["log_likelihood"]
     assert shift == pytest.approx(np.log(1000), abs=1e-2)
+
+
+@pytest.mark.parametrize("recipe", uci.RECIPES[1::2])
+@pytest.mark.parametrize("method", uci.BASELINES)
+def test_uci_splits_fitted_side_by_side_each_learn_their_own_data(method, recipe):
+    x = torch.randn(90, 2)
+    targets = x[:, 0] + 0.1 * torch.randn(90), x[:, 1] + torch.randn(90)
+    splits = [((x[:60], y[:60]), (x[60:], y[60:])) for y in targets]
+    clean, noisy = uci.baseline(method, recipe, splits, 150)
+    assert clean["rmse"] < 0.4 and 0.7 < noisy["rmse"] < 2

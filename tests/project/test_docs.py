@@ -10,7 +10,16 @@ from benchmarks import report
 from ..scenarios import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = ["_data", "_family", "network", "guide", "prediction", "storage", "training", "diagnostics"]
+LAYERS = [
+    "_data",
+    "_family",
+    "network",
+    "guide",
+    "prediction",
+    "storage",
+    "training",
+    "diagnostics",
+]
 
 
 def examples(page):

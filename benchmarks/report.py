@@ -1,0 +1,30 @@
+"""Rewrite the tables in the README and docs, and draw the figures, from benchmarks/results.
+
+python -m benchmarks.report
+"""
+
+import argparse
+import re
+from pathlib import Path
+
+from . import tables
+from .images import tables as image_tables
+
+ROOT = Path(__file__).parent.parent
+TABLES = tables.TABLES | image_tables.TABLES
+MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def filled(page: str) -> str:
+    return MARKED.sub(lambda found: f"{found[1]}{TABLES[found[2]]()}\n{found[3]}", page)
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        page.write_text(filled(page.read_text()))
+    image_tables.draw_severity(ROOT / "docs" / "figures" / "severity.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""The tables of the benchmarks that are not about images."""
+
+from collections.abc import Callable
+from functools import partial
+
+from .results import Results, column, runs, table
+from .uci import DATASETS, METHODS
+
+# From the readme of github.com/yaringal/DropoutUncertaintyExps (grid search), on the same splits.
+PUBLISHED_DROPOUT = {
+    "log_likelihood": [
+        "−2.93 ± 0.02",
+        "−1.21 ± 0.01",
+        "−2.80 ± 0.01",
+        "−0.93 ± 0.01",
+        "−1.25 ± 0.01",
+    ],
+    "rmse": ["4.82 ± 0.16", "0.54 ± 0.06", "4.01 ± 0.04", "0.62 ± 0.01", "0.67 ± 0.05"],
+}
+AGREEMENT = {
+    "Median ratio of sd": "median_ratio",
+    "Mean sd error": "mean_error",
+    "Worst sd error": "worst_error",
+    "Mean correlation error": "mean_gap",
+    "Worst correlation error": "worst_gap",
+}
+NAMES = {
+    "plain": "Ours, plain",
+    "bootstrap": "Ours, bootstrap",
+    "anchor": "Ours, anchor",
+    "both": "Ours, bootstrap and anchor",
+    "AutoNormal": "AutoNormal",
+    "exact": "50 draws from the exact posterior",
+}
+
+
+def uci(metric: str, digits: int) -> str:
+    results = Results("uci").read()
+
+    def splits(method: str, name: str) -> list[dict[str, float]]:
+        return results.get(f"test/{method}/{name}") or runs(results, f"test/{method}/{name}")
+
+    rows = [[m, *(column(splits(m, n), metric, digits=digits) for n in DATASETS)] for m in METHODS]
+    if metric in PUBLISHED_DROPOUT:
+        rows.append(["MC dropout, published", *PUBLISHED_DROPOUT[metric]])
+    return table(["", *DATASETS], rows)
+
+
+def uci_patch() -> str:
+    results, recipe = Results("uci").read(), '{"likelihood": "normal", "prior_scale": 1.0'
+    keys = {
+        "MAP": f"tune/MAP/{recipe}}}",
+        "Default patch": f'tune/Ours, default patch/{recipe}, "input_gain": false}}',
+        "Default patch with `InputGain`": f'tune/Ours, default patch/{recipe}, "input_gain": true}}',
+    }
+    rows = [
+        [name, *(column([results[key]], n, "log_likelihood", digits=2) for n in DATASETS)]
+        for name, key in keys.items()
+    ]
+    return table(["", *DATASETS], rows)
+
+
+def agreement(found: dict[str, list[dict[str, float]]]) -> str:
+    rows = [
+        [n, *(column(own, key, digits=2) for key in AGREEMENT.values())] for n, own in found.items()
+    ]
+    return table(["", *AGREEMENT], rows)
+
+
+def conjugate() -> str:
+    results = Results("posteriors").read()
+    found = {title: runs(results, f"conjugate/{name}/50") for name, title in NAMES.items()}
+    return agreement(found | {f"{NAMES['both']}, K=300": runs(results, "conjugate/both/300")})
+
+
+def logistic() -> str:
+    return agreement({NAMES[n]: own for n, own in Results("posteriors").read()["logistic"].items()})
+
+
+def two_modes() -> str:
+    seeds = runs(Results("posteriors").read(), "two modes")
+    titles = {"ours": "Ours, plain, K=10", "AutoNormal": "AutoNormal"}
+    rows = [[title, *(f"{seed[key]:.2f}" for seed in seeds)] for key, title in titles.items()]
+    return table(["Mass above zero, at seed", *map(str, range(len(seeds)))], rows)
+
+
+def gap() -> str:
+    widths = Results("posteriors").read()["gap"]
+    rows = [[name, *(f"{width:.2f}" for width in own.values())] for name, own in widths.items()]
+    return table(["Width of the 90% band", "On the data", "In the gap", "Beyond"], rows)
+
+
+def eight_schools() -> str:
+    found = Results("posteriors").read()["eight schools"]
+    rows = [[n, *("{:.1f} ({:.1f})".format(*v) for v in own.values())] for n, own in found.items()]
+    return table(["Mean (sd)", "μ", "τ", "θ₁"], rows)
+
+
+def ratio(key: str, name: str, over: str | None = None) -> str:
+    found = Results("speed").read()[key]
+    if over:
+        return f"{found['ratio'][name] / found['ratio'][over]:.2f}"
+    return "{:.2f} ({:.2f} to {:.2f})".format(found["ratio"][name], *found["range"][name])
+
+
+def cases(prefix: str) -> list[str]:
+    return [key for key in Results("speed").read() if key.startswith(f"{prefix}/")]
+
+
+def fit_speed() -> str:
+    results = Results("speed").read()
+    rows = [[k[4:], f"{1000 * results[k]['seconds']:.3g}", ratio(k, "ours")] for k in cases("fit")]
+    return table(["Network", "Plain step, ms", "`fit` step"], rows)
+
+
+def svi_speed() -> str:
+    names = [
+        "ours",
+        "AutoDelta, patch",
+        "AutoNormal, patch",
+        "AutoNormal, all weights",
+        "bayesian-torch",
+    ]
+    rows = [
+        [key[4:], *(ratio(key, n, "plain") for n in names), ratio(key, "ours", names[1])]
+        for key in cases("svi")
+    ]
+    return table(["Network", "Ours", *names[1:], "Ours over AutoDelta"], rows)
+
+
+def other_speed() -> str:
+    rows = [
+        ["Step at K=50, normalisation patch", "K=5", ratio("components", "K=50")],
+        ["`predict`, 30 draws", "30 passes", ratio("predict/30 draws", "ours")],
+        ["`predict`, joint, 100 draws asked", "5 passes", ratio("predict/joint", "ours")],
+        ["`predict`, output layer, 100 draws asked", "1 pass", ratio("predict/output", "ours")],
+        [
+            "The same with unit coupling: 100 distinct",
+            "1 pass",
+            ratio("predict/output, unit", "ours"),
+        ],
+        *(
+            [
+                f"`predict`, ten times the {what}",
+                "before",
+                ratio("scaling", f"ten times the {what}"),
+            ]
+            for what in ("draws", "data")
+        ),
+        *(
+            [f"Compiled step, {key[8:]}", "eager", ratio(key, "compiled")]
+            for key in cases("compile")
+        ),
+    ]
+    return table(["Work", "Against", "Ratio"], rows)
+
+
+def memory() -> str:
+    peaks = Results("memory").read()
+    rows = [
+        [f"ResNet-{depth}", f"{peaks[f'training/{depth}/plain']:.0f}"]
+        + [
+            f"{(own := peaks[f'training/{depth}/{name}']):.0f} ({own / peaks[f'training/{depth}/plain']:.2f}×)"
+            for name in ("ours", "AutoNormal")
+        ]
+        for depth in (18, 50)
+    ]
+    return table(["Peak MiB", "Plain torch", "Ours", "AutoNormal, all weights"], rows)
+
+
+def prediction_memory() -> str:
+    peaks = Results("memory").read()
+    keys = {
+        "2/10": "512 images, 10 draws",
+        "2/100": "Ten times the draws",
+        "20/10": "Ten times the data",
+    }
+    return table(
+        ["", *keys.values()], [["Peak MiB", *(f"{peaks[f'predicting/{k}']:.0f}" for k in keys)]]
+    )
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "uci-log-likelihood": partial(uci, "log_likelihood", 2),
+    "uci-rmse": partial(uci, "rmse", 2),
+    "uci-coverage": partial(uci, "coverage", 3),
+    **{
+        function.__name__.replace("_", "-"): function
+        for function in (
+            *(uci_patch, conjugate, logistic, two_modes, gap, eight_schools),
+            *(fit_speed, svi_speed, other_speed, memory, prediction_memory),
+        )
+    },
+}

@@ -25,7 +25,7 @@ from .scoring import score_test, score_validation
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "10k": {"train": 10_000, "validation": 3000, "epochs": 15, "seeds": 3, "augment": False},
-    "60k": {"train": None, "validation": 1000, "epochs": 6, "seeds": 1, "augment": True}
+    "60k": {"train": None, "validation": 1000, "epochs": 5, "seeds": 1, "augment": True}
     | {"weight_decay": 1e-4, "tune": False},
 }
 

@@ -15,6 +15,7 @@ from pyro.infer import SVI, Trace_ELBO
 
 from pyro_empatch import EnsemblePatchGuide, fit
 from pyro_empatch.prediction import calibrate
+from pyro_empatch.training._updates import default_patch_lr
 
 from ..results import Results
 from .data import Images, batches, load_splits, loader
@@ -77,7 +78,7 @@ def hold_idle(guide: EnsemblePatchGuide) -> Callable[..., torch.optim.Optimizer]
 def train(
     problem: Problem,
     *,
-    ratio: float = 0.3,
+    ratio: float | None = None,
     balanced: bool = True,
     dropout: float = 0.0,
     svi: bool = False,
@@ -94,9 +95,10 @@ def train(
                 stock.step(x, y)
         return model, guide
     recipe: dict[str, Any] = {"epochs": problem.epochs, "progress": False}
-    recipe["patch_lr"] = ratio * LR if guide.num_components > 1 else None
+    recipe["patch_lr"] = None if ratio is None else ratio * LR
     if held:
         recipe |= {"optimizer": hold_idle(guide), "scheduler": "cosine"}
+        recipe["patch_lr"] = default_patch_lr(LR, problem.epochs * len(data))
     if balanced:
         fit(model, guide, data, **recipe)
     else:

@@ -86,28 +86,19 @@ def defaults(*wanted: str) -> str:
 
 
 def deep() -> str:
-    results = Results("deep").read()
-    ours, point = results["K=5"], results["K=1"]
-    epochs = [1, 2, 4, 6, len(ours["nll"])]
-
-    def last(run: dict[str, Any]) -> str:
-        return "accuracy {accuracy:.3f}, NLL {nll:.3f}".format(**run["validation"])
-
-    return table(
-        ["Epoch", *map(str, epochs), "Validation"],
+    results, epochs = Results("deep").read(), (1, 2, 4, 8)
+    rows = [
         [
-            ["Training NLL, K=5", *(f"{ours['nll'][e - 1]:.2f}" for e in epochs), last(ours)],
-            ["Training NLL, K=1", *(f"{point['nll'][e - 1]:.2f}" for e in epochs), last(point)],
-            *(
-                [
-                    f"Spread of gains, {key} layer",
-                    *(f"{ours['spread'][e][key]:.2f}" for e in epochs),
-                    "",
-                ]
-                for key in ("median", "least")
-            ),
-        ],
-    )
+            name,
+            " → ".join(f"{run['nll'][epoch - 1]:.2f}" for epoch in epochs),
+            "{0[median]:.3f} → {1[median]:.3f} (least {1[least]:.3f})".format(*run["spread"][::8]),
+            "{accuracy:.3f} / {nll:.3f}".format(**run["validation"]),
+        ]
+        for name, run in results.items()
+        if name != "hardware"
+    ]
+    titles = ["Training NLL, epochs 1, 2, 4, 8", "Spread of the gains", "Validation accuracy / NLL"]
+    return table(["", *titles], rows)
 
 
 def draw_severity(path: Path) -> None:

@@ -22,10 +22,9 @@ from ..network._lifted import WEIGHT_KEY, LiftedModel
 from ..network._param_store import declare, unique_name
 from ..network._selection import Sites, select_sites
 from ._sites import Site, describe, survey
-from ._start import check_init_names, start_means, start_value
+from ._start import check_init_names, default_spread, start_means, start_value
 
 DEFAULT_SIGMA = 1e-6
-DEFAULT_SPREAD = 0.3
 DENSITIES = ("component", "mixture")
 
 
@@ -128,7 +127,11 @@ class GuideState(AutoGuide):
             first.device,
         )
         spread, init = self._options["spread"], self._options["init"]
-        spread = DEFAULT_SPREAD if spread is None else spread
+        if spread is None:
+            model = self.model
+            frozen = isinstance(model, LiftedModel) and not model._trainable_points()
+            frozen = frozen and len(patch) == len(sites) and bool(model._points)
+            spread = default_spread([sites[name] for name in patch], frozen_backbone=frozen)
         one = torch.ones(1)
         weights = self._mixture.weights[int(self._pin_zero) :]
         locs = {

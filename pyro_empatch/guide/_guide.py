@@ -52,6 +52,7 @@ class EnsemblePatchGuide(GuideState):
     :param init_loc_fn: called once for each component. By default a lifted network's own
         weights, or else the centre of the prior.
     :param init_spread: how far apart the components start, relative to each site's own size.
+        By default 0.3, and less in a network of more than 8 normalisation layers.
     :param per_example: in training, give each row of a batch its own component. By default,
         where a lifted network has BatchNorm.
     :param density: score the drawn ``"component"``, or the whole ``"mixture"``, which makes

@@ -12,6 +12,18 @@ from ..network._lifted import WEIGHT_KEY
 from ._sites import Site, describe, unconstrain
 
 _PRIOR_DRAWS = 25
+_SPREAD = 0.3
+_SHALLOW = 8
+
+
+def default_spread(patch: Collection[Site], *, frozen_backbone: bool) -> float:
+    """Each normalisation layer adds its own noise, so a deep network gets less in each.
+
+    The square root keeps the variances' sum level. A frozen backbone cannot learn to bear the
+    noise, and gets less still.
+    """
+    depth = len({site.layer for site in patch if site.role == "gain"})
+    return _SPREAD * (_SHALLOW / max(depth, _SHALLOW)) ** (1 if frozen_backbone else 0.5)
 
 
 def start_value(init_loc_fn: Callable[[Any], Tensor] | None, node: Any) -> Tensor:

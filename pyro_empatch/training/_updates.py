@@ -12,13 +12,22 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ..guide import EnsemblePatchGuide
 from ._objectives import DirectObjective, Objective
 
-PATCH_LR_RATIO = 0.3
-"""Training pulls the components together, so a patch that learns more slowly stays wider."""
+_SLOWEST_PATCH = 0.3
+_PATCH_TRAVEL = 3.5
 
 OptimizerOption = Optimizer | Callable[[list[dict[str, Any]]], Optimizer] | None
 SchedulerOption = (
     LRScheduler | Callable[[Optimizer], LRScheduler] | Literal["auto", "cosine"] | None
 )
+
+
+def default_patch_lr(lr: float, steps: int) -> float:
+    """Training pulls the components together, so a patch that learns more slowly stays wider.
+
+    Adam moves a weight about one rate a step. A run that is short, or whose rate is low, could
+    not narrow the patch anyway, and needs the full rate to fit it. ``steps`` is 0 if unknown.
+    """
+    return min(lr, max(_SLOWEST_PATCH * lr, _PATCH_TRAVEL / steps if steps else 0))
 
 
 class Updater:
@@ -28,6 +37,7 @@ class Updater:
         guide: Any,
         *,
         lr: float,
+        steps: int,
         patch_lr: float | None,
         optimizer: OptimizerOption,
         scheduler: SchedulerOption,
@@ -42,7 +52,7 @@ class Updater:
         # Adam's own weight decay is the prior's gradient, at no cost; but it comes after clipping.
         self._decays_itself = optimizer is None and clip_norm is None
         if patch_lr is None and optimizer is None and _has_backbone(objective, guide):
-            patch_lr = PATCH_LR_RATIO * lr
+            patch_lr = default_patch_lr(lr, steps)
         groups = self._groups(guide, patch_lr)
         if optimizer is None:
             fused = all(p.device.type in ("cpu", "cuda") for p in self.parameters)

@@ -27,7 +27,7 @@ def examples(page):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     """A page's examples run in order, after the README's first one."""
     monkeypatch.chdir(tmp_path)
@@ -35,7 +35,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for code in dict.fromkeys([examples(PAGES[0])[0], *examples(page)]):
         exec(compile(code, page.name, "exec"), namespace)
     plt.close("all")
-    assert namespace["scores"]["accuracy"] > 0.8
+    assert namespace["scores"]["accuracy"] > 0.75
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

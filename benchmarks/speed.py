@@ -32,12 +32,13 @@ Task = Callable[[], Any]
 # Network, shape of a batch, steps a round, rounds.
 CASES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int, int]] = {
     "MLP 13-50-10, batch 128": (partial(mlp, 13, 50, 10), (128, 13), 200, 15),
-    "ResNet-18, 32 px, batch 64": (partial(torchvision_resnet, 18, 10), (64, 3, 32, 32), 4, 7),
-    "ResNet-18, 224 px, batch 16": (partial(torchvision_resnet, 18), (16, 3, 224, 224), 2, 5),
-    "ResNet-50, 224 px, batch 8": (partial(torchvision_resnet, 50), (8, 3, 224, 224), 2, 5),
-    "ResNet-110, 32 px, batch 32": (partial(CifarResNet, 110), (32, 3, 32, 32), 2, 5),
+    "ResNet-18, 32 px, batch 64": (partial(torchvision_resnet, 18, 10), (64, 3, 32, 32), 3, 7),
+    "ResNet-18, 224 px, batch 16": (partial(torchvision_resnet, 18), (16, 3, 224, 224), 1, 5),
+    "ResNet-50, 224 px, batch 8": (partial(torchvision_resnet, 50), (8, 3, 224, 224), 1, 5),
+    "ResNet-110, 32 px, batch 32": (partial(CifarResNet, 110), (32, 3, 32, 32), 1, 7),
+    "ResNet-8, 32 px, batch 64": (partial(CifarResNet, 8), (64, 3, 32, 32), 2, 9),
 }
-MLP, SMALL_18, LARGE_18, *_ = CASES
+MLP, SMALL_18, LARGE_18, *_, RESNET_8 = CASES
 
 
 def take_turns(tasks: dict[str, Task], rounds: int) -> dict[str, Any]:
@@ -148,7 +149,7 @@ def svi_steps(case: str) -> dict[str, Any]:
             "AutoNormal, all weights": stock(normal, "all"),
             "bayesian-torch": bayesian_torch(copy.deepcopy(net), x, y, steps),
         }
-        return take_turns(tasks, rounds + 2)
+        return take_turns(tasks, 3 if case == LARGE_18 else rounds)
 
 
 def bayesian_torch(net: nn.Module, x: torch.Tensor, y: torch.Tensor, steps: int) -> Task:
@@ -219,16 +220,16 @@ def main() -> None:
     }
     jobs |= {f"svi/{case}": partial(svi_steps, case) for case in (MLP, SMALL_18, LARGE_18)}
     jobs |= {
-        "components": partial(loss_steps, SMALL_18, counts, 15),
-        "predict/30 draws": partial(prediction, SMALL_18, 30, 30, 5),
-        "predict/joint": partial(prediction, SMALL_18, 5, 100, 15, coupling="joint"),
-        "predict/output": partial(prediction, LARGE_18, 1, 100, 9, sites="output"),
+        "components": partial(loss_steps, SMALL_18, counts, 11),
+        "predict/30 draws": partial(prediction, SMALL_18, 30, 30, 3),
+        "predict/joint": partial(prediction, SMALL_18, 5, 100, 7, coupling="joint"),
+        "predict/output": partial(prediction, LARGE_18, 1, 100, 5, sites="output"),
         "predict/output, unit": partial(
-            prediction, LARGE_18, 1, 100, 9, sites="output", coupling="unit"
+            prediction, LARGE_18, 1, 100, 5, sites="output", coupling="unit"
         ),
         "scaling": scaling,
     }
-    jobs |= {f"compile/{case}": partial(loss_steps, case, compiling, 9) for case in (MLP, SMALL_18)}
+    jobs |= {f"compile/{case}": partial(loss_steps, case, compiling, 9) for case in (MLP, RESNET_8)}
     Results("speed").ensure_all(jobs)
 
 

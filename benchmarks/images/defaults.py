@@ -102,7 +102,7 @@ def train(
     if balanced:
         fit(model, guide, data, **recipe)
     else:
-        independent = lambda count, device: torch.rand(count, device=device)  # noqa: E731
+        independent = lambda count, columns, _: torch.rand(count, columns)  # noqa: E731
         with mock.patch("pyro_empatch.network._per_example.stratified", independent):
             fit(model, guide, data, **recipe)
     return model, guide

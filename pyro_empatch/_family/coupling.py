@@ -60,7 +60,7 @@ def assign_slots(
     return slots, total
 
 
-def stratified(count: int, device: torch.device | None = None) -> Tensor:
-    """Uniforms in random order, one in each of ``count`` equal parts of (0, 1)."""
-    order = torch.randperm(count, device=device)
-    return order.add(torch.rand((), device=device, dtype=torch.float32)).div_(count)
+def stratified(count: int, columns: int, device: torch.device | None = None) -> Tensor:
+    """Columns of uniforms, each with one in every ``count``-th of (0, 1), in random order."""
+    uniform = torch.rand(count + 1, columns, device=device, dtype=torch.float32)
+    return (uniform[1:].argsort(0) + uniform[0]) / count

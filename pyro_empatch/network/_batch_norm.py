@@ -27,14 +27,15 @@ def _statistics(
         # Two plain reductions are several times faster than torch's CPU kernel. Their difference
         # loses digits when the mean dwarfs the spread, and then that kernel is used after all.
         planes = x.flatten(2)
-        mean = planes.sum(2).sum(0, dtype=torch.float64) / count
-        square = torch.linalg.vector_norm(planes, dim=2).double().square().sum(0) / count
-        variance = square - mean.square()
-        if (variance + eps > square / 100).all():
+        mean = planes.sum(2).sum(0).div_(count)
+        square = torch.linalg.vector_norm(planes, dim=2).square_().sum(0).div_(count)
+        variance = torch.addcmul(square, mean, mean, value=-1)
+        padded = variance + eps
+        if square.div_(padded).abs_().max().item() < 100:
             if running_mean is not None and running_var is not None:
-                running_mean.lerp_(mean.to(running_mean), momentum)
-                running_var.lerp_((variance * count / (count - 1)).to(running_var), momentum)
-            return mean.to(like), (variance + eps).rsqrt().to(like)
+                running_mean.lerp_(mean, momentum)
+                running_var.lerp_(variance.mul_(count / (count - 1)), momentum)
+            return mean, padded.rsqrt_()
     return torch.native_batch_norm(x, like, None, running_mean, running_var, True, momentum, eps)[
         1:
     ]
@@ -44,17 +45,16 @@ def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """x · scale + shift, where both are [N, C]."""
     if _folds(x):
         scale, shift = scale.view(-1), shift.reshape(-1)
-        zeros, ones = torch.zeros_like(scale), torch.ones_like(scale)
-        return torch.native_batch_norm(_fold(x), scale, shift, zeros, ones, False, 0, 0)[0].view_as(
-            x
-        )
+        zeros = torch.zeros_like(scale)  # As mean and variance; with eps = 1 they do nothing.
+        folded = torch.native_batch_norm(_fold(x), scale, shift, zeros, zeros, False, 0, 1)[0]
+        return folded.view_as(x)
     return (x * _spread(scale, x)).add_(_spread(shift, x))
 
 
 def _sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
     """Σ grad·x̂ and Σ grad over the positions, as [N, C]."""
     if _folds(x) and grad.is_contiguous():
-        mean, invstd = mean.repeat(len(x)), invstd.repeat(len(x))
+        mean, invstd = (t.expand(x.shape[:2]).reshape(-1) for t in (mean, invstd))
         _, dot, total = _native_backward(
             _fold(grad), _fold(x), invstd, None, None, mean, invstd, True, 0, [False, True, True]
         )
@@ -93,20 +93,21 @@ class PerExampleBatchNorm(torch.autograd.Function):
     ) -> Tensor:
         mean, invstd = _statistics(x, gain[0], running_mean, running_var, momentum, eps)
         scale = gain * invstd
-        ctx.save_for_backward(x, gain, mean, invstd)
+        ctx.save_for_backward(x, scale, mean, invstd)
         return _affine(x, scale, torch.addcmul(shift, scale, mean, value=-1)).detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gain, mean, invstd = ctx.saved_tensors
+        x, scale, mean, invstd = ctx.saved_tensors
         grad_gain, grad_shift = _sums(grad, x, mean, invstd)
         grad_x = None
         if ctx.needs_input_grad[0]:
             # With g = gain·grad: ∂x = invstd·(g − mean(g) − x̂·mean(g·x̂)).
-            factor = invstd * (-x.shape[1] / x.numel())
-            slope, offset = (gain * grad_gain).sum(0) * factor, (gain * grad_shift).sum(0) * factor
-            variance = invstd.pow(-2)
-            grad_x = torch.native_batch_norm(x, slope, offset, mean, variance, False, 0, 0)[0]
-            grad_x.addcmul_(grad, _spread(gain * invstd, x))
+            factor = -x.shape[1] / x.numel()
+            slope = (scale * grad_gain).sum(0).mul_(factor).mul_(invstd)
+            offset = (scale * grad_shift).sum(0).mul_(factor)
+            zeros = torch.zeros_like(mean)
+            grad_x = torch.native_batch_norm(x, slope, offset, mean, zeros, False, 0, 1)[0]
+            grad_x.addcmul_(grad, _spread(scale, x))
         return grad_x, grad_gain, grad_shift, None, None, None, None

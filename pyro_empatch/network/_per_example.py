@@ -36,11 +36,13 @@ class RowDraws:
         """The component of each row and slot, [N, slots]."""
         slots, device = self.slots[name], self.means[name].device
         if slots.start not in self._index:
-            if slots.count == 1:
-                uniform = stratified(self.num_rows, device)[:, None]
+            if slots.count == 1:  # Every such draw at once, since a deep network has hundreds.
+                starts = sorted({each.start for each in self.slots.values() if each.count == 1})
+                picked = self.mixture.pick(stratified(self.num_rows, len(starts), device))
+                self._index.update(zip(starts, picked.split(1, 1), strict=True))
             else:
                 uniform = torch.rand(self.num_rows, slots.count, device=device, dtype=torch.float32)
-            self._index[slots.start] = self.mixture.pick(uniform)
+                self._index[slots.start] = self.mixture.pick(uniform)
         return self._index[slots.start]
 
     def shared_index(self) -> Tensor | None:
@@ -92,7 +94,7 @@ class PerExample(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        patched = [t for t in tensors_in((args, kwargs)) if isinstance(t, PerExample)]
+        patched = [t for t in tensors_in((args, kwargs)) if type(t) is PerExample]
         rule = _RULES.get(func)
         result = None if rule is None else rule(patched[0].draws.num_rows, *args, **kwargs)
         by_row = result is not None
@@ -150,7 +152,9 @@ def _batch_norm(
     # The fused form pays off on images. A compiler or a tracer is better given the plain one.
     plain = torch.compiler.is_compiling() or torch.jit.is_tracing() or input.shape[2:].numel() < 8
     if training and weight is not None and bias is not None and not plain:
-        gain, shift = _rows(weight).expand(num_rows, -1), _rows(bias).expand(num_rows, -1)
+        gain, shift = (
+            r if r.shape[0] > 1 else r.expand(num_rows, -1) for r in map(_rows, (weight, bias))
+        )
         return PerExampleBatchNorm.apply(input, gain, shift, *statistics, momentum, eps)
     normalised = functional.batch_norm(input, *statistics, None, None, training, momentum, eps)
     return _affine(normalised, weight, bias, last=False)

@@ -102,7 +102,7 @@ class Draws:
             counts = [math.ceil(self.count * weight) for weight in weights]
         else:
             with seeded(self.seed):
-                picks = Mixture(len(weights), weights, 0).pick(stratified(self.count))
+                picks = Mixture(len(weights), weights, 0).pick(stratified(self.count, 1)[:, 0])
             counts = picks.bincount(minlength=len(weights)).tolist()
             weights = [count / self.count for count in counts]
         options: dict[str, Any] = {"exact": self.exact, "balanced": self.balanced}

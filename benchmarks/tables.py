@@ -48,10 +48,11 @@ def uci(metric: str, digits: int) -> str:
 
 def uci_patch() -> str:
     results, recipe = Results("uci").read(), '{"likelihood": "normal", "prior_scale": 1.0'
+    patch = f'tune/Ours, default patch/{recipe}, "input_gain":'
     keys = {
         "MAP": f"tune/MAP/{recipe}}}",
-        "Default patch": f'tune/Ours, default patch/{recipe}, "input_gain": false}}',
-        "Default patch with `InputGain`": f'tune/Ours, default patch/{recipe}, "input_gain": true}}',
+        "Default patch": f"{patch} false}}",
+        "Default patch with `InputGain`": f"{patch} true}}",
     }
     rows = [
         [name, *(column([results[key]], n, "log_likelihood", digits=2) for n in DATASETS)]
@@ -156,15 +157,11 @@ def other_speed() -> str:
 
 
 def memory() -> str:
-    peaks = Results("memory").read()
-    rows = [
-        [f"ResNet-{depth}", f"{peaks[f'training/{depth}/plain']:.0f}"]
-        + [
-            f"{(own := peaks[f'training/{depth}/{name}']):.0f} ({own / peaks[f'training/{depth}/plain']:.2f}×)"
-            for name in ("ours", "AutoNormal")
-        ]
-        for depth in (18, 50)
-    ]
+    peaks, rows = Results("memory").read(), []
+    for depth in (18, 50):
+        plain, *others = (peaks[f"training/{depth}/{m}"] for m in ("plain", "ours", "AutoNormal"))
+        shown = [f"{peak:.0f} ({peak / plain:.2f}×)" for peak in others]
+        rows.append([f"ResNet-{depth}", f"{plain:.0f}", *shown])
     return table(["Peak MiB", "Plain torch", "Ours", "AutoNormal, all weights"], rows)
 
 

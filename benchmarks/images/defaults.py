@@ -28,28 +28,28 @@ LR = 1e-2
 PROBLEMS = {
     "Fashion-MNIST, ResNet": ("fashion-mnist", "small", 5000, 2000, 15, 128, 1),
     "Fashion-MNIST, MLP": ("fashion-mnist", "mlp", 10_000, 3000, 15, 128, 1),
-    "Digits, ResNet": ("digits", "small", 300, 1200, 20, 32, 2),
-    "Digits, MLP": ("digits", "mlp", 300, 1200, 30, 32, 3),
+    "Digits, ResNet": ("digits", "small", 300, 1200, 20, 32, 1),
+    "Digits, MLP": ("digits", "mlp", 300, 1200, 30, 32, 2),
 }
 PER_STEP = {"per_example": False}
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "K=1": {"num_components": 1},
-    "K=3": {"num_components": 3},
-    "K=10": {"num_components": 10},
     "init_spread=0.15": {"init_spread": 0.15},
     "init_spread=0.5": {"init_spread": 0.5},
     "patch_lr=0.1·lr": {"ratio": 0.1},
     "patch_lr=lr": {"ratio": 1.0},
     "joint": {"coupling": "joint"},
+    "layer, per step": PER_STEP,
+    "joint, per step": PER_STEP | {"coupling": "joint"},
     "unit": {"coupling": "unit"},
     "element": {"coupling": "element"},
     "rows drawn independently": {"balanced": False},
     "with dropout 0.1": {"dropout": 0.1},
     "stock SVI, constant 0.003": {"svi": True},
     "stock SVI, constant 0.003, K=1": {"svi": True, "num_components": 1},
-    "layer, per step": PER_STEP,
-    "joint, per step": PER_STEP | {"coupling": "joint"},
+    "K=3": {"num_components": 3},
+    "K=10": {"num_components": 10},
     "joint, per step, idle components held": PER_STEP | {"coupling": "joint", "hold_idle": True},
 }
 

@@ -46,6 +46,8 @@ class DirectLoss(nn.Module):
                 "sites. For any other pair, Trace_ELBO()(model, guide) is the module to use."
             )
         self.model, self.guide = model, guide
+        # The first pick on a device builds a table, which would break a compiled graph.
+        guide._mixture.pick(torch.zeros(1, dtype=torch.float32, device=model._placement().device))
         self._resampling = None
         if bootstrap or anchor:
             self._resampling = Resampling(guide, bootstrap=bootstrap, anchor=anchor)

@@ -113,7 +113,7 @@ def test_imagenet_script_on_a_small_tree(tmp_path, capsys):
 
 @pytest.mark.parametrize("name", CORRUPTIONS)
 def test_corruptions_grow_with_severity(name):
-    x = torch.nn.functional.interpolate(torch.rand(8, 3, 7, 7), 28, mode="bilinear")
+    x = torch.rand(8, 3, 28, 28)
     damage = [(corrupt(x, name, level) - x).abs().mean().item() for level in SEVERITIES]
     assert 0 < damage[0] < damage[2] < damage[4]
 

@@ -35,15 +35,25 @@ def small_net(norm=nn.BatchNorm1d, features=4, outputs=3):
     return nn.Sequential(nn.Linear(features, 6), norm(6), nn.Tanh(), nn.Linear(6, outputs))
 
 
+def shifts_apart(guide):
+    """Shifts start equal, which would hide a wrong choice among them."""
+    means = guide.components()
+    for site, shifts in means.items():
+        gains = means.get(site.removesuffix("bias") + "weight")
+        if gains is not None and gains.shape == shifts.shape and (shifts == shifts[0]).all():
+            shifts.data += (gains - gains.mean(0)).detach().flip(-1)
+    return guide
+
+
 def classifier(norm=nn.BatchNorm1d, rows=40, **options):
     model = lift(small_net(norm), "categorical", num_data=rows)
-    return model, EnsemblePatchGuide(model, **options)
+    return model, shifts_apart(EnsemblePatchGuide(model, **options))
 
 
 def regressor(likelihood="normal", rows=40, **options):
     net = small_net(nn.LayerNorm, 3, 1 + (likelihood == "heteroscedastic"))
     model = lift(net, likelihood, num_data=rows)
-    return model, EnsemblePatchGuide(model, **options)
+    return model, shifts_apart(EnsemblePatchGuide(model, **options))
 
 
 def linear_model(x, y=None):

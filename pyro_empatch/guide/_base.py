@@ -22,7 +22,7 @@ from ..network._lifted import WEIGHT_KEY, LiftedModel
 from ..network._param_store import declare, unique_name
 from ..network._selection import Sites, select_sites
 from ._sites import Site, describe, survey
-from ._start import check_init_names, default_spread, start_means, start_value
+from ._start import check_init_names, default_spread, spreads, start_means, start_value
 
 DEFAULT_SIGMA = 1e-6
 DENSITIES = ("component", "mixture")
@@ -128,15 +128,13 @@ class GuideState(AutoGuide):
         )
         spread, init = self._options["spread"], self._options["init"]
         if spread is None:
-            model = self.model
-            frozen = isinstance(model, LiftedModel) and not model._trainable_points()
-            frozen = frozen and len(patch) == len(sites) and bool(model._points)
-            spread = default_spread([sites[name] for name in patch], frozen_backbone=frozen)
+            spread = default_spread(self.model, sites, patch)
+        each = spreads(sites, patch, spread)
         one = torch.ones(1)
         weights = self._mixture.weights[int(self._pin_zero) :]
         locs = {
             name: start_means(
-                site, nodes, weights / weights.sum() if name in patch else one, init, spread
+                site, nodes, weights / weights.sum() if name in patch else one, init, each[name]
             )
             for name, site in sites.items()
         }

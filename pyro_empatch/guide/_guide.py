@@ -52,7 +52,8 @@ class EnsemblePatchGuide(GuideState):
     :param init_loc_fn: called once for each component. By default a lifted network's own
         weights, or else the centre of the prior.
     :param init_spread: how far apart the components start, relative to each site's own size.
-        By default 0.3, and less in a network of more than 8 normalisation layers.
+        By default 0.3. With normalisation layers in the patch it is at most 0.45, and less for a
+        deep network, a frozen one, or plenty of data.
     :param per_example: in training, give each row of a batch its own component. By default,
         where a lifted network has BatchNorm.
     :param density: score the drawn ``"component"``, or the whole ``"mixture"``, which makes

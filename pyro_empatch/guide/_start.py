@@ -2,28 +2,53 @@
 
 import difflib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..network._lifted import WEIGHT_KEY
+from ..network._calling import Model
+from ..network._lifted import WEIGHT_KEY, LiftedModel
 from ._sites import Site, describe, unconstrain
 
 _PRIOR_DRAWS = 25
 _SPREAD = 0.3
+_GAIN_SPREAD = 0.45
 _SHALLOW = 8
+_WEIGHTS_A_ROW = 8
+_FROZEN = 2 / 3
 
 
-def default_spread(patch: Collection[Site], *, frozen_backbone: bool) -> float:
+def default_spread(model: Model, sites: Mapping[str, Site], patch: Collection[str]) -> float:
     """Each normalisation layer adds its own noise, so a deep network gets less in each.
 
-    The square root keeps the variances' sum level. A frozen backbone cannot learn to bear the
-    noise, and gets less still.
+    With few weights for each row there is less to overfit, and the spread falls as a posterior's.
+    A frozen backbone cannot learn to bear the noise, and gets less too.
     """
-    depth = len({site.layer for site in patch if site.role == "gain"})
-    return _SPREAD * (_SHALLOW / max(depth, _SHALLOW)) ** (1 if frozen_backbone else 0.5)
+    depth = len(_layers_with_gains(sites, patch))
+    if not depth:
+        return _SPREAD
+    spread = _GAIN_SPREAD * min(_SHALLOW / depth, 1)
+    if isinstance(model, LiftedModel):
+        count = sum(weight.value.numel() for weight in model._weights.values())
+        spread *= math.sqrt(min(count / (_WEIGHTS_A_ROW * model.num_data), 1))
+        if model._points and not model._trainable_points() and len(patch) == len(sites):
+            spread *= _FROZEN
+    return spread
+
+
+def spreads(sites: Mapping[str, Site], patch: Collection[str], spread: float) -> dict[str, float]:
+    """Each site's spread. Shifts get none where gains carry it, which costs less accuracy."""
+    carried = _layers_with_gains(sites, patch)
+    return {
+        name: 0 if site.role == "shift" and site.layer in carried else spread
+        for name, site in sites.items()
+    }
+
+
+def _layers_with_gains(sites: Mapping[str, Site], patch: Collection[str]) -> set[str]:
+    return {sites[name].layer for name in patch if sites[name].role == "gain"}
 
 
 def start_value(init_loc_fn: Callable[[Any], Tensor] | None, node: Any) -> Tensor:
@@ -91,10 +116,21 @@ def start_means(
     means = torch.stack([unconstrain(site, value) for value in values]).contiguous()
     if count == 1 or spread == 0:
         return means
-    offsets = torch.randn_like(means)
+    offsets = _even_offsets(means) if site.role == "gain" else _random_offsets(means)
     offsets -= torch.tensordot(weights.to(offsets), offsets, 1)
-    offsets *= spread * math.sqrt(count / (count - 1)) * _unit_of_spread(site, nodes)
-    return means + offsets
+    return means + offsets * (spread * _unit_of_spread(site, nodes))
+
+
+def _random_offsets(means: Tensor) -> Tensor:
+    """Their variance is 1 once they are centred."""
+    return torch.randn_like(means) * math.sqrt(len(means) / (len(means) - 1))
+
+
+def _even_offsets(means: Tensor) -> Tensor:
+    """The normal's quantiles, shuffled for each scalar: no channel is left calm or made wild."""
+    levels = torch.special.ndtri((torch.arange(len(means)) + 0.5) / len(means))
+    levels = (levels / levels.std(correction=0)).to(means)
+    return levels[torch.rand(means.shape, device=means.device).argsort(0)]
 
 
 def _unit_of_spread(site: Site, nodes: dict[str, Any]) -> Tensor | float:

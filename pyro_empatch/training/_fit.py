@@ -66,9 +66,9 @@ def fit(
     :param lr: Adam's peak learning rate, 0.01 by default.
     :param batch_size: rows a process. By default 128 for a lifted model; a hand-written model
         gets the tuple whole. Its minibatches are scaled up, unless it does that itself.
-    :param patch_lr: the patch's learning rate. Where a lifted network's other weights train
-        beside a mixture, the default falls from lr in a short run to 0.3·lr in a long one.
-        Otherwise it is lr.
+    :param patch_lr: the whole patch's learning rate. By default lr, unless a lifted network's other
+        weights train beside a mixture. Then gains drawn per example get at most 0.001, and any
+        other patch gets from lr in a short run to 0.3·lr in a long one.
     :param bootstrap: give each component its own fixed random weights on the rows.
     :param anchor: centre each component's prior on its own draw from the prior.
     :param validation: data to ``evaluate`` after each epoch, with ``num_samples`` draws.

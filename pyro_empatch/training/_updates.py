@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ..guide import EnsemblePatchGuide
 from ._objectives import DirectObjective, Objective
 
+_GAIN_LR = 1e-3
 _SLOWEST_PATCH = 0.3
 _PATCH_TRAVEL = 3.5
 
@@ -22,12 +23,22 @@ SchedulerOption = (
 
 
 def default_patch_lr(lr: float, steps: int) -> float:
-    """Training pulls the components together, so a patch that learns more slowly stays wider.
-
-    Adam moves a weight about one rate a step. A run that is short, or whose rate is low, could
+    """Adam moves a weight about one rate a step. A run that is short, or whose rate is low, could
     not narrow the patch anyway, and needs the full rate to fit it. ``steps`` is 0 if unknown.
     """
     return min(lr, max(_SLOWEST_PATCH * lr, _PATCH_TRAVEL / steps if steps else 0))
+
+
+def slowed(guide: Any, lr: float, steps: int) -> tuple[set[Tensor], float]:
+    """What learns more slowly by default, and how fast: training pulls the components together.
+
+    Drawn per example, the gains alone can hold the spread. They are about 1 in any network, so
+    one rate serves. A gain that starts at zero has no spread to keep, and far to go.
+    """
+    gains = [w for w in map(guide.model._weights.get, guide._patch) if w.role == "gain"]
+    if gains and guide.per_example:
+        return {guide._locs[gain.name] for gain in gains if gain.value.any()}, min(lr, _GAIN_LR)
+    return _patch_of(guide), default_patch_lr(lr, steps)
 
 
 class Updater:
@@ -51,9 +62,10 @@ class Updater:
         self._objective, self._clip_norm = objective, clip_norm
         # Adam's own weight decay is the prior's gradient, at no cost; but it comes after clipping.
         self._decays_itself = optimizer is None and clip_norm is None
+        apart = set() if patch_lr is None else _patch_of(guide)
         if patch_lr is None and optimizer is None and _has_backbone(objective, guide):
-            patch_lr = default_patch_lr(lr, steps)
-        groups = self._groups(guide, patch_lr)
+            apart, patch_lr = slowed(guide, lr, steps)
+        groups = self._groups(apart, patch_lr)
         if optimizer is None:
             fused = all(p.device.type in ("cpu", "cuda") for p in self.parameters)
             # A component that is drawn once in K steps and must reach its own optimum gets there
@@ -79,16 +91,16 @@ class Updater:
         self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         self._each_step = scheduler_interval == "step" and not self._on_plateau
 
-    def _groups(self, guide: Any, patch_lr: float | None) -> list[dict[str, Any]]:
+    def _groups(self, apart: set[Tensor], rate: float | None) -> list[dict[str, Any]]:
+        """The optimiser's parameter groups, with those in ``apart`` at their own ``rate``."""
         decayed = set(self._objective.decayed) if self._decays_itself else set()
-        patch = set() if patch_lr is None else _patch_of(guide)
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.parameters if p not in decayed and p not in patch]},
+            {"params": [p for p in self.parameters if p not in decayed and p not in apart]},
             {
                 "params": [p for p in self.parameters if p in decayed],
                 "weight_decay": self._objective.decay,
             },
-            {"params": [p for p in self.parameters if p in patch], "lr": patch_lr},
+            {"params": [p for p in self.parameters if p in apart], "lr": rate},
         ]
         return [group for group in groups if group["params"]]
 

@@ -10,7 +10,7 @@ from pyro_empatch.network._batch_norm import PerExampleBatchNorm
 from pyro_empatch.prediction import sample_network
 from pyro_empatch.training import DirectLoss, refresh_statistics
 
-from ..scenarios import COUPLINGS, choosing, classes, classifier, fit, network_with
+from ..scenarios import COUPLINGS, choosing, classes, classifier, fit, network_with, shifts_apart
 
 LAYERS = {
     "group": lambda: nn.GroupNorm(2, 4),
@@ -30,7 +30,7 @@ def test_each_row_gets_exactly_its_own_component(layer, coupling):
     net, x = nn.Sequential(LAYERS[layer]()), torch.randn(6, 4, 5)
     model = lift(net, "normal", num_data=6, sites="all")
     guide = EnsemblePatchGuide(model, 3, sites="all", coupling=coupling, sigma=0, per_example=True)
-    draw = guide(x)
+    draw = shifts_apart(guide)(x)
     found = model._run(draw, x)
     rows = guide._latest[1]
     for i in range(6):

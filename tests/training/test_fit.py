@@ -179,18 +179,6 @@ def test_the_users_own_optimiser_and_scheduler(interval, rates):
     assert fit(model, guide, classes(), epochs=3, batch_size=20, **options).lr == rates
 
 
-@pytest.mark.parametrize(("epochs", "rate"), [(10, 0.01), (500, 0.007), (5000, 0.003)])
-def test_the_patch_learns_more_slowly_only_in_a_long_run(epochs, rate):
-    rates = []
-
-    def read(epoch):
-        rates.extend(group["lr"] for group in epoch.optimizer.param_groups)
-        return True
-
-    fit(*classifier(), classes(), epochs=epochs, callbacks=[read])
-    assert rates == pytest.approx([0.01, rate])
-
-
 def test_the_progress_bar_shows_the_data_term(capsys):
     history = fit(*classifier(), classes(), epochs=2, progress=True)
     assert f"nll={history.nll[-1]:.3g}" in capsys.readouterr().err

@@ -85,7 +85,8 @@ class GuideState(AutoGuide):
         self._loose_buffers = False
         self._real_supports = False
         self._statistics: dict[str, Tensor] = {}
-        self._latest: list[Any] = []
+        # The last draw's index and rows. A change of length would make torch.compile start again.
+        self._latest: list[Any] = [None, None]
         self._resampling_seed: int | None = None
         self._bootstrapped = False
         if isinstance(model, LiftedModel) and not model._has_own_sites:
@@ -257,7 +258,8 @@ class GuideState(AutoGuide):
 
     def _state(self) -> dict[str, Any]:
         # AutoGuide.__getstate__ would drop the model from the live guide.
-        return {**nn.Module.__getstate__(self), "master": None, "plates": {}, "_latest": []}
+        transient = {"master": None, "plates": {}, "_latest": [None, None]}
+        return {**nn.Module.__getstate__(self), **transient}
 
     def __getstate__(self) -> dict[str, Any]:
         state = self._state()

@@ -50,7 +50,7 @@ class Randomiser(Messenger):
 
     def _pyro_sample(self, msg: Any) -> None:
         guide = self.resampling.guide
-        if not guide._latest:  # An ELBO is still working out the model's plates.
+        if guide._latest[0] is None:  # An ELBO is still working out the model's plates.
             return
         if site_is_subsample(msg):
             if msg["value"] is not None:

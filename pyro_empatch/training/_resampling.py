@@ -68,7 +68,7 @@ class Resampling:
         return select(offsets, self.guide._slots[name].read(index, site.batch_dim))
 
     def _latest(self) -> tuple[Tensor, Any]:
-        if not self.guide._latest:
+        if self.guide._latest[0] is None:
             raise RuntimeError("A randomised model must run after its guide, as it does in SVI.")
         return self.guide._latest[0], self.guide._latest[1]
 

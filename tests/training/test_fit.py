@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import numpy as np
 import pandas as pd
@@ -215,6 +216,24 @@ def test_compiled_loss_has_the_same_gradient_and_keeps_drawing(per_example):
         torch.manual_seed(seed)
         torch.testing.assert_close(gradients(model, guide, compiled(x, y)), expected)
     assert model.net[1].num_batches_tracked == 6
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fit_compiles_once_and_trains_to_the_same_weights(monkeypatch):
+    graphs, data, states = [], classes(), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    for compiled in (False, True):
+        torch.manual_seed(1)
+        fit(*(pair := classifier()), data, epochs=3, batch_size=20, compile=compiled)
+        states.append(pair[1].components())
+    assert len(graphs) == 1
+    torch.testing.assert_close(*states)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -5,6 +5,7 @@ python -m benchmarks.images.defaults
 
 import argparse
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -26,17 +27,27 @@ from .scoring import corrupted, metrics, run, score_validation
 LR = 1e-2
 # Data set, network, training rows, validation rows, epochs, batch size, seeds.
 PROBLEMS = {
-    "Fashion-MNIST, ResNet": ("fashion-mnist", "small", 5000, 2000, 15, 128, 1),
-    "Fashion-MNIST, MLP": ("fashion-mnist", "mlp", 10_000, 3000, 15, 128, 1),
-    "Digits, ResNet": ("digits", "small", 300, 1200, 20, 32, 1),
+    "Fashion-MNIST, ResNet": ("fashion-mnist", "small", 5000, 4000, 15, 128, 2),
+    "Fashion-MNIST, MLP": ("fashion-mnist", "mlp", 10_000, 4000, 15, 128, 2),
+    "Digits, ResNet": ("digits", "small", 300, 1200, 20, 32, 2),
     "Digits, MLP": ("digits", "mlp", 300, 1200, 30, 32, 2),
 }
+DRAWS = 10
+EVERY_SITE_SPREAD = (
+    "pyro_empatch.guide._base.spreads",
+    lambda sites, _, spread: dict.fromkeys(sites, spread),
+)
+INDEPENDENT_ROWS = (
+    "pyro_empatch.network._per_example.stratified",
+    lambda count, columns, _: torch.rand(count, columns),
+)
 PER_STEP = {"per_example": False}
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "K=1": {"num_components": 1},
-    "init_spread=0.15": {"init_spread": 0.15},
-    "init_spread=0.5": {"init_spread": 0.5},
+    "init_spread=0.25": {"init_spread": 0.25},
+    "init_spread=0.65": {"init_spread": 0.65},
+    "shifts spread too": {"change": EVERY_SITE_SPREAD},
     "patch_lr=0.1·lr": {"ratio": 0.1},
     "patch_lr=lr": {"ratio": 1.0},
     "joint": {"coupling": "joint"},
@@ -44,7 +55,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "joint, per step": PER_STEP | {"coupling": "joint"},
     "unit": {"coupling": "unit"},
     "element": {"coupling": "element"},
-    "rows drawn independently": {"balanced": False},
+    "rows drawn independently": {"change": INDEPENDENT_ROWS},
     "with dropout 0.1": {"dropout": 0.1},
     "stock SVI, constant 0.003": {"svi": True},
     "stock SVI, constant 0.003, K=1": {"svi": True, "num_components": 1},
@@ -79,7 +90,6 @@ def train(
     problem: Problem,
     *,
     ratio: float | None = None,
-    balanced: bool = True,
     dropout: float = 0.0,
     svi: bool = False,
     **options: Any,
@@ -99,12 +109,7 @@ def train(
     if held:
         recipe |= {"optimizer": hold_idle(guide), "scheduler": "cosine"}
         recipe["patch_lr"] = default_patch_lr(LR, problem.epochs * len(data))
-    if balanced:
-        fit(model, guide, data, **recipe)
-    else:
-        independent = lambda count, columns, _: torch.rand(count, columns)  # noqa: E731
-        with mock.patch("pyro_empatch.network._per_example.stratified", independent):
-            fit(model, guide, data, **recipe)
+    fit(model, guide, data, **recipe)
     return model, guide
 
 
@@ -117,20 +122,24 @@ def re_estimate(problem: Problem, model: Any, guide: EnsemblePatchGuide) -> None
     guide._statistics = {}
 
 
+def validate(problem: Problem, model: Any, guide: EnsemblePatchGuide) -> dict[str, float]:
+    method, held = predictor(model, guide, num_samples=DRAWS), problem.splits.validation
+    shifted = metrics(*run(method, corrupted(Images(held.x[:2000], held.y[:2000]))))
+    return score_validation(method, problem.splits) | {"corrupted_nll": shifted["nll"]}
+
+
 def measure(problem: Problem, name: str, seed: int) -> dict[str, dict[str, float]]:
     """The variant's scores, and those of any changes to it that need no further training."""
     torch.manual_seed(seed)
-    model, guide = train(problem, **VARIANTS[name])
+    options = dict(VARIANTS[name])
+    with mock.patch(*options.pop("change")) if "change" in options else nullcontext():
+        model, guide = train(problem, **options)
     splits, held = problem.splits, problem.splits.validation
 
-    def scores(**options: Any) -> dict[str, float]:
-        return score_validation(predictor(model, guide, **options), splits)
+    def scores(num_samples: int = DRAWS, **options: Any) -> dict[str, float]:
+        return score_validation(predictor(model, guide, num_samples=num_samples, **options), splits)
 
-    def full() -> dict[str, float]:
-        some = Images(held.x[:1000], held.y[:1000])
-        shifted = metrics(*run(predictor(model, guide), corrupted(some)))
-        return scores() | {"corrupted_nll": shifted["nll"]}
-
+    full = partial(validate, problem, model, guide)
     found = {"": full()}
     if name == "default":
         for count in (5, 10, 30, 100):
@@ -140,8 +149,8 @@ def measure(problem: Problem, name: str, seed: int) -> dict[str, dict[str, float
         halves = [Images(held.x[i::2], held.y[i::2]) for i in range(2)]
         parts = []
         for i in range(2):
-            calibrate(model, guide, loader(halves[i], 250))
-            parts.append(run(predictor(model, guide), batches(halves[1 - i])))
+            calibrate(model, guide, loader(halves[i], 250), num_samples=DRAWS)
+            parts.append(run(predictor(model, guide, num_samples=DRAWS), batches(halves[1 - i])))
         found["temperature"] = metrics(*map(torch.cat, zip(*parts, strict=True)))
     if name == "joint, per step":
         guide._statistics = {}

@@ -10,7 +10,7 @@ from models import CifarResNet, PyramidNet, mlp, torchvision_resnet
 
 from .data import Splits, loader
 
-NETWORKS = "small, mlp, cifar-resnetDEPTH, pyramidnetDEPTH or resnetDEPTH (torchvision's)"
+NETWORKS = "small[DEPTH], mlp, cifar-resnetDEPTH, pyramidnetDEPTH or resnetDEPTH (torchvision's)"
 
 
 class Standardise(nn.Module):
@@ -50,7 +50,7 @@ class Problem:
         net: nn.Module
         if kind == "small":
             strides = (2, 2, 2) if splits.size > 16 else (1, 2, 2)
-            net = CifarResNet(6, *shape, widths=(16, 32, 64), strides=strides, **rates)
+            net = CifarResNet(depth or 6, *shape, widths=(16, 32, 64), strides=strides, **rates)
         elif kind == "mlp":
             sizes = splits.channels * splits.size**2, 128, 128, splits.num_classes
             net = mlp(*sizes, batch_norm=True, dropout=max(dropout, head_dropout))

@@ -7,8 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from ..results import Results, column, runs, table
-from .__main__ import GRIDS, RETROFIT, VARIANTS
 from .defaults import PROBLEMS
+from .grids import METHODS
+from .spread import CASES, GUIDES
 
 METRICS = {"Accuracy": "accuracy", "NLL": "nll", "ECE": "ece", "Brier": "brier"}
 HEADLINE = [
@@ -16,6 +17,7 @@ HEADLINE = [
     "MAP, temperature",
     "Last-layer Laplace",
     "AutoNormal, all weights",
+    "AutoNormal, patch",
     "MC dropout",
     "Deep ensemble of 5",
     "Ours (default)",
@@ -24,18 +26,20 @@ HEADLINE = [
 
 def tested(name: str, methods: list[str] | None = None) -> dict[str, list[Any]]:
     results = Results(f"images-{name}").read()
-    found = {m: runs(results, f"test/{m}") for m in methods or [*GRIDS, *VARIANTS, RETROFIT]}
+    found = {m: runs(results, f"test/{m}") for m in methods or METHODS}
     return {method: own for method, own in found.items() if own}
 
 
 def scores(name: str, part: str) -> str:
-    extra = ["AUROC"] * (part == "corrupted")
+    found, extra = tested(name), ["AUROC"] * (part == "corrupted")
+    uneven = ["Seeds"] * (len({len(own) for own in found.values()}) > 1)
     rows = [
-        [method, *(column(own, part, metric) for metric in METRICS.values())]
+        [method, *(len(own) for _ in uneven)]
+        + [column(own, part, metric) for metric in METRICS.values()]
         + [column(own, "auroc") for _ in extra]
-        for method, own in tested(name).items()
+        for method, own in found.items()
     ]
-    return table(["Method", *METRICS, *extra], rows)
+    return table(["Method", *uneven, *METRICS, *extra], rows)
 
 
 def costs(name: str) -> str:
@@ -45,7 +49,7 @@ def costs(name: str) -> str:
             ", ".join(f"{k}={v}" for k, v in own[0]["options"].items() if not isinstance(v, str)),
             f"{own[0]['parameters']:,}",
             *(
-                f"{fmean(run[key] for run in own):.0f}"
+                f"{fmean(run[key] for run in own):.1f}"
                 for key in ("train_seconds", "predict_seconds")
             ),
         ]
@@ -86,19 +90,37 @@ def defaults(*wanted: str) -> str:
 
 
 def deep() -> str:
-    results, epochs = Results("deep").read(), (1, 2, 4, 8)
+    results, epochs = Results("deep").read(), (1, 4, 8, 16)
     rows = [
         [
             name,
             " → ".join(f"{run['nll'][epoch - 1]:.2f}" for epoch in epochs),
-            "{0[median]:.3f} → {1[median]:.3f} (least {1[least]:.3f})".format(*run["spread"][::8]),
+            "{0[median]:.3f} → {1[median]:.3f} (least {1[least]:.3f})".format(*run["spread"][::16]),
             "{accuracy:.3f} / {nll:.3f}".format(**run["validation"]),
         ]
         for name, run in results.items()
         if name != "hardware"
     ]
-    titles = ["Training NLL, epochs 1, 2, 4, 8", "Spread of the gains", "Validation accuracy / NLL"]
+    titles = [
+        "Training NLL, epochs 1, 4, 8, 16",
+        "Spread of the gains",
+        "Validation accuracy / NLL",
+    ]
     return table(["", *titles], rows)
+
+
+def spread() -> str:
+    results, keys = (
+        Results("spread").read(),
+        {"accuracy": 3, "nll": 3, "ece": 3, "corrupted_nll": 2},
+    )
+    rows = [
+        [case, name, *(column(own, key, digits=digits) for key, digits in keys.items())]
+        for case in CASES
+        for name in GUIDES
+        if (own := runs(results, f"{case}/{name}"))
+    ]
+    return table(["Case", "Guide", "Accuracy", "NLL", "ECE", "Corrupted NLL"], rows)
 
 
 def draw_severity(path: Path) -> None:
@@ -124,11 +146,20 @@ def draw_severity(path: Path) -> None:
 TABLES: dict[str, Callable[[], str]] = {
     "headline": headline,
     "deep": deep,
+    "spread": spread,
     **{f"{n}-{p}": partial(scores, n, p) for n in ("10k", "60k") for p in ("clean", "corrupted")},
     **{f"{name}-costs": partial(costs, name) for name in ("10k", "60k")},
     "defaults": partial(
         defaults,
-        *("default", "K=1", "K=3", "K=10", "init_spread=0.15", "init_spread=0.5"),
+        *(
+            "default",
+            "K=1",
+            "K=3",
+            "K=10",
+            "init_spread=0.25",
+            "init_spread=0.65",
+            "shifts spread too",
+        ),
         *("patch_lr=0.1·lr", "patch_lr=lr", "joint", "unit", "element", "rows drawn independently"),
         *("with dropout 0.1", "default: temperature"),
         *("stock SVI, constant 0.003", "stock SVI, constant 0.003, K=1"),

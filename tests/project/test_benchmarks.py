@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import json
 import pickle
 
 import numpy as np
@@ -89,14 +90,18 @@ def test_the_whole_command_on_a_folder_and_resuming_it(tmp_path, monkeypatch):
         "MAP, temperature",
         "MC dropout",
         "AutoNormal, patch",
+        "Deep ensemble of 5",
         "Ours, unit",
         "Ours, retrofit",
     ]
     command = ["--dataset=folder", "--data=data", "--size=8", "--train=8", "--validation=2"]
-    command += ["--epochs=1", "--seeds=1", "--no-tune", "--results=.", "--methods", *methods]
+    command += ["--epochs=1", "--seeds=1", "--grid=short", "--results=.", "--methods", *methods]
     images.main(command)
     found = Results("images-10k", tmp_path).read()
     assert all(found[f"test/{method}/0"]["corrupted"]["nll"] > 0 for method in methods)
+    tried = {key: found[key]["nll"] for key in found if key.startswith("tune/MAP/")}
+    best = json.loads(min(tried, key=tried.get).removeprefix("tune/MAP/"))
+    assert len(tried) == 2 and found["test/Deep ensemble of 5/0"]["options"] == best
     monkeypatch.setattr(images, "tested", lambda *_: pytest.fail("It ran again."))
     images.main(command)
     with pytest.raises(SystemExit, match="another problem"):

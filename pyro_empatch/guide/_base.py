@@ -258,7 +258,7 @@ class GuideState(AutoGuide):
 
     def _state(self) -> dict[str, Any]:
         # AutoGuide.__getstate__ would drop the model from the live guide.
-        transient = {"master": None, "plates": {}, "_latest": [None, None]}
+        transient: dict[str, Any] = {"master": None, "plates": {}, "_latest": [None, None]}
         return {**nn.Module.__getstate__(self), **transient}
 
     def __getstate__(self) -> dict[str, Any]:

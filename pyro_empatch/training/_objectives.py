@@ -54,6 +54,7 @@ class DirectObjective(Objective):
         model, guide = loss.model, loss.guide
         guide._prepare()
         self._terms, self._likelihood = loss._terms, (model.likelihood,)
+        self.weights = model._weights
         self.decayed, self.decay = model._trainable_points(), loss._decay
         self._own([*guide.parameters(), *model._trainable().values()])
         x, y = model._placement()(map_tensors(lambda t: t[:2] if t.dim() else t, first))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..guide import EnsemblePatchGuide
+from ..network._selection import Weight
 from ._objectives import DirectObjective, Objective
 
 _GAIN_LR = 1e-3
@@ -23,19 +24,23 @@ SchedulerOption = (
 
 
 def default_patch_lr(lr: float, steps: int) -> float:
-    """Adam moves a weight about one rate a step. A run that is short, or whose rate is low, could
+    """The rate of a patch that is slowed as a whole.
+
+    Adam moves a weight about one rate a step. A run that is short, or whose rate is low, could
     not narrow the patch anyway, and needs the full rate to fit it. ``steps`` is 0 if unknown.
     """
     return min(lr, max(_SLOWEST_PATCH * lr, _PATCH_TRAVEL / steps if steps else 0))
 
 
-def slowed(guide: Any, lr: float, steps: int) -> tuple[set[Tensor], float]:
+def _slowed(
+    weights: dict[str, Weight], guide: Any, lr: float, steps: int
+) -> tuple[set[Tensor], float]:
     """What learns more slowly by default, and how fast: training pulls the components together.
 
     Drawn per example, the gains alone can hold the spread. They are about 1 in any network, so
     one rate serves. A gain that starts at zero has no spread to keep, and far to go.
     """
-    gains = [w for w in map(guide.model._weights.get, guide._patch) if w.role == "gain"]
+    gains = [weights[name] for name in guide._patch if weights[name].role == "gain"]
     if gains and guide.per_example:
         return {guide._locs[gain.name] for gain in gains if gain.value.any()}, min(lr, _GAIN_LR)
     return _patch_of(guide), default_patch_lr(lr, steps)
@@ -64,7 +69,7 @@ class Updater:
         self._decays_itself = optimizer is None and clip_norm is None
         apart = set() if patch_lr is None else _patch_of(guide)
         if patch_lr is None and optimizer is None and _has_backbone(objective, guide):
-            apart, patch_lr = slowed(guide, lr, steps)
+            apart, patch_lr = _slowed(objective.weights, guide, lr, steps)
         groups = self._groups(apart, patch_lr)
         if optimizer is None:
             fused = all(p.device.type in ("cpu", "cuda") for p in self.parameters)
@@ -157,7 +162,7 @@ def _patch_of(guide: Any) -> set[Tensor]:
     return set(guide.parameters()) if isinstance(guide, nn.Module) else set()
 
 
-def _has_backbone(objective: Objective, guide: Any) -> bool:
+def _has_backbone(objective: Objective, guide: Any) -> TypeGuard[DirectObjective]:
     """Whether a mixture trains beside a lifted network's other weights."""
     if not isinstance(objective, DirectObjective) or guide.num_components == 1:
         return False

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from pyro import poutine
 from scipy.stats import norm
 from torch import nn
 
@@ -77,6 +78,13 @@ def test_gains_that_start_at_zero_learn_at_the_full_rate():
     nn.init.zeros_(net[1].weight)
     model = lift(net, "categorical", num_data=40)
     assert rates(model, EnsemblePatchGuide(model)) == pytest.approx([0.01] * 4)
+
+
+def test_a_guide_that_was_built_on_a_wrapped_model_gets_the_same_rates():
+    model = lift(small_net(), "categorical", num_data=40)
+    guide = EnsemblePatchGuide(poutine.scale(model, 1.0), per_example=True)
+    guide(*classes())
+    assert rates(model, guide) == pytest.approx([1e-3, 0.01, 0.01, 0.01])
 
 
 def test_a_retrofit_and_a_point_estimate_learn_at_the_full_rate():

@@ -41,7 +41,7 @@ GRIDS: dict[str, dict[str, list[Options]]] = {
         + _every(lr=(2e-2,), block=(0.1, 0.2, 0.3), head=(0.0,)),
         "AutoNormal, all weights": _every(lr=(3e-3, 1e-2, 2e-2), scale=(1e-6, 1e-4)),
         "AutoNormal, patch": _every(lr=(1e-2, 2e-2, 4e-2), scale=(1e-2, 1e-1)),
-        ENSEMBLE: _every(lr=(1e-2, 2e-2, 4e-2)),
+        ENSEMBLE: _every(lr=(1e-2, 2e-2, 4e-2, 8e-2)),
         OURS: _every(lr=(1e-2, 2e-2, 4e-2, 8e-2)),
     },
     # For long runs. The ensemble has no grid here, and so takes MAP's rate.

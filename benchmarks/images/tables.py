@@ -95,25 +95,21 @@ def deep() -> str:
         [
             name,
             " → ".join(f"{run['nll'][epoch - 1]:.2f}" for epoch in epochs),
-            "{0[median]:.3f} → {1[median]:.3f} (least {1[least]:.3f})".format(*run["spread"][::16]),
+            "{0[median]:.3f} → {1[median]:.3f} (least {1[least]:.3f})".format(
+                run["spread"][0], run["spread"][-1]
+            ),
             "{accuracy:.3f} / {nll:.3f}".format(**run["validation"]),
         ]
         for name, run in results.items()
         if name != "hardware"
     ]
-    titles = [
-        "Training NLL, epochs 1, 4, 8, 16",
-        "Spread of the gains",
-        "Validation accuracy / NLL",
-    ]
-    return table(["", *titles], rows)
+    training = f"Training NLL, epochs {', '.join(map(str, epochs))}"
+    return table(["", training, "Spread of the gains", "Validation accuracy / NLL"], rows)
 
 
 def spread() -> str:
-    results, keys = (
-        Results("spread").read(),
-        {"accuracy": 3, "nll": 3, "ece": 3, "corrupted_nll": 2},
-    )
+    results = Results("spread").read()
+    keys = {"accuracy": 3, "nll": 3, "ece": 3, "corrupted_nll": 2}
     rows = [
         [case, name, *(column(own, key, digits=digits) for key, digits in keys.items())]
         for case in CASES
@@ -151,15 +147,8 @@ TABLES: dict[str, Callable[[], str]] = {
     **{f"{name}-costs": partial(costs, name) for name in ("10k", "60k")},
     "defaults": partial(
         defaults,
-        *(
-            "default",
-            "K=1",
-            "K=3",
-            "K=10",
-            "init_spread=0.25",
-            "init_spread=0.65",
-            "shifts spread too",
-        ),
+        *("default", "K=1", "K=3", "K=10"),
+        *("init_spread=0.25", "init_spread=0.65", "shifts spread too"),
         *("patch_lr=0.1·lr", "patch_lr=lr", "joint", "unit", "element", "rows drawn independently"),
         *("with dropout 0.1", "default: temperature"),
         *("stock SVI, constant 0.003", "stock SVI, constant 0.003, K=1"),

@@ -1,0 +1,49 @@
+"""The two promises, against what the code of each release recorded."""
+
+import functools
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from pyro_empatch import load
+
+from . import cases
+from .record import parameters
+
+RELEASE = Path(__file__).with_name("016743c")
+EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+
+
+@pytest.mark.parametrize("name", cases.FILES)
+def test_a_file_opens_and_predicts_as_it_did(name):
+    pair = cases.FILES[name][0]()
+    load(RELEASE / f"{name}.safetensors", *pair)
+    torch.testing.assert_close(cases.predicted(*pair), torch.tensor(EXPECTED[name]))
+
+
+def test_a_checkpoint_resumes_to_the_end_of_the_unbroken_run(tmp_path):
+    path = shutil.copy(RELEASE / "checkpoint.safetensors", tmp_path)
+    pair, epochs = cases.resumable(), []
+    history = cases.run(pair, path, callbacks=[lambda epoch: epochs.append(epoch.number)])
+    assert epochs == [3, 4, 5] and history.nll == pytest.approx(EXPECTED["history"], rel=1e-4)
+    expected = torch.tensor(EXPECTED["resumed"])
+    torch.testing.assert_close(cases.predicted(*pair), expected, atol=2e-3, rtol=0)
+
+
+def test_every_name_and_argument_is_still_accepted():
+    for key, then in INTERFACE.items():
+        module, _, path = key.partition(":")
+        item = functools.reduce(getattr, path.split("."), importlib.import_module(module))
+        if then is None:
+            continue
+        now = parameters(item)
+        kinds, optional = ({each[0]: each[i] for each in now} for i in (1, 2))
+        for position, (name, kind, had_default) in enumerate(then):
+            assert kinds.get(name) == kind and optional[name] >= had_default, (key, name)
+            assert kind != "POSITIONAL_OR_KEYWORD" or now[position][0] == name, (key, name)
+        assert all(optional[name] for name in kinds.keys() - {each[0] for each in then}), key

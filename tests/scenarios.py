@@ -14,7 +14,7 @@ from pyro import poutine
 from torch import nn
 
 import pyro_empatch
-from pyro_empatch import EnsemblePatchGuide, lift
+from pyro_empatch import EnsemblePatchGuide, lift, predict
 
 ROOT = Path(__file__).parent.parent
 COUPLINGS = ["joint", "layer", "unit", "element"]
@@ -92,9 +92,18 @@ def component(guide, k):
     return {name: means[k] for name, means in guide.components().items()}
 
 
+def resampling_seed(guide):
+    return int(guide.state_dict()["resampling"][0])
+
+
 def state_of(model, guide):
     model_state = model.state_dict() if isinstance(model, nn.Module) else {}
     return copy.deepcopy({**model_state, **guide.state_dict()})
+
+
+def seeded_mean(model, guide, x):
+    torch.manual_seed(5)
+    return predict(model, guide, x, num_samples=7).mean
 
 
 def assert_same(first, second):

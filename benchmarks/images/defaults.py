@@ -5,10 +5,8 @@ python -m benchmarks.images.defaults
 
 import argparse
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import pyro
 import torch
@@ -16,7 +14,6 @@ from pyro.infer import SVI, Trace_ELBO
 
 from pyro_empatch import EnsemblePatchGuide, fit
 from pyro_empatch.prediction import calibrate
-from pyro_empatch.training._updates import default_patch_lr
 
 from ..results import Results
 from .data import Images, batches, load_splits, loader
@@ -33,21 +30,13 @@ PROBLEMS = {
     "Digits, MLP": ("digits", "mlp", 300, 1200, 30, 32, 2),
 }
 DRAWS = 10
-EVERY_SITE_SPREAD = (
-    "pyro_empatch.guide._base.spreads",
-    lambda sites, _, spread: dict.fromkeys(sites, spread),
-)
-INDEPENDENT_ROWS = (
-    "pyro_empatch.network._per_example.stratified",
-    lambda count, columns, _: torch.rand(count, columns),
-)
 PER_STEP = {"per_example": False}
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "K=1": {"num_components": 1},
     "init_spread=0.25": {"init_spread": 0.25},
     "init_spread=0.65": {"init_spread": 0.65},
-    "shifts spread too": {"change": EVERY_SITE_SPREAD},
+    "shifts spread too": {"spread_shifts": True},
     "patch_lr=0.1·lr": {"ratio": 0.1},
     "patch_lr=lr": {"ratio": 1.0},
     "joint": {"coupling": "joint"},
@@ -55,7 +44,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "joint, per step": PER_STEP | {"coupling": "joint"},
     "unit": {"coupling": "unit"},
     "element": {"coupling": "element"},
-    "rows drawn independently": {"change": INDEPENDENT_ROWS},
     "with dropout 0.1": {"dropout": 0.1},
     "stock SVI, constant 0.003": {"svi": True},
     "stock SVI, constant 0.003, K=1": {"svi": True, "num_components": 1},
@@ -86,17 +74,36 @@ def hold_idle(guide: EnsemblePatchGuide) -> Callable[..., torch.optim.Optimizer]
     return make
 
 
+@torch.no_grad()
+def spread_the_shifts(guide: EnsemblePatchGuide) -> None:
+    """Start each shift as widely spread as its gain, at Gaussian offsets."""
+    means = guide.components()
+    for name, shifts in means.items():
+        gains = means.get(name.removesuffix("bias") + "weight")
+        if gains is not None and gains is not shifts and gains.shape == shifts.shape:
+            offsets = torch.randn_like(shifts) * gains.std(0)
+            shifts += offsets - offsets.mean(0)
+
+
+def drop_own_statistics(guide: EnsemblePatchGuide) -> None:
+    state = guide.state_dict()
+    guide.load_state_dict({k: v for k, v in state.items() if not k.startswith("statistics.")})
+
+
 def train(
     problem: Problem,
     *,
     ratio: float | None = None,
     dropout: float = 0.0,
     svi: bool = False,
+    spread_shifts: bool = False,
     **options: Any,
 ) -> tuple[Any, EnsemblePatchGuide]:
     held = options.pop("hold_idle", False)
     model = lifted(problem, problem.build(dropout, dropout))
     guide = EnsemblePatchGuide(model, **options)
+    if spread_shifts:
+        spread_the_shifts(guide)
     data = problem.train_loader()
     if svi:
         stock = SVI(model, guide, pyro.optim.Adam({"lr": 3e-3}), Trace_ELBO())
@@ -108,18 +115,20 @@ def train(
     recipe["patch_lr"] = None if ratio is None else ratio * LR
     if held:
         recipe |= {"optimizer": hold_idle(guide), "scheduler": "cosine"}
-        recipe["patch_lr"] = default_patch_lr(LR, problem.epochs * len(data))
+        # The rate that fit gives the patch with its own optimiser.
+        recipe["patch_lr"] = min(LR, max(0.3 * LR, 3.5 / (problem.epochs * len(data))))
     fit(model, guide, data, **recipe)
     return model, guide
 
 
 def re_estimate(problem: Problem, model: Any, guide: EnsemblePatchGuide) -> None:
     """Replace the shared running statistics by their plain average over one more epoch."""
-    for layer in model._batch_norms:
-        layer.reset_running_stats()
-        layer.momentum = None
+    for layer in model.net.modules():
+        if hasattr(layer, "reset_running_stats"):
+            layer.reset_running_stats()
+            layer.momentum = None
     fit(model, guide, problem.train_loader(), epochs=1, lr=0, progress=False)
-    guide._statistics = {}
+    drop_own_statistics(guide)
 
 
 def validate(problem: Problem, model: Any, guide: EnsemblePatchGuide) -> dict[str, float]:
@@ -131,9 +140,7 @@ def validate(problem: Problem, model: Any, guide: EnsemblePatchGuide) -> dict[st
 def measure(problem: Problem, name: str, seed: int) -> dict[str, dict[str, float]]:
     """The variant's scores, and those of any changes to it that need no further training."""
     torch.manual_seed(seed)
-    options = dict(VARIANTS[name])
-    with mock.patch(*options.pop("change")) if "change" in options else nullcontext():
-        model, guide = train(problem, **options)
+    model, guide = train(problem, **VARIANTS[name])
     splits, held = problem.splits, problem.splits.validation
 
     def scores(num_samples: int = DRAWS, **options: Any) -> dict[str, float]:
@@ -153,7 +160,7 @@ def measure(problem: Problem, name: str, seed: int) -> dict[str, dict[str, float
             parts.append(run(predictor(model, guide, num_samples=DRAWS), batches(halves[1 - i])))
         found["temperature"] = metrics(*map(torch.cat, zip(*parts, strict=True)))
     if name == "joint, per step":
-        guide._statistics = {}
+        drop_own_statistics(guide)
         found["shared statistics"] = full()
     if name in ("default", "layer, per step", "joint, per step"):
         re_estimate(problem, model, guide)

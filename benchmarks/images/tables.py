@@ -149,7 +149,7 @@ TABLES: dict[str, Callable[[], str]] = {
         defaults,
         *("default", "K=1", "K=3", "K=10"),
         *("init_spread=0.25", "init_spread=0.65", "shifts spread too"),
-        *("patch_lr=0.1·lr", "patch_lr=lr", "joint", "unit", "element", "rows drawn independently"),
+        *("patch_lr=0.1·lr", "patch_lr=lr", "joint", "unit", "element"),
         *("with dropout 0.1", "default: temperature"),
         *("stock SVI, constant 0.003", "stock SVI, constant 0.003, K=1"),
     ),

@@ -1,26 +1,21 @@
 """One way to walk through tuples of tensors, data sets and loaders."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-)
+from torch.utils import data as loading
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 
-from .tensors import as_tensors, check_finite, count_rows, map_tensors, tensors_in
+from .tensors import Data, as_tensors, check_finite, count_rows, lengths_in, map_tensors, tensors_in
 
-Arguments = tuple[Any, ...]
-Arrange = Callable[[Any], Arguments]
+_EVERY_ROW = (loading.SequentialSampler, loading.RandomSampler, DistributedSampler)
+Arguments = tuple[Data, ...]
+Arrange = Callable[[Data], Arguments]
 """Turns what the user gave, or what a loader yields, into the model's arguments."""
 
 
@@ -44,6 +39,8 @@ class Shard:
 class TensorBatches:
     """Data held in memory. With ``batch_size=None`` they are one batch, and need no rows."""
 
+    generator = None
+
     def __init__(
         self,
         args: Arguments,
@@ -54,9 +51,10 @@ class TensorBatches:
         fewest_rows: int = 1,
     ) -> None:
         check_finite(args)
-        self.args, self.batch_size, self.shuffle, self.shard = args, batch_size, shuffle, shard
+        self.args, self.shuffle, self.shard = args, shuffle, shard
+        self.batched = batch_size is not None
         if batch_size is None:
-            lengths = [len(t) for t in tensors_in(args) if t.dim()]
+            lengths = lengths_in(args)
             if lengths and not any(lengths):
                 count_rows(args)
             self.num_rows: int | None = lengths[-1] if lengths else None
@@ -71,8 +69,11 @@ class TensorBatches:
     def __len__(self) -> int:
         return len(self._sizes)
 
+    def first(self) -> Batch:
+        return next(self.epoch())
+
     def epoch(self, number: int = 0, seed: int = 0) -> Iterator[Batch]:
-        if self.batch_size is None or self.num_rows is None:
+        if not self.batched or self.num_rows is None:
             yield Batch(self.args, self._sizes[0], self._sizes[0])
             return
         if self.shuffle:
@@ -98,9 +99,11 @@ def _take(rows: Tensor, tensor: Tensor) -> Tensor:
 class LoaderBatches:
     """A ``DataLoader``, or any other iterable of batches."""
 
-    def __init__(self, loader: Iterable[Any], arrange: Arrange, *, numbered: bool = False) -> None:
+    args, batched = None, True
+
+    def __init__(self, loader: Iterable[Data], arrange: Arrange, *, numbered: bool = False) -> None:
         self.loader, self._arrange, self._numbered = loader, arrange, numbered
-        self.num_rows = _rows_of(loader)
+        self.num_rows, self.generator = _rows_of(loader), getattr(loader, "generator", None)
 
     def __len__(self) -> int:
         """The number of batches, or 0 where it cannot be known in advance."""
@@ -108,6 +111,14 @@ class LoaderBatches:
             return len(self.loader)  # type: ignore[arg-type]
         except TypeError:
             return 0
+
+    def first(self) -> Batch:
+        """The first batch, which an iterator will still give again."""
+        if not isinstance(self.loader, Iterator):
+            return next(self.epoch())
+        head = list(itertools.islice(self.loader, 1))
+        self.loader = itertools.chain(head, self.loader)
+        return LoaderBatches(head, self._arrange).first()
 
     def epoch(self, number: int = 0, seed: int = 0) -> Iterator[Batch]:
         sampler = _sampler_of(self.loader)
@@ -131,7 +142,7 @@ class LoaderBatches:
 Batches = TensorBatches | LoaderBatches
 
 
-def is_stream(data: Any) -> bool:
+def is_stream(data: Data) -> bool:
     """Whether ``data`` yields batches, as opposed to holding all the rows itself."""
     if isinstance(data, list):
         return bool(data) and all(
@@ -146,7 +157,7 @@ def is_stream(data: Any) -> bool:
 
 
 def open_batches(
-    data: Any,
+    data: Data,
     arrange: Arrange,
     batch_size: int | None,
     *,
@@ -171,30 +182,27 @@ def open_batches(
         data = _share(data, shard, training)
     if numbered:
         loader = _indexable(data, "bootstrap=True")
-        data = _rebuild(
-            loader,
-            _Numbered(loader.dataset),
-            batch_sampler=loader.batch_sampler,
-            collate_fn=_NumberedCollate(loader.collate_fn),
-        )
+        pairs = loading.StackDataset(range(len(loader.dataset)), loader.dataset)  # type: ignore[arg-type]
+        collate = partial(_collate_numbered, loader.collate_fn)
+        data = _rebuild(loader, pairs, batch_sampler=loader.batch_sampler, collate_fn=collate)
     return LoaderBatches(data, arrange, numbered=numbered)
 
 
-def _sampler_of(loader: Any) -> Any:
+def _sampler_of(loader: Data) -> Sampler | None:
     return getattr(getattr(loader, "batch_sampler", None), "sampler", None)
 
 
-def _rows_of(loader: Any) -> int | None:
+def _rows_of(loader: Data) -> int | None:
     """The size of the data behind a loader, where its sampler makes that certain."""
     sampler = _sampler_of(loader)
-    if isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler):
+    if isinstance(sampler, _EVERY_ROW):
         return len(loader.dataset)
-    if isinstance(sampler, torch.utils.data.SubsetRandomSampler):
+    if isinstance(sampler, loading.SubsetRandomSampler):
         return len(sampler)
     return None
 
 
-def _indexable(data: Any, purpose: str) -> DataLoader:
+def _indexable(data: Data, purpose: str) -> DataLoader:
     if _sampler_of(data) is None or isinstance(data.dataset, IterableDataset):
         raise TypeError(
             f"{purpose} has to know which row is which. Pass tensors, or a batching DataLoader "
@@ -203,56 +211,33 @@ def _indexable(data: Any, purpose: str) -> DataLoader:
     return data
 
 
-def _share(data: Any, shard: Shard, training: bool) -> DataLoader:
+def _share(data: Data, shard: Shard, training: bool) -> DataLoader:
     """This process's part of a loader: padded to equal length for training, exact otherwise."""
     loader = _indexable(data, "Sharing the data between processes")
     sampler = _sampler_of(loader)
     if training and isinstance(sampler, DistributedSampler):
         return loader
-    if not isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler):
+    if not isinstance(sampler, _EVERY_ROW):
         raise TypeError(
             f"A {type(sampler).__name__} cannot be shared between processes. "
             "Use a DistributedSampler, or the DataLoader's own sampler over a Subset."
         )
     options = {"batch_size": loader.batch_size, "collate_fn": loader.collate_fn}
     if training:
-        shuffle = isinstance(sampler, RandomSampler)
-        share: Any = DistributedSampler(loader.dataset, shard.size, shard.rank, shuffle=shuffle)
+        shuffle = isinstance(sampler, loading.RandomSampler)
+        share: Sampler = DistributedSampler(loader.dataset, shard.size, shard.rank, shuffle=shuffle)
         return _rebuild(
             loader, loader.dataset, sampler=share, drop_last=loader.drop_last, **options
         )
     rows = range(shard.rank, len(loader.dataset), shard.size)  # type: ignore[arg-type]
-    return _rebuild(loader, Subset(loader.dataset, rows), **options)
+    return _rebuild(loader, loading.Subset(loader.dataset, rows), **options)
 
 
-def _rebuild(loader: DataLoader, dataset: Dataset, **options: Any) -> DataLoader:
-    kept = (
-        "num_workers",
-        "pin_memory",
-        "timeout",
-        "worker_init_fn",
-        "multiprocessing_context",
-        "generator",
-        "prefetch_factor",
-        "persistent_workers",
-    )
+def _rebuild(loader: DataLoader, dataset: Dataset, **options: Data) -> DataLoader:
+    kept = ["num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"]
+    kept += ["generator", "prefetch_factor", "persistent_workers"]
     return DataLoader(dataset, **{name: getattr(loader, name) for name in kept}, **options)
 
 
-@dataclass
-class _Numbered(Dataset):
-    dataset: Any
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, row: int) -> tuple[int, Any]:
-        return row, self.dataset[row]
-
-
-@dataclass
-class _NumberedCollate:
-    collate: Callable[[list[Any]], Any]
-
-    def __call__(self, items: list[tuple[int, Any]]) -> tuple[Tensor, Any]:
-        return torch.tensor([row for row, _ in items]), self.collate([item for _, item in items])
+def _collate_numbered(collate: Callable[[list[Data]], Data], items: list[tuple[int, Data]]) -> Data:
+    return torch.tensor([row for row, _ in items]), collate([item for _, item in items])

@@ -1,12 +1,31 @@
-"""The few collective operations that training and evaluation share."""
+"""What threads and processes share: random generators, and a few collective operations."""
 
 import os
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import torch.distributed as distributed
 
 from .batches import Shard
+
+GLOBAL_STATE = threading.RLock()
+"""Held while using what all threads share: torch's generators, and Pyro's handlers and store."""
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with GLOBAL_STATE, torch.random.fork_rng(devices=devices):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+T = TypeVar("T")
 
 
 def join_processes(enabled: bool, device: torch.device | None) -> Shard:
@@ -20,7 +39,7 @@ def join_processes(enabled: bool, device: torch.device | None) -> Shard:
     return Shard(distributed.get_rank(), distributed.get_world_size())
 
 
-def from_each_process(item: Any, shard: Shard) -> list[Any]:
+def from_each_process(item: T, shard: Shard) -> list[T]:
     """Every process's ``item``, in the order of the ranks."""
     items = [item] * shard.size
     if shard.size > 1:
@@ -28,6 +47,8 @@ def from_each_process(item: Any, shard: Shard) -> list[Any]:
     return items
 
 
-def shared_seed(shard: Shard) -> int:
+def shared_seed(shard: Shard = Shard()) -> int:
     """A seed from the first process's global generator."""
-    return from_each_process(int(torch.randint(2**31, ())), shard)[0]
+    with GLOBAL_STATE:
+        seed = int(torch.randint(2**31, ()))
+    return from_each_process(seed, shard)[0]

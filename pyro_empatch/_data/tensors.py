@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Data: TypeAlias = Any
+"""What a user gives a model, or a network returns: tensors, arrays, frames or any nest of them."""
 
-def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+
+def map_tensors(function: Callable[[Tensor], Tensor], nest: Data) -> Data:
     """Apply ``function`` to each tensor in a nest of tuples, lists and mappings."""
     if isinstance(nest, Tensor):
         return function(nest)
@@ -21,7 +24,7 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     return nest
 
 
-def tensors_in(nest: Any) -> Iterator[Tensor]:
+def tensors_in(nest: Data) -> Iterator[Tensor]:
     if isinstance(nest, Tensor):
         yield nest
     elif isinstance(nest, (tuple, list)):
@@ -31,7 +34,7 @@ def tensors_in(nest: Any) -> Iterator[Tensor]:
         yield from tensors_in(tuple(nest.values()))
 
 
-def as_tensors(nest: Any) -> Any:
+def as_tensors(nest: Data) -> Data:
     """Replace NumPy arrays, pandas objects and lists of numbers by tensors."""
     if isinstance(nest, Tensor):
         return nest
@@ -44,7 +47,7 @@ def as_tensors(nest: Any) -> Any:
     return nest
 
 
-def _is_number_list(item: Any) -> bool:
+def _is_number_list(item: object) -> bool:
     while isinstance(item, list) and item:
         item = item[0]
         if isinstance(item, int | float | np.number):
@@ -52,7 +55,7 @@ def _is_number_list(item: Any) -> bool:
     return False
 
 
-def _from_array(source: Any) -> Tensor:
+def _from_array(source: Data) -> Tensor:
     array = np.asarray(source)
     if array.dtype.kind not in "biuf":
         try:
@@ -78,17 +81,32 @@ class Placement:
     device: torch.device | None = None
     dtype: torch.dtype | None = None
 
-    def __call__(self, nest: Any) -> Any:
+    def __call__(self, nest: Data) -> Data:
         return map_tensors(self._move, nest)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self.device is None or (tensor.device, tensor.dtype) == (self.device, self.dtype)
+
+    def adopt(self, module: torch.nn.Module, witness: Tensor) -> None:
+        """Move ``module`` here, unless its tensor ``witness`` shows that it is."""
+        if not self.holds(witness):
+            with torch.inference_mode(False):
+                module.to(device=self.device, dtype=self.dtype)
 
     def _move(self, tensor: Tensor) -> Tensor:
         dtype = self.dtype if tensor.is_floating_point() else None
+        if tensor.device == self.device and dtype in (None, tensor.dtype):
+            return tensor
         return tensor.to(device=self.device, dtype=dtype)
 
 
-def count_rows(nest: Any) -> int:
+def lengths_in(nest: Data) -> list[int]:
+    return [len(tensor) for tensor in tensors_in(nest) if tensor.dim()]
+
+
+def count_rows(nest: Data) -> int:
     """The shared, non-zero length of the tensors in ``nest``."""
-    lengths = [len(tensor) for tensor in tensors_in(nest) if tensor.dim()]
+    lengths = lengths_in(nest)
     if len(set(lengths)) > 1:
         raise ValueError(
             f"The parts of the data have different lengths: {lengths}. "
@@ -99,7 +117,7 @@ def count_rows(nest: Any) -> int:
     return lengths[0]
 
 
-def check_finite(nest: Any) -> None:
+def check_finite(nest: Data) -> None:
     for tensor in tensors_in(nest):
         # The sum is a cheap first test that allocates nothing; it can also overflow.
         if tensor.is_floating_point() and not tensor.sum().isfinite():
@@ -115,3 +133,8 @@ def check_finite(nest: Any) -> None:
 def is_count(value: object) -> bool:
     """Whether ``value`` is a whole number, at least 1."""
     return isinstance(value, int | np.integer) and bool(value >= 1)
+
+
+def check_option(name: str, value: object, literal: object) -> None:
+    if value not in get_args(literal):
+        raise ValueError(f"{name} must be one of {get_args(literal)}, not {value!r}.")

@@ -7,11 +7,12 @@ it may share with other sites, and a shape in which that run broadcasts over its
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-COUPLINGS = ("joint", "layer", "unit", "element")
+Coupling = Literal["joint", "layer", "unit", "element"]
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,8 @@ class Slots:
         return index.reshape(particles + self.shape)
 
 
-def check_coupling(coupling: str) -> None:
-    if coupling not in COUPLINGS:
-        raise ValueError(f"coupling must be one of {COUPLINGS}, not {coupling!r}.")
-
-
 def assign_slots(
-    coupling: str, shapes: Mapping[str, tuple[int, ...]], layers: Mapping[str, str]
+    coupling: Coupling, shapes: Mapping[str, tuple[int, ...]], layers: Mapping[str, str]
 ) -> tuple[dict[str, Slots], int]:
     """Each site's slots, and the number of slots in all. ``layers`` names each site's module."""
     starts: dict[object, int] = {}

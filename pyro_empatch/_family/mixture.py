@@ -6,16 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._data.tensors import is_count
+from .._data import is_count
 
+Weights = Sequence[float] | Tensor | None
 NEGLIGIBLE_SIGMA = 1e-5
 """At or below this scale, prediction treats the components as points."""
 
 
 class Mixture:
-    def __init__(
-        self, num_components: int, weights: Sequence[float] | Tensor | None, sigma: float
-    ) -> None:
+    def __init__(self, num_components: int, weights: Weights, sigma: float) -> None:
         if not is_count(num_components):
             raise ValueError(
                 f"num_components must be a whole number, at least 1, not {num_components!r}."
@@ -42,8 +41,9 @@ class Mixture:
 
     def log_density(self, noise: Tensor, event_dim: int) -> Tensor:
         """log N(M_k + σ·noise; M_k, σ²), which does not depend on M_k."""
-        terms = noise.square().mul_(-0.5).sub_(math.log(self.sigma * math.sqrt(2 * math.pi)))
-        return terms.sum(tuple(range(-event_dim, 0))) if event_dim else terms
+        dims, each = tuple(range(-event_dim, 0)), math.log(self.sigma * math.sqrt(2 * math.pi))
+        squares = noise.square().sum(dims) if dims else noise.square()
+        return torch.rsub(squares, -each * math.prod(noise.shape[d] for d in dims), alpha=0.5)
 
     def moments(self, means: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and variance of each scalar."""
@@ -82,7 +82,7 @@ def select(means: Tensor, index: Tensor) -> Tensor:
     return table.expand(len(means), *shape).gather(0, index.expand(1, *shape))[0]
 
 
-def _checked_weights(weights: Sequence[float] | Tensor | None, count: int) -> Tensor:
+def _checked_weights(weights: Weights, count: int) -> Tensor:
     if weights is None:
         return torch.tensor(1 / count, dtype=torch.float64, device="cpu").expand(count)
     given = torch.as_tensor(weights, dtype=torch.float64, device="cpu").detach()

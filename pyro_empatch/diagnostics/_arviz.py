@@ -3,25 +3,27 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .._data.batches import Shard
-from .._data.memory import require_memory
-from .._data.processes import shared_seed
-from .._data.tensors import check_finite, tensors_in
-from ..guide import EnsemblePatchGuide
-from ..network import LiftedModel
-from ..network._calling import Model, model_argument, signature_of, with_targets, without_targets
-from ..network._selection import Sites, select_sites
-from ..prediction._draws import Draws, Sample, members_of
-from ..prediction._predict import DEFAULT_BATCH_SIZE
-from ..prediction._running import predicting, with_missing_arguments
+from .._data import Arguments, Data, check_finite, require_memory, shared_seed, tensors_in
+from .._fits import Fit, Plan, Sample, Source, resolve
+from .._model import (
+    LiftedModel,
+    Model,
+    bind,
+    model_argument,
+    signature_of,
+    with_missing_arguments,
+    with_targets,
+    without_targets,
+)
+from .._network import Sites, Weight, has_own_sites, select_sites
 from ._collect import Outcome, prior_guide, run_draw
-from ._groups import assemble, to_numpy
+from ._groups import Exported, assemble, to_numpy
 
 FEWEST_DISTINCT = 100
 LEAST_VARIATION = 0.25
@@ -29,21 +31,22 @@ LEAST_VARIATION = 0.25
 Arrays = dict[str, np.ndarray]
 
 
+@torch.no_grad()
 def to_arviz(
     model: Model,
-    guide: Any,
-    *args: Any,
+    guide: Source,
+    *args: Data,
     num_samples: int = 200,
     sites: Sites | None = None,
     prior: bool = False,
-    predictions: Any = None,
+    predictions: Data = None,
     log_likelihood: bool = True,
     constant_data: bool = True,
     dims: Mapping[str, Sequence[str]] | None = None,
-    coords: Mapping[str, Any] | None = None,
-    batch_size: int = DEFAULT_BATCH_SIZE,
-    **kwargs: Any,
-) -> Any:
+    coords: Mapping[str, ArrayLike] | None = None,
+    batch_size: int = 256,
+    **kwargs: Data,
+) -> Exported:
     """Equally weighted draws as one chain of the installed ArviZ's native object.
 
     ``args`` and ``kwargs`` go to the model. R-hat and effective sample size say nothing about
@@ -58,44 +61,41 @@ def to_arviz(
     :param batch_size: the rows that a lifted network is run on at a time.
     """
     args, kwargs = _arguments(model, args, kwargs)
-    seed = shared_seed(Shard())
+    fit, plan = resolve(model, guide), Plan(shared_seed(), num_samples, exact=False)
     groups: dict[str, Arrays] = defaultdict(dict)
-    draws = Draws(model, guide, num_samples, seed, exact=False)
     new = None
     if predictions is not None:
         new = with_missing_arguments(model, without_targets(model, False)(predictions))
         check_finite(new)
 
-    def parts(sample: Sample) -> tuple[Outcome, dict[str, dict[str, Tensor]]]:
-        outcome = run_draw(sample, args, kwargs, batch_size)
-        found = {"posterior_predictive": outcome.simulated, "sample_stats": _choices(sample)}
-        if log_likelihood:
-            found["log_likelihood"] = outcome.log_likelihood
-        if new is not None:
-            found["predictions"] = run_draw(sample, new, {}, batch_size).simulated
-        return outcome, found
-
     networks = set()
-    with predicting(model, guide):
-        for number, sample in enumerate(draws(*args, **kwargs)):
-            outcome, found = parts(sample)
-            if number == 0:
-                first, latents = outcome, set(sample.values)
-                chosen = _posterior_sites(model, guide, sites, outcome)
-            found = {"posterior": {name: outcome.latent[name] for name in chosen}, **found}
-            if number == 0:
-                _require_room(found, num_samples * (2 if prior else 1))
+    for number, sample in enumerate(fit.stream(plan)(args, kwargs)):
+        outcome = run_draw(sample, args, kwargs, batch_size)
+        if number == 0:
+            first, latents = outcome, set(sample.values)
+            chosen = _posterior_sites(fit, sites, outcome)
+        found = {
+            "posterior": {name: outcome.latent[name] for name in chosen},
+            "posterior_predictive": outcome.simulated,
+            "sample_stats": _choices(sample),
+            "log_likelihood": outcome.log_likelihood if log_likelihood else {},
+            "predictions": {} if new is None else run_draw(sample, new, {}, batch_size).simulated,
+        }
+        if number == 0:
+            _require_room(found, num_samples * (2 if prior else 1))
+        _store(groups, found, number, num_samples)
+        networks.add(_identity(sample))
+    for arrays in groups.values():  # Stored samples may be fewer than were asked for.
+        arrays.update({name: array[: number + 1] for name, array in arrays.items()})
+    if prior:
+        stream = resolve(model, prior_guide(model, latents)).stream
+        for number, sample in enumerate(
+            stream(Plan(plan.seed + num_samples, num_samples))(args, kwargs)
+        ):
+            outcome = run_draw(sample, args, kwargs, batch_size)
+            drawn = {name: outcome.latent[name] for name in chosen}
+            found = {"prior": drawn, "prior_predictive": outcome.simulated}
             _store(groups, found, number, num_samples)
-            networks.add(_identity(guide, sample))
-        for arrays in groups.values():  # Stored samples may be fewer than were asked for.
-            arrays.update({name: array[: number + 1] for name, array in arrays.items()})
-        if prior:
-            source = Draws(model, prior_guide(model, latents), num_samples, seed + num_samples)
-            for number, sample in enumerate(source(*args, **kwargs)):
-                outcome = run_draw(sample, args, kwargs, batch_size)
-                drawn = {name: outcome.latent[name] for name in chosen}
-                found = {"prior": drawn, "prior_predictive": outcome.simulated}
-                _store(groups, found, number, num_samples)
 
     groups["observed_data"] = {name: to_numpy(y).copy() for name, y in first.observed.items()}
     names: dict[str, Sequence[str | None]] = {"component": ["choice"], **first.plates}
@@ -109,9 +109,7 @@ def to_arviz(
     return assemble(groups, names | dict(dims or {}), coords or {})
 
 
-def _arguments(
-    model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(model: Model, args: Arguments, kwargs: Data) -> tuple[Arguments, dict[str, Data]]:
     if isinstance(model, LiftedModel):
         given = signature_of(model).bind(*args, **kwargs).arguments
         x, y = given["x"], given.get("y")
@@ -120,18 +118,19 @@ def _arguments(
     return tuple(map(model_argument, args)), model_argument(kwargs)
 
 
-def _posterior_sites(model: Model, guide: Any, sites: Sites | None, outcome: Outcome) -> list[str]:
-    weights = getattr(model, "_weights", {})
-    candidates = {name: weights.get(name) for name in outcome.latent}
+def _posterior_sites(fit: Fit, sites: Sites | None, outcome: Outcome) -> list[str]:
+    candidates: dict[str, Weight | None] = dict.fromkeys(outcome.latent)
+    runner, components = fit.lifted and bind(fit.lifted), fit.members[0].components
+    if runner:
+        candidates |= {
+            name: runner.weight(name) for name in runner.network.shapes if name in candidates
+        }
     if sites is not None:
-        return (
-            [] if isinstance(sites, list | tuple) and not sites else select_sites(sites, candidates)
-        )
-    member = members_of(model, guide)[0][1]
-    if isinstance(model, LiftedModel) and not model._has_own_sites:
-        if isinstance(member, EnsemblePatchGuide) and member.num_components > 1:
-            return list(member._patch)
-        if not model._points and model._output_layers:
+        return [] if sites in ([], ()) else select_sites(sites, candidates)
+    if runner and not has_own_sites(runner.net):
+        if components is not None and components.mixture.num_components > 1:
+            return list(components.patch)
+        if not runner.points and runner.network.output_layers:
             return select_sites("patch", candidates)
     return list(candidates)
 
@@ -143,10 +142,9 @@ def _choices(sample: Sample) -> dict[str, Tensor]:
     return {} if sample.index is None else {"component": sample.index.int().squeeze(0)}
 
 
-def _identity(guide: Any, sample: Sample) -> Any:
+def _identity(sample: Sample) -> object:
     """The same for two draws that are the same network, but for negligible noise."""
-    source = guide if sample.member is None else guide.members[sample.member][1]
-    if sample.index is not None and source._mixture.is_atomic:
+    if sample.index is not None and sample.is_point:
         return sample.member, hash(to_numpy(sample.index).tobytes())
     return sample.member, tuple(float(value.double().sum()) for value in sample.values.values())
 
@@ -171,15 +169,13 @@ def _store(
             groups[group][name][number] = array
 
 
-def _constants(
-    model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], observed: dict[str, Tensor]
-) -> Arrays:
+def _constants(model: Model, args: Arguments, kwargs: Data, observed: dict[str, Tensor]) -> Arrays:
     """The model's tensor arguments that are not observations, under their own names."""
     given = dict(signature_of(model).bind(*args, **kwargs).arguments)
     if isinstance(model, LiftedModel):
         given.pop("y", None)
         observed = {}
-    flat: dict[str, Any] = {}
+    flat: dict[str, Data] = {}
     for name, value in given.items():
         if isinstance(value, Mapping):
             flat.update(value)
@@ -218,5 +214,5 @@ def _warn_about_loo(log_likelihood: Arrays, distinct: int) -> None:
     warnings.warn(
         f"az.loo and az.compare would mean nothing here, since the draws are {cause}. Compare on "
         "held-out data with diagnostics.compare; log_likelihood=False silences this.",
-        stacklevel=3,
+        stacklevel=4,
     )

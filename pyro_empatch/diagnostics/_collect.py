@@ -1,18 +1,18 @@
 """Run a model on draws, and keep the arrays that ArviZ's groups are made of."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import torch
 from pyro import poutine
+from pyro.poutine.runtime import Message
 from torch import Tensor
 
-from .._data.batches import Shard, TensorBatches
-from ..network._calling import Model, placement_of
-from ..network._lifted import OBSERVED
-from ..prediction._chunks import per_row
-from ..prediction._draws import Sample, runs_directly
-from ..prediction._running import data_nodes, predictive, row_distribution, trace_model
+from .._data import Arguments, Data, open_batches
+from .._fits import Sample
+from .._foreign import is_deterministic
+from .._model import OBSERVED, Model, data_nodes, row_distribution, runs_directly, sample_nodes
+from .._predictive import per_row
 
 
 @dataclass
@@ -26,19 +26,15 @@ class Outcome:
     plates: dict[str, list[str | None]] = field(default_factory=dict)
 
 
-def run_draw(
-    sample: Sample, args: tuple[Any, ...], kwargs: dict[str, Any], batch_size: int
-) -> Outcome:
-    if runs_directly(sample.model):
+def run_draw(sample: Sample, args: Arguments, kwargs: Data, batch_size: int) -> Outcome:
+    predictor = sample.predictor
+    if predictor.evaluation is not None:
         return _run_lifted(sample, args, batch_size)
-    args, kwargs = placement_of(sample.model)((args, kwargs))
-    trace = trace_model(sample, args, kwargs)
-    nodes = data_nodes(trace, sample)
-    outcome = Outcome()
-    for name, node in trace.nodes.items():
-        if name in sample.values or (
-            node["type"] == "sample" and node["infer"].get("_deterministic")
-        ):
+    args, kwargs = predictor.place((args, kwargs))
+    trace = predictor.trace(sample, args, kwargs)
+    nodes, outcome = data_nodes(trace, sample.values), Outcome()
+    for name, node in sample_nodes(trace).items():
+        if name in sample.values or is_deterministic(node):
             outcome.latent[name] = node["value"]
         if name in nodes or name in outcome.latent:
             outcome.plates[name] = _plates(node)
@@ -55,21 +51,19 @@ def run_draw(
             log_prob = torch.where(torch.as_tensor(node["mask"]), log_prob, 0)
         outcome.log_likelihood[name] = log_prob
     if len(outcome.observed) > 1:  # A later site may depend on an earlier one's value.
-        free = replace(sample, model=poutine.uncondition(sample.model))
-        again = trace_model(free, args, kwargs).nodes
+        again = predictor.trace(sample, args, kwargs, observe=False).nodes
         for name, value in outcome.observed.items():
             if again[name]["value"].shape == value.shape:
                 outcome.simulated[name] = again[name]["value"]
     return outcome
 
 
-def _run_lifted(sample: Sample, args: tuple[Any, ...], batch_size: int) -> Outcome:
+def _run_lifted(sample: Sample, args: Arguments, batch_size: int) -> Outcome:
     simulated, log_probs, observed = [], [], []
-    for batch in TensorBatches(args, batch_size, shuffle=False, shard=Shard()).epoch():
-        _, distribution, y = next(predictive([sample], batch.args))
+    for batch in open_batches(args, tuple, batch_size).epoch():
+        distribution, y = sample.predictor(sample, batch.args)
         simulated.append(distribution.sample())
         if y is not None:
-            sample.model.likelihood.check_targets(batch.args[1], distribution)  # type: ignore[attr-defined]
             log_probs.append(per_row(distribution.log_prob(y)))
             observed.append(y)
     outcome = Outcome(dict(sample.values), {OBSERVED: torch.cat(simulated)})
@@ -80,7 +74,7 @@ def _run_lifted(sample: Sample, args: tuple[Any, ...], batch_size: int) -> Outco
     return outcome
 
 
-def _plates(node: Any) -> list[str | None]:
+def _plates(node: Message) -> list[str | None]:
     """The name of the plate on each batch dimension of a site's value."""
     names: list[str | None] = [None] * max(node["value"].dim() - node["fn"].event_dim, 0)
     for frame in node["cond_indep_stack"]:
@@ -90,7 +84,7 @@ def _plates(node: Any) -> list[str | None]:
     return names
 
 
-def prior_guide(model: Model, latents: Any) -> Any:
+def prior_guide(model: Model, latents: Collection[str]) -> Model:
     """A guide that draws the latents from the prior, and hides the model's other sites."""
     hidden = poutine.block(
         model, hide_fn=lambda site: site["type"] == "sample" and site["name"] not in latents

@@ -2,28 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
 
-from .._data.batches import Shard
-from .._data.processes import shared_seed
-from ..guide import GuideEnsemble
-from ..network import LiftedModel
-from ..network._calling import Model
-from ..prediction._draws import Draws, members_of
-from ..prediction._evaluate import score, summarise
-from ..prediction._predict import held_out_batches
-from ..prediction._stack import stacking_weights
+from .._data import Data, shared_seed
+from .._fits import Draws, Plan, Source, batches_for, resolve, score_each
+from .._model import Model
+from .._predictive import stacking_weights, summarise
 
 if TYPE_CHECKING:
     import pandas
 
 
+@torch.no_grad()
 def compare(
-    fits: Mapping[str, Any],
-    data: Any,
+    fits: Mapping[str, Source | tuple[Model, Source]],
+    data: Data,
     *,
     num_samples: int = 200,
     batch_size: int | None = None,
@@ -41,11 +36,10 @@ def compare(
 
     if not isinstance(fits, Mapping) or not fits:
         raise TypeError("compare needs a mapping from names to fits, as in {'ours': guide}.")
-    pairs = [resolve(fit) for fit in fits.values()]
-    seed = shared_seed(Shard())
-    sources = [Draws(model, guide, num_samples, seed) for model, guide in pairs]
-    lead = next((model for model, _ in pairs if isinstance(model, LiftedModel)), pairs[0][0])
-    scores = score(sources, held_out_batches(lead, data, batch_size), site)
+    own_fits = [resolve(*(fit if isinstance(fit, tuple) else (None, fit))) for fit in fits.values()]
+    plan, lead = Plan(shared_seed()), next((fit for fit in own_fits if fit.lifted), own_fits[0])
+    sources = [Draws(fit, num_samples, plan) for fit in own_fits]
+    scores = score_each(sources, batches_for(lead, data, batch_size), site)
     if len({each["log_prob"].shape for each in scores}) > 1:
         raise ValueError(
             "The fits score different numbers of data points, so they cannot be paired."
@@ -60,39 +54,11 @@ def compare(
             "elpd_diff": float(difference.sum()),
             "dse": float(difference.std()) * root,
             **summarise(each),
-            "parameters": count_parameters(*pair),
+            "parameters": sum(tensor.numel() for tensor in fit.learned()),
             "weight": float(weight),
         }
-        for own, difference, each, pair, weight in zip(
-            log_probs, differences, scores, pairs, stacking_weights(log_probs), strict=True
+        for own, difference, each, fit, weight in zip(
+            log_probs, differences, scores, own_fits, stacking_weights(log_probs), strict=True
         )
     ]
     return pandas.DataFrame(rows, index=list(fits)).sort_values("elpd", ascending=False)
-
-
-def resolve(fit: Any) -> tuple[Model, Any]:
-    """A fit's model, and its source of draws."""
-    if isinstance(fit, tuple):
-        return fit
-    if isinstance(fit, GuideEnsemble):
-        return fit.members[0][0], fit
-    model = getattr(getattr(fit, "kernel", fit), "model", None)
-    if model is None:
-        raise TypeError(f"A {type(fit).__name__} does not know its model. Pass (model, fit).")
-    return model, fit
-
-
-def count_parameters(model: Model, guide: Any) -> int:
-    if isinstance(guide, Mapping) or hasattr(guide, "get_samples"):
-        samples = guide if isinstance(guide, Mapping) else guide.get_samples()
-        return sum(values.numel() for values in samples.values())
-    held: set[torch.Tensor] = set()
-    for own_model, own_guide in members_of(model, guide):
-        if isinstance(own_model, LiftedModel):
-            held.update(weight.value for weight in own_model._points)
-            held.update(own_model.likelihood.parameters())
-        elif isinstance(own_model, nn.Module):
-            held.update(own_model.parameters())
-        if isinstance(own_guide, nn.Module):
-            held.update(own_guide.parameters())
-    return sum(parameter.numel() for parameter in held)

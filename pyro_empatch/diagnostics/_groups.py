@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+Exported: TypeAlias = Any
+"""Which class this is depends on the version of ArviZ."""
 _UNSAMPLED = ("observed_data", "constant_data", "predictions_constant_data")
 
 
@@ -28,13 +31,13 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 def assemble(
     groups: Mapping[str, Mapping[str, np.ndarray]],
     dims: Mapping[str, Sequence[str | None]],
-    coords: Mapping[str, Any],
-) -> Any:
+    coords: Mapping[str, ArrayLike],
+) -> Exported:
     """Arrays of sampled groups have their draws first. They become one chain."""
     import xarray
 
     attrs = {"inference_library": "pyro-empatch"}
-    datasets: dict[str, Any] = {}
+    datasets: dict[str, Exported] = {}
     for group, arrays in groups.items():
         if not arrays:
             continue
@@ -70,7 +73,7 @@ def _dims_of(
     ]
 
 
-def _labels(dim: str, size: int, coords: Mapping[str, Any], group: str) -> np.ndarray:
+def _labels(dim: str, size: int, coords: Mapping[str, ArrayLike], group: str) -> np.ndarray:
     if dim not in coords:
         return np.arange(size)
     labels = np.asarray(coords[dim])

@@ -1,25 +1,24 @@
 """Plots. Each takes one prediction or a mapping of named ones, and returns what it drew on."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
 
-from .._data.tensors import as_tensors
-from ..prediction import Prediction
-from ..prediction._evaluate import ECE_BINS, score_prediction, summarise
-from ..prediction._result import ClassPrediction
-from ._groups import is_arviz_1, to_numpy
+from .._data import Data, as_tensors, check_option
+from .._predictive import ECE_BINS, ClassPrediction, Prediction, score_prediction, summarise
+from ._groups import Exported, is_arviz_1, to_numpy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Part = Literal["uncertainty", "noise", "disagreement"]
 Predictions = Prediction | Mapping[str, Prediction]
 
 
-def _axes(ax: "Axes | None", **labels: Any) -> "Axes":
+def _axes(ax: "Axes | None", **labels: object) -> "Axes":
     if ax is None:
         import matplotlib.pyplot as plt
 
@@ -36,13 +35,13 @@ def _named(predictions: Predictions, *, classes: bool) -> Mapping[str, Predictio
 
 
 def plot_reliability(
-    predictions: Predictions, y: Any, *, bins: int = ECE_BINS, ax: "Axes | None" = None
+    predictions: Predictions, y: Data, *, bins: int = ECE_BINS, ax: "Axes | None" = None
 ) -> "Axes":
     """Accuracy against confidence, in bins of equal width. A marker's area shows its bin's rows."""
     ax = _axes(ax, xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1.03), ylim=(-0.03, 1.03))
     ax.plot([0, 1], [0, 1], color="grey", linestyle=":", linewidth=1)
     for name, prediction in _named(predictions, classes=True).items():
-        scores = score_prediction(prediction, as_tensors(y))
+        scores = {k: v.flatten() for k, v in score_prediction(prediction, as_tensors(y)).items()}
         confidence, correct = to_numpy(scores["confidence"]), to_numpy(scores["correct"])
         member = np.minimum((confidence * bins).astype(int), bins - 1)
         count = np.bincount(member)
@@ -76,15 +75,14 @@ def plot_severity(
 def plot_uncertainty(
     familiar: Prediction,
     unfamiliar: Prediction,
-    part: str = "uncertainty",
+    part: Part = "uncertainty",
     *,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Histograms of ``"uncertainty"``, ``"noise"`` or ``"disagreement"``, with their AUROC."""
     from torchmetrics.functional.classification import binary_auroc
 
-    if part not in ("uncertainty", "noise", "disagreement"):
-        raise ValueError(f"part must be 'uncertainty', 'noise' or 'disagreement', not {part!r}.")
+    check_option("part", part, Part)
     known, unknown = (getattr(each, part).flatten().cpu() for each in (familiar, unfamiliar))
     both = torch.cat([known, unknown])
     auroc = binary_auroc(both / both.max().clamp_min(1e-30), torch.arange(len(both)) >= len(known))
@@ -97,11 +95,11 @@ def plot_uncertainty(
 
 
 def plot_bands(
-    x: Any,
+    x: Data,
     prediction: Prediction,
     *,
     probs: Sequence[float] = (0.5, 0.9),
-    data: tuple[Any, Any] | None = None,
+    data: tuple[Data, Data] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The predictive mean and central intervals along one input, over any ``data`` (x, y)."""
@@ -122,7 +120,7 @@ def plot_bands(
     return ax
 
 
-def plot_coverage(predictions: Predictions, y: Any, *, ax: "Axes | None" = None) -> "Axes":
+def plot_coverage(predictions: Predictions, y: Data, *, ax: "Axes | None" = None) -> "Axes":
     """How often central intervals hold the target. Below the diagonal, they are too narrow."""
     ax = _axes(ax, xlabel="Nominal coverage", ylabel="Observed coverage", xlim=(0, 1), ylim=(0, 1))
     ax.plot([0, 1], [0, 1], color="grey", linestyle=":", linewidth=1)
@@ -135,7 +133,7 @@ def plot_coverage(predictions: Predictions, y: Any, *, ax: "Axes | None" = None)
 
 
 def plot_marginals(
-    posteriors: Mapping[str, Any], var_names: Sequence[str] | None = None
+    posteriors: Mapping[str, Exported], var_names: Sequence[str] | None = None
 ) -> "Figure":
     """ArviZ's forest plot of named ``to_arviz`` results, such as a guide's beside NUTS's.
 

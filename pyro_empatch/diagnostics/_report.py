@@ -3,20 +3,17 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
-from .._data.batches import Shard
-from .._data.processes import shared_seed
-from ..guide import EnsemblePatchGuide
-from ..network._calling import Model
-from ..prediction._chunks import per_row
-from ..prediction._draws import Draws
-from ..prediction._predict import distributions, held_out_batches, require_targets
-from ..prediction._result import average
-from ..prediction._running import predicting
+from .._data import Arguments, Data, shared_seed
+from .._fits import Draws, Plan, batches_for, require_targets, resolve
+from .._guide import EnsemblePatchGuide
+from .._model import Model
+from .._predictive import average, per_row
 
 if TYPE_CHECKING:
     import pandas
@@ -59,10 +56,11 @@ class Report:
         )
 
 
+@torch.no_grad()
 def diagnose(
     model: Model,
     guide: EnsemblePatchGuide,
-    data: Any,
+    data: Data,
     *,
     num_samples: int | None = None,
     batch_size: int | None = None,
@@ -74,26 +72,26 @@ def diagnose(
     """
     import pandas
 
-    if not isinstance(guide, EnsemblePatchGuide):
+    fit = resolve(model, guide)
+    if fit.components is None:
         raise TypeError(f"diagnose reads an EnsemblePatchGuide, not a {type(guide).__name__}.")
-    draws = Draws(model, guide, num_samples or max(guide.num_components, 50), shared_seed(Shard()))
+    draws = Draws(fit, num_samples or max(guide.num_components, 50), Plan(shared_seed()))
     disagreement = uncertainty = variation = 0.0
     num_rows = 0
-    with predicting(model, guide):
-        for batch in held_out_batches(model, data, batch_size).epoch():
-            scored: list[tuple[float, Tensor]] = []
-            prediction = average(_scoring(distributions(draws, batch.args, site), scored), -1)
-            disagreement += float(prediction.disagreement.sum())
-            uncertainty += float(prediction.uncertainty.sum())
-            log_probs = torch.stack([log_prob for _, log_prob in scored]).cpu().double()
-            weights = log_probs.new_tensor([weight for weight, _ in scored])
-            variation += float((weights @ (log_probs - weights @ log_probs).square()).sum())
-            num_rows += log_probs.shape[1]
+    for batch in batches_for(fit, data, batch_size).epoch():
+        scored: list[tuple[float, Tensor]] = []
+        prediction = average(_scoring(draws, batch.args, site, scored), -1)
+        disagreement += float(prediction.disagreement.sum())
+        uncertainty += float(prediction.uncertainty.sum())
+        log_probs = torch.stack([log_prob for _, log_prob in scored]).cpu().double()
+        weights = log_probs.new_tensor([weight for weight, _ in scored])
+        variation += float((weights @ (log_probs - weights @ log_probs).square()).sum())
+        num_rows += log_probs.shape[1]
     variation *= getattr(model, "num_data", num_rows) / num_rows
 
     table = {}
     for name, means in guide.components().items():
-        mean, variance = guide._mixture.moments(means.detach())
+        mean, variance = fit.components.mixture.moments(means.detach())
         spread, size = variance.mean().sqrt(), (mean.square() + variance).mean().sqrt()
         table[name] = {
             "spread": float(spread),
@@ -105,12 +103,14 @@ def diagnose(
     # With plenty of data a true posterior also disagrees little, but it keeps its parameters.
     collapsed = share < _LEAST_DISAGREEMENT and variation < _LEAST_PARAMETER_SHARE * num_scalars
     if collapsed:
-        warnings.warn(_CURE, stacklevel=2)
+        warnings.warn(_CURE, stacklevel=3)
     frame = pandas.DataFrame.from_dict(table, orient="index").rename_axis("site")
     return Report(frame, share, variation, num_scalars, collapsed)
 
 
-def _scoring(stream: Iterator[Any], scored: list[tuple[float, Tensor]]) -> Iterator[Any]:
-    for sample, distribution, y in stream:
+def _scoring(
+    draws: Draws, args: Arguments, site: str | None, scored: list[tuple[float, Tensor]]
+) -> Iterator[tuple[float, Distribution]]:
+    for sample, distribution, y in draws.distributions(args, site):
         scored.append((sample.weight, per_row(distribution.log_prob(require_targets(y)))))
         yield sample.weight, distribution

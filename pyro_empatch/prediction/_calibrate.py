@@ -2,32 +2,26 @@
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributions import Normal
+from torch.distributions import Distribution, Normal
 
-from .._data.batches import Shard, TensorBatches
-from .._data.processes import shared_seed
-from .._family.resampling import row_weights
-from ..guide import EnsemblePatchGuide
-from ..network import LiftedModel
-from ..network._calling import Model
-from ..network._likelihoods import Custom
-from ._chunks import per_row
-from ._draws import Draws, members_of
-from ._predict import distributions, held_out_batches, require_targets
-from ._result import class_log_probs
-from ._running import predicting
+from .._data import Batches, Data, shared_seed
+from .._family import row_weights
+from .._fits import Draws, Fit, Plan, Source, batches_for, require_targets, resolve
+from .._model import Model, bind
+from .._predictive import class_log_probs, per_row, stacked_normals
 
 _LOG_WIDEST = math.log(1000)
 
 
+@torch.no_grad()
 def calibrate(
     model: Model,
-    guide: Any,
-    data: Any,
+    guide: Source,
+    data: Data,
     *,
     out_of_bag: bool = False,
     coverage: float | None = None,
@@ -45,35 +39,33 @@ def calibrate(
     :param coverage: for regression, choose the factor at which central intervals of this
         probability hold that share of the targets. Outliers sway it less than the likelihood.
     """
-    models = list(dict.fromkeys(member for member, _ in members_of(model, guide)))
-    if not all(isinstance(m, LiftedModel) and not isinstance(m.likelihood, Custom) for m in models):
-        raise TypeError("calibrate needs a lifted model with one of the four built-in likelihoods.")
-    regression = models[0].likelihood.name in ("normal", "heteroscedastic")  # type: ignore[attr-defined]
-    if coverage is not None and not (regression and 0 < coverage < 1):
+    fit = resolve(model, guide)
+    heads = list(dict.fromkeys(each.lifted.likelihood for each in fit.members if each.lifted))
+    if not all(each.lifted and each.lifted.likelihood.tempers for each in fit.members):
+        raise TypeError(
+            "calibrate needs a lifted model with one of the four built-in likelihoods, "
+            "or with a Likelihood that says what it `tempers`."
+        )
+    if coverage is not None and not (heads[0].tempers == "scale" and 0 < coverage < 1):
         raise ValueError("coverage is for regression, and must lie between 0 and 1, as in 0.9.")
-    batches = held_out_batches(model, data, batch_size)
-    if out_of_bag:
-        _check_out_of_bag(model, guide, batches)
-        num_samples = num_samples or guide.num_components
-    draws = Draws(model, guide, num_samples, shared_seed(Shard()))
-    parts = []
-    with predicting(model, guide):
-        for batch in batches.epoch():
-            samples, each, targets = zip(*distributions(draws, batch.args), strict=True)
-            y = require_targets(targets[0])
-            weights = torch.tensor([s.weight for s in samples], device=y.device)[:, None]
-            weights = weights.expand(-1, len(y))
-            if out_of_bag and batch.rows is not None:
-                index = torch.stack([sample.index for sample in samples])
-                bag = row_weights(guide._resampling_seed, guide.num_components, index, batch.rows)
-                weights = weights * (bag == 0)
-            parts.append(_Rows(each, y, weights))
+    batches = batches_for(fit, data, batch_size)
+    seed, count = _bags(fit, batches) if out_of_bag else (0, 0)
+    draws, parts = Draws(fit, num_samples or count or num_samples, Plan(shared_seed())), []
+    for batch in batches.epoch():
+        samples, each, targets = zip(*draws.distributions(batch.args), strict=True)
+        y = require_targets(targets[0])
+        weights = torch.tensor([s.weight for s in samples], device=y.device)[:, None]
+        weights = weights.expand(-1, len(y))
+        if out_of_bag and batch.rows is not None:
+            index = torch.stack([sample.index for sample in samples])
+            weights = weights * (row_weights(seed, count, index, batch.rows) == 0)
+        parts.append(_Rows(each, y, weights))
     if not any(part.usable.any() for part in parts):
         raise ValueError("No row is out of bag for any component. Use more components.")
 
     factor = _likeliest(parts) if coverage is None else _covering(parts, coverage)
-    for member in models:
-        member.likelihood.temperature.mul_(factor)  # type: ignore[attr-defined]
+    for head in heads:
+        head.temperature.mul_(factor)
     return factor
 
 
@@ -106,14 +98,13 @@ def _covering(parts: list["_Rows"], coverage: float) -> float:
 class _Rows:
     """Every draw's prediction for one batch, with each row's weights on the draws."""
 
-    def __init__(self, each: tuple[Any, ...], y: Tensor, weights: Tensor) -> None:
+    def __init__(self, each: Sequence[Distribution], y: Tensor, weights: Tensor) -> None:
         self.y = y
         self.usable = weights.sum(0) > 0
         self.log_weights = (weights / weights.sum(0)).log()
         self.logits = None
-        if isinstance(each[0], Normal):
-            self.loc = torch.stack([d.loc for d in each])
-            self.scale = torch.stack([d.scale for d in each])
+        if normal := stacked_normals(each):
+            self.loc, self.scale = normal.loc, normal.scale
         else:
             self.logits = torch.stack([class_log_probs(d) for d in each])  # type: ignore[misc]
 
@@ -134,17 +125,20 @@ class _Rows:
         return -float(terms.logsumexp(0)[self.usable].double().sum())
 
 
-def _check_out_of_bag(model: Any, guide: Any, batches: Any) -> None:
-    if not isinstance(guide, EnsemblePatchGuide) or not guide._bootstrapped:
+def _bags(fit: Fit, batches: Batches) -> tuple[int, int]:
+    """The seed of the rows' weights, and the number of components."""
+    model, components = fit.lifted, fit.components
+    if not (model and components and components.resampled and components.resampled.bootstrap):
         raise ValueError("out_of_bag=True needs a guide that was fitted with bootstrap=True.")
-    if not isinstance(batches, TensorBatches) or batches.num_rows != model.num_data:
+    if batches.args is None or batches.num_rows != model.num_data:
         raise ValueError(
             f"out_of_bag=True needs all {model.num_data} training rows, as a tuple (x, y) in "
             "their original order."
         )
-    if model._trainable_points() or len(guide._patch) < len(model.site_names):
+    if bind(model).trainable_points() or len(components.patch) < len(model.site_names):
         warnings.warn(
             "The weights outside the patch have seen every row, so out-of-bag rows are not "
             "wholly unseen and the factor may be too small. Hold rows out, or patch all weights.",
-            stacklevel=3,
+            stacklevel=4,
         )
+    return components.resampled.seed, components.mixture.num_components

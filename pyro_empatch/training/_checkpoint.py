@@ -3,33 +3,32 @@
 import random
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..network._calling import Model
-from ..storage._api import pack, unpack
-from ..storage._file import Location, read, remove_leftovers, write
+from .._data import Data
+from .._fits import Fit, Settings
+from .._storage import Location, pack, read, remove_leftovers, unpack, write
 
 
 class Checkpoint:
     """``recipe`` holds the settings that must not change between a run and its resumption."""
 
-    def __init__(self, path: Location, model: Model, guide: Any, recipe: dict[str, Any]) -> None:
-        self.path, self.model, self.guide = path, model, guide
-        settings = pack(model, guide)[1]["fits"][0]
+    def __init__(self, path: Location, fit: Fit, recipe: Settings) -> None:
+        self.path, self.fit = path, fit
+        settings = pack(fit)[1]["fits"][0]
         fixed = {key: settings["guide"].get(key) for key in ("sigma", "coupling", "per_example")}
         self.recipe = recipe | fixed | {"prior_scale": settings["model"].get("prior_scale")}
 
-    def write(self, state: dict[str, Any]) -> None:
-        tensors, header = pack(self.model, self.guide)
+    def write(self, state: Settings) -> None:
+        tensors, header = pack(self.fit)
         header["training"] = {"recipe": self.recipe, "state": _encode(state, tensors)}
         write(self.path, tensors, header)
         remove_leftovers(self.path)
 
-    def resume(self) -> dict[str, Any] | None:
+    def resume(self) -> Settings | None:
         """Load the model and guide, and return the rest; None if there is no file yet."""
         if not Path(self.path).exists():
             return None
@@ -46,11 +45,11 @@ class Checkpoint:
                     f"{self.path} is from a run with {key} = {saved!r}, and this one has "
                     f"{value!r}. Repeat that run's settings, or give checkpoint= another path."
                 )
-        unpack(self.path, self.model, self.guide, tensors, header)
+        unpack(self.path, self.fit, tensors, header)
         return _decode(header["training"]["state"], tensors)
 
 
-def random_state(generator: torch.Generator | None) -> dict[str, Any]:
+def random_state(generator: torch.Generator | None) -> Settings:
     """Every generator that shuffling, drawing or augmentation is likely to use."""
     return {
         "torch": torch.get_rng_state(),
@@ -61,7 +60,7 @@ def random_state(generator: torch.Generator | None) -> dict[str, Any]:
     }
 
 
-def set_random_state(state: dict[str, Any], generator: torch.Generator | None) -> None:
+def set_random_state(state: Settings, generator: torch.Generator | None) -> None:
     torch.set_rng_state(state["torch"])
     if state["cuda"] is not None and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(state["cuda"])
@@ -71,7 +70,7 @@ def set_random_state(state: dict[str, Any], generator: torch.Generator | None) -
         generator.set_state(state["loader"])
 
 
-def _encode(item: Any, tensors: dict[str, Tensor]) -> Any:
+def _encode(item: Data, tensors: dict[str, Tensor]) -> Data:
     """JSON that keeps Python's types. Tensors move to ``tensors``."""
     if isinstance(item, Tensor):
         name = f"training/{len(tensors)}"
@@ -95,7 +94,7 @@ def _encode(item: Any, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def _decode(item: Any, tensors: dict[str, Tensor]) -> Any:
+def _decode(item: Data, tensors: dict[str, Tensor]) -> Data:
     if isinstance(item, list):
         return [_decode(each, tensors) for each in item]
     if not isinstance(item, dict):

@@ -1,26 +1,24 @@
 """The reduced objective, loss + λΣ‖M_k‖², without Pyro's tracing."""
 
-from typing import Any
-
 import torch
 from pyro.poutine.util import is_validation_enabled
 from torch import Tensor, nn
 
-from .._data.tensors import as_tensors, check_finite, count_rows
-from ..guide import EnsemblePatchGuide
-from ..network import LiftedModel
-from ..network._inputs import network_inputs
-from ..network._prior import half_squared_norm
-from ..prediction._draws import runs_directly
-from ._resampling import Resampling
+from .._data import Data, as_tensors, check_finite, count_rows
+from .._fits import Fit, resolve
+from .._foreign import is_traced, leave_out_of_ddp
+from .._guide import EnsemblePatchGuide, Planned, state_of
+from .._model import LiftedModel, bind, half_squared_norm, is_customised, network_of, weight_prior
+from .._network import Runner, has_own_sites, network_inputs
+from ._elbo import elbo_terms
+from ._resampling import Resampling, resampling_for
 
 
-def can_run_directly(model: Any, guide: Any) -> bool:
-    return (
-        runs_directly(model)
-        and isinstance(guide, EnsemblePatchGuide)
-        and tuple(guide._sites) == model.site_names
-    )
+def is_reducible(fit: Fit) -> bool:
+    """Whether the fit is a lifted network with a mixture over all of its sites."""
+    if fit.lifted is None or fit.components is None or has_own_sites(fit.lifted.net):
+        return False
+    return tuple(fit.components.sites) == fit.lifted.site_names
 
 
 class DirectLoss(nn.Module):
@@ -28,7 +26,8 @@ class DirectLoss(nn.Module):
 
     ``loss(x, y)`` draws components and returns a scalar to minimise over ``loss.parameters()``.
     The prior is in it, so give the optimiser no weight decay. With ``bootstrap``, pass the
-    batch's row numbers as ``loss(x, y, rows)``.
+    batch's row numbers as ``loss(x, y, rows)``. A model or guide with hooks or a ``forward`` of
+    its own is called through Pyro, and then the prior's constant stays in.
     """
 
     def __init__(
@@ -40,69 +39,83 @@ class DirectLoss(nn.Module):
         anchor: bool = False,
     ) -> None:
         super().__init__()
-        if not can_run_directly(model, guide):
+        if not is_reducible(fit := resolve(model, guide)):
             raise TypeError(
                 "DirectLoss needs a model made by lift, and an EnsemblePatchGuide over all of its "
                 "sites. For any other pair, Trace_ELBO()(model, guide) is the module to use."
             )
         self.model, self.guide = model, guide
         # The first pick on a device builds a table, which would break a compiled graph.
-        guide._mixture.pick(torch.zeros(1, dtype=torch.float32, device=model._placement().device))
-        self._resampling = None
-        if bootstrap or anchor:
-            self._resampling = Resampling(guide, bootstrap=bootstrap, anchor=anchor)
+        like, mixture = state_of(guide).components.like, state_of(guide).components.mixture
+        mixture.pick(like.new_zeros(1, dtype=torch.float32))
+        self._resampling = resampling_for(fit, bootstrap, anchor)
+        if self._resampling is not None:
+            self._resampling.commit()
         # The network's own copies of the patched weights get no gradient to wait for.
-        self._ddp_params_and_buffers_to_ignore = [
-            f"model.net.{alias}"
-            for name in model.site_names
-            for alias in model._weights[name].aliases
-        ]
+        aliases = network_of(model).aliases.values()
+        leave_out_of_ddp(self, [f"model.net.{alias}" for own in aliases for alias in own])
 
-    def forward(self, x: Any, y: Any, rows: Any = None) -> Tensor:
-        model = self.model
-        self.guide._follow_network()
-        x, y = model._placement()((network_inputs(model.net, x), as_tensors(y)))
-        check = is_validation_enabled() and not torch.compiler.is_compiling()
+    def forward(self, x: Data, y: Data, rows: Data = None) -> Tensor:
+        model, runner = self.model, bind(self.model, follow=True)
+        runner.placement.adopt(self.guide, state_of(self.guide).components.like)
+        x, y = runner.placement((network_inputs(model.net, x), as_tensors(y)))
+        check = is_validation_enabled() and not is_traced()
         if check:
             count_rows((x, y))
             check_finite((x, y))
-        loss, _ = self._terms(x, y, rows, check)
-        points = model._trainable_points()
-        return loss + half_squared_norm(points) * self._decay if points else loss
+        loss, _ = reduced_terms(model, self.guide, runner, self._resampling, x, y, rows, check)
+        return loss + point_penalty(model, runner)
 
-    @property
-    def _decay(self) -> float:
-        """The weight decay that the prior amounts to, for a loss per datum."""
-        return 1 / (self.model.prior_scale**2 * self.model.num_data)
 
-    def _terms(self, x: Any, y: Tensor, rows: Any, check: bool = False) -> tuple[Tensor, Tensor]:
-        """The loss without the point estimates' prior, and its data term without gradient."""
-        model, guide, resampling = self.model, self.guide, self._resampling
-        uniform = torch.rand(guide._num_slots, dtype=torch.float32, device=y.device)
-        # Negligible noise is within a few roundings of the weights, except in double precision.
-        noisy = not guide._mixture.is_atomic or self._is_double() or guide._density == "mixture"
-        draw = guide._draw(
-            guide._mixture.pick(uniform), by_row=torch.is_grad_enabled(), noisy=noisy
-        )
-        values, weights = draw.values, None
-        output = model._run(values, x)
-        if check:
-            model.likelihood.check_targets(y, model.likelihood(output))
-        if resampling is not None and resampling.bootstrap:
-            if rows is None:
-                raise ValueError("bootstrap=True needs the batch's row numbers: loss(x, y, rows).")
-            weights = resampling.weights(torch.as_tensor(rows))
-        nll = model.likelihood.nll(output, y, weights)
-        if resampling is not None and resampling.anchor:
-            values = values | {
-                name: values[name] - resampling.offset(name, model._prior(name))
-                for name in guide._patch
-            }
-        flat = torch.cat([value.flatten() for value in values.values()])
-        loss = nll.add(flat.square().sum(), alpha=self._decay / 2)
-        if guide._density == "mixture":
-            loss = loss + guide._log_overlap(draw).sum() / model.num_data
-        return loss, nll.detach()
+def decay_of(model: LiftedModel) -> float:
+    """The weight decay that the prior amounts to, for a loss per datum."""
+    return 1 / (model.prior_scale**2 * model.num_data)
 
-    def _is_double(self) -> bool:
-        return next(iter(self.guide._locs.values())).dtype == torch.float64
+
+def point_penalty(model: LiftedModel, runner: Runner) -> Tensor | float:
+    points = runner.trainable_points()
+    return half_squared_norm(points) * decay_of(model) if points else 0.0
+
+
+def must_be_called(model: LiftedModel, guide: EnsemblePatchGuide) -> bool:
+    return is_customised(model, LiftedModel) or is_customised(guide, EnsemblePatchGuide)
+
+
+def reduced_terms(
+    model: LiftedModel,
+    guide: EnsemblePatchGuide,
+    runner: Runner,
+    resampling: Resampling | None,
+    x: Data,
+    y: Tensor,
+    rows: Data,
+    check: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The loss without the point estimates' prior, and its data term without gradient."""
+    if resampling is not None and resampling.bootstrap and rows is None:
+        raise ValueError("bootstrap=True needs the batch's row numbers: loss(x, y, rows).")
+    components, likelihood = state_of(guide).components, model.likelihood
+    overlaps, mixture = components.density == "mixture", components.mixture
+    # Negligible noise is within a few roundings of the weights, except in double precision.
+    noisy = not mixture.is_atomic or runner.placement.dtype == torch.float64 or overlaps
+    if must_be_called(model, guide):
+        called = Planned(components, noisy)(guide)
+        loss, nll = elbo_terms(model, called, (x, y), model.num_data, resampling, rows)
+        return loss - point_penalty(model, runner), nll
+    uniform = torch.rand(components.num_slots, dtype=torch.float32, device=y.device)
+    draw = components.draw(mixture.pick(uniform), noisy=noisy)
+    by_row, values, weights = runner.rows_of(draw, x), dict(draw.values), None
+    own = None if by_row is None else dict.fromkeys(draw.means, by_row)
+    output = likelihood.tensor_of(runner(values, x, own))
+    if check:
+        likelihood.check_targets(y, likelihood(output))
+    if resampling is not None and resampling.bootstrap:
+        weights = resampling.weights(draw, by_row, torch.as_tensor(rows))
+    nll = likelihood.nll(output, y, weights)
+    if resampling is not None and resampling.anchor:
+        for name in draw.means:
+            prior = weight_prior(values[name].shape, runner.placement, model.prior_scale)
+            values[name] = values[name] - resampling.offset(draw, name, prior)
+    flat = torch.cat([value.flatten() for value in values.values()])
+    loss = nll.add(flat.square().sum(), alpha=decay_of(model) / 2)
+    return loss + draw.log_overlap().sum() / model.num_data if overlaps else loss, nll.detach()

@@ -1,9 +1,11 @@
 """What ``fit`` reports."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
+
+from .._model import Model
 
 if TYPE_CHECKING:
     import pandas
@@ -51,7 +53,7 @@ class Epoch:
     """What a callback is given after each epoch. ``number`` counts from 0."""
 
     number: int
-    model: Any
-    guide: Any
+    model: Model
+    guide: Model
     optimizer: torch.optim.Optimizer
     history: History

@@ -3,13 +3,12 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
 
-from .._data.batches import Shard
+from .._data import Shard
 
 
 class Team:
@@ -29,15 +28,16 @@ class Team:
                 tensor.detach().copy_(shared)
             torch.manual_seed(seed + 1 + self.shard.rank)
 
-    def wrap(self, objective: nn.Module) -> Any:
+    def wrap(self, objective: nn.Module) -> nn.Module:
         if self._alone:
             return objective
         # Networks may hold layers that they do not always run, such as auxiliary heads.
         warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
         return nn.parallel.DistributedDataParallel(objective, find_unused_parameters=True)
 
-    def holding_gradients(self, wrapped: Any, hold: bool) -> AbstractContextManager[Any]:
-        return wrapped.no_sync() if hold and not self._alone else nullcontext()
+    def holding_gradients(self, wrapped: nn.Module, hold: bool) -> AbstractContextManager[object]:
+        parallel = nn.parallel.DistributedDataParallel
+        return wrapped.no_sync() if hold and isinstance(wrapped, parallel) else nullcontext()
 
     def mean(self, *values: float) -> Sequence[float]:
         if self._alone:

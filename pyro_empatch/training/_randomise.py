@@ -1,71 +1,93 @@
 """The bootstrap and anchors as a Pyro effect, for any model and for stock ``SVI``."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
-
+import pyro
+import pyro.distributions as dist
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from .._data.tensors import tensors_in
-from ..guide import EnsemblePatchGuide
-from ..guide._point import log_jacobian
-from ..guide._sites import Site, is_data
-from ..network._calling import Model
-from ._resampling import Resampling
+from .._data import Data, lengths_in
+from .._family import Draw
+from .._fits import resolve
+from .._guide import EnsemblePatchGuide
+from .._model import DRAW_KEY, ROWS_KEY, Model, is_data
+from ._resampling import Resampling, resampling_for
+
+ANCHOR_KEY = "empatch_anchor"
+"""Marks a factor that belongs to the prior."""
 
 
 def randomise(
     model: Model, guide: EnsemblePatchGuide, *, bootstrap: bool = False, anchor: bool = False
-) -> Callable[..., Any]:
+) -> Model:
     """The model to give ``SVI`` in place of ``model``, for ``fit``'s options of the same names.
 
     With minibatches, tell it their row numbers: ``svi.step(x[rows], y[rows], rows=rows)``. That
     is not needed for the whole data in a fixed order, or if a plate does the subsampling.
     Predict with the original model.
     """
-    if not (bootstrap or anchor):
+    resampling = resampling_for(resolve(model, guide), bootstrap, anchor)
+    if resampling is None:
         raise ValueError("Pass bootstrap=True, anchor=True or both.")
-    resampling = Resampling(guide, bootstrap=bootstrap, anchor=anchor)
+    resampling.commit()
 
-    def randomised(*args: Any, rows: Any = None, **kwargs: Any) -> Any:
-        with Randomiser(
-            resampling, None if rows is None else torch.as_tensor(rows), (args, kwargs)
-        ):
+    def randomised(*args: Data, rows: Data = None, **kwargs: Data) -> object:
+        with Randomiser(resampling, rows, (args, kwargs)):
             return model(*args, **kwargs)
 
-    guide._drops_rows = True
     return randomised
 
 
 class Randomiser(Messenger):
-    def __init__(self, resampling: Resampling, rows: Tensor | None, arguments: Any) -> None:
-        super().__init__()
-        self.resampling, self.rows = resampling, rows
-        self.lengths = {len(tensor) for tensor in tensors_in(arguments) if tensor.dim()}
+    """One run of a model. It learns the guide's draw from the latents, as they are replayed."""
+
+    def __init__(self, resampling: Resampling, rows: Data, arguments: Data) -> None:
+        self.resampling, self.rows = resampling, None if rows is None else torch.as_tensor(rows)
+        self.lengths = lengths_in(arguments)
+        self.draw: Draw | None = None
+        self.priors: dict[str, dist.TorchDistribution] = {}
         self.subsamples: dict[str, Tensor] = {}
         self.explicit: set[str] = set()
 
-    def _pyro_sample(self, msg: Any) -> None:
-        guide = self.resampling.guide
-        if guide._latest[0] is None:  # An ELBO is still working out the model's plates.
-            return
-        if site_is_subsample(msg):
-            if msg["value"] is not None:
-                self.explicit.add(msg["name"])
-        elif is_data(msg) and self.resampling.bootstrap:
-            msg["scale"] = msg["scale"] * self.resampling.weights(self._rows_of(msg))
-        elif self.resampling.anchor and msg["name"] in guide._slots:
-            offset = self.resampling.offset(msg["name"], msg["fn"])
-            msg["fn"] = _Anchored(msg["fn"], offset, guide._sites[msg["name"]])
+    def _pyro_sample(self, msg: Message) -> None:
+        self.priors[msg["name"]] = msg["fn"]  # Before any plate of particles expands it.
+        if site_is_subsample(msg) and msg["value"] is not None:
+            self.explicit.add(msg["name"])
+        elif self.draw is not None and self.resampling.bootstrap and is_data(msg):
+            own = (
+                each for each in msg["infer"].get(ROWS_KEY, {}).values() if each.draw is self.draw
+            )
+            weights = self.resampling.weights(self.draw, next(own, None), self._rows_of(msg))
+            msg["scale"] = msg["scale"] * weights
 
-    def _pyro_post_sample(self, msg: Any) -> None:
+    def _pyro_post_sample(self, msg: Message) -> None:
+        name, draw = msg["name"], msg["infer"].get(DRAW_KEY)
         if site_is_subsample(msg):
-            self.subsamples[msg["name"]] = msg["value"]
+            self.subsamples[name] = msg["value"]
+        elif draw is not None and draw.slots is self.resampling.components.slots:
+            self.draw = draw
+            if self.resampling.anchor and name in draw.slots:
+                self._anchor(draw, name, msg["value"])
 
-    def _rows_of(self, msg: Any) -> Tensor:
+    def _anchor(self, draw: Draw, name: str, value: Tensor) -> None:
+        """Replace the site's prior by one that is moved in unconstrained space."""
+        site, prior = self.resampling.components.sites[name], self.priors[name]
+        free = draw.values[name]
+        moved = free - self.resampling.offset(draw, name, prior)
+        anchored = site.constrain(moved)
+        change = prior.log_prob(anchored) + site.log_jacobian(moved, anchored)
+        factor = dist.Unit(change - prior.log_prob(value) - site.log_jacobian(free, value))
+        pyro.sample(
+            f"{name}_anchor",
+            factor,
+            obs=factor.sample(),
+            infer={"is_auxiliary": True, ANCHOR_KEY: True},
+        )
+
+    def _rows_of(self, msg: Message) -> Tensor:
         """The row numbers, along the batch dimension that holds the rows."""
         fn, value = msg["fn"], msg["value"]
         shape = torch.broadcast_shapes(fn.batch_shape, value.shape[: value.dim() - fn.event_dim])
@@ -89,35 +111,7 @@ class Randomiser(Messenger):
             rows = torch.arange(shape[dim])
         return rows.view((-1,) + (1,) * (-dim - 1))
 
-    def _picks_rows(self, frame: Any) -> bool:
+    def _picks_rows(self, frame: CondIndepStackFrame) -> bool:
         """Whether the plate's indices are the rows, and not just a way to scale a batch."""
         subsampled = frame.full_size not in (None, frame.size)
         return subsampled and (frame.name in self.explicit or frame.size not in self.lengths)
-
-
-class _Anchored(TorchDistribution):
-    """A prior moved by ``offset`` in unconstrained space."""
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}
-
-    def __init__(self, prior: Any, offset: Tensor, site: Site) -> None:
-        self.prior, self.offset, self.site = prior, offset, site
-        shape = offset.shape[: offset.dim() - site.free_event_dim]
-        shape = torch.broadcast_shapes(prior.batch_shape, shape)
-        super().__init__(shape, prior.event_shape, validate_args=False)
-
-    @property
-    def support(self) -> Any:
-        return self.prior.support
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        transform, event_dim = self.site.transform, self.site.event_dim
-        if transform is None:
-            return self.prior.log_prob(value - self.offset)
-        free = transform.inv(value)
-        moved = transform(free - self.offset)
-        return (
-            self.prior.log_prob(moved)
-            + log_jacobian(transform, free - self.offset, moved, event_dim)
-            - log_jacobian(transform, free, value, event_dim)
-        )

@@ -2,24 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import nn
 
-from .._data.batches import Batch, Batches, LoaderBatches
-from .._data.processes import from_each_process
-from .._data.seeding import seeded
-from ..network import LiftedModel
-from ..network._calling import Model, placement_of
-from ..network._modes import module_mode
+from .._data import Batch, Batches, Shard, from_each_process, seeded
+from .._fits import Fit
+from .._foreign import norms
+from .._model import LiftedModel, bind, placement_of
+from .._network import module_mode
+from ..prediction import evaluate
 from ._backup import Backup
 from ._checkpoint import Checkpoint, random_state, set_random_state
 from ._history import Epoch, History
 from ._objectives import Objective
+from ._options import Options
 from ._parallel import Team
 from ._statistics import measure_statistics, needs_own_statistics
 from ._updates import Updater
@@ -27,52 +27,56 @@ from ._updates import Updater
 
 @dataclass
 class Run:
-    model: Model
-    guide: Any
+    fit: Fit
+    options: Options
     batches: Batches
     objective: Objective
     updater: Updater
-    team: Team
+    shard: Shard
     seed: int
-    epochs: int
-    accumulate: int
-    autocast: torch.dtype | None
-    compile: bool
-    validate: Callable[[], dict[str, float]] | None
-    patience: int | None
-    callbacks: Sequence[Callable[[Epoch], Any]]
-    checkpoint: Checkpoint | None
-    checkpoint_every: int
-    history: History = field(default_factory=History)
 
     def __post_init__(self) -> None:
-        self._place = placement_of(self.model)
-        self._generator = getattr(getattr(self.batches, "loader", None), "generator", None)
-        modules = [self.model] if isinstance(self.model, nn.Module) else []
-        self._buffers = [buffer for module in modules for buffer in module.buffers()]
-        state = [*self.updater.parameters, *self._buffers]
+        model, options = self.fit.model, self.options
+        self.history, self.team = History(), Team(self.shard, self.updater.parameters[0].device)
+        self._place, self._generator = placement_of(model), self.batches.generator
+        self._checkpoint = None
+        if options.checkpoint is not None:
+            self._checkpoint = Checkpoint(options.checkpoint, self.fit, self._recipe())
+        module = model if isinstance(model, nn.Module) else nn.Module()
+        state = [*self.updater.parameters, *module.buffers()]
         self._good, self._best = Backup(state), Backup(state)
-        frozen = [p for module in modules for p in module.parameters()]
-        self.team.start_alike(dict.fromkeys([*state, *frozen]), self.seed)
+        self.team.start_alike(dict.fromkeys([*state, *module.parameters()]), self.seed)
         self._resume()
         self._wrapped = self.team.wrap(self.objective)
-        self._call = torch.compile(self._wrapped) if self.compile else self._wrapped
+        self._call = torch.compile(self._wrapped) if options.compile else self._wrapped
 
-    def train(self, progress: bool) -> History:
+    def _recipe(self) -> dict[str, object]:
+        kept = ("epochs", "patch_lr", "accumulate", "bootstrap", "anchor", "patience")
+        return {name: getattr(self.options, name) for name in kept} | {
+            "lr": self.updater.lr,
+            "rows": self.batches.num_rows,
+            "batches": len(self.batches),
+            "validation": self.options.validation is not None,
+            "processes": self.shard.size,
+            "optimizer": type(self.updater.optimizer).__name__,
+            "scheduler": type(self.updater.scheduler).__name__,
+        }
+
+    def train(self) -> History:
         from tqdm.auto import tqdm
 
         history, steps = self.history, len(self.batches)
         bar = tqdm(
-            total=self.epochs * steps or None,
+            total=self.options.epochs * steps or None,
             initial=len(history) * steps,
             unit="batch",
-            disable=not (progress and self.team.leads),
+            disable=not (self.options.progress and self.team.leads),
         )
         try:
             self._good.keep()
-            with torch.enable_grad(), module_mode(self.model, training=True):
-                while len(history) < self.epochs and not history.stopped_early:
-                    self._epoch(len(history), bar)
+            with torch.enable_grad(), module_mode(self.fit.model, training=True):
+                while len(history) < self.options.epochs and not history.stopped_early:
+                    self._epoch(len(history), bar.update)
                     self._end_epoch(len(history) - 1)
                     if not bar.disable:
                         shown = {"epoch": len(history), "nll": history.nll[-1]}
@@ -80,33 +84,35 @@ class Run:
                             shown["val_nll"] = history.validation[-1]["nll"]
                         bar.set_postfix(shown, refresh=False)
             self._require_finite_weights()
-            if self.patience is not None:
+            if self.options.patience is not None:
                 self._best.restore()
             self._measure_statistics()
         finally:
             bar.close()
+            self.updater.clear()  # SVI would add the last gradients to its first.
             self._good.close()
             self._best.close()
         return history
 
-    def _epoch(self, number: int, bar: Any) -> None:
+    def _epoch(self, number: int, advance: Callable[[int], object]) -> None:
         total_loss = total_nll = seen = largest = lr = 0.0
         done = 0
         steps = len(self.batches)
-        for group in _in_groups(self.batches.epoch(number, self.seed), self.accumulate):
+        for group in _in_groups(self.batches.epoch(number, self.seed), self.options.accumulate):
             rows = sum(batch.even_size for batch in group)
             largest = max(largest, rows)
             loss, nll = self._gradients(group, rows)
             if done == 0:
                 self._good.keep()  # These weights have just given a finite loss.
-            rate = self.updater.step((number + (done / steps if steps else 0)) / self.epochs)
+            rate = self.updater.step(
+                (number + (done / steps if steps else 0)) / self.options.epochs
+            )
             lr = rate if done == 0 else lr
             total_loss, total_nll = total_loss + loss * rows, total_nll + nll * rows
             seen, done = seen + rows, done + len(group)
-            bar.update(len(group))
-        model = self.model
-        if self.batches.num_rows is None and isinstance(model, LiftedModel):
-            check_num_data(model, round(seen), slack=round(largest))
+            advance(len(group))
+        if self.batches.num_rows is None and self.fit.lifted is not None:
+            check_num_data(self.fit.lifted, round(seen), slack=round(largest))
         self.history.loss.append(total_loss / seen + self.objective.left_out())
         self.history.nll.append(total_nll / seen)
         self.history.lr.append(lr)
@@ -116,7 +122,7 @@ class Run:
         self.updater.clear()
         loss_value = nll_value = 0.0
         for batch in group:
-            if isinstance(self.batches, LoaderBatches):
+            if self.batches.args is None:
                 self.objective.check(batch.args)
             with self.team.holding_gradients(self._wrapped, batch is not group[-1]):
                 with self._precision():
@@ -130,67 +136,66 @@ class Run:
             self._give_up(f"The loss became non-finite ({loss_value})")
         return loss_value, nll_value
 
-    def _precision(self) -> Any:
-        if self.autocast is None:
+    def _precision(self) -> AbstractContextManager[object]:
+        if self.options.autocast is None:
             return nullcontext()
-        return torch.autocast(self.updater.parameters[0].device.type, self.autocast)
+        return torch.autocast(self.updater.parameters[0].device.type, self.options.autocast)
 
     def _give_up(self, cause: str) -> None:
         self._good.restore()
-        self.updater.clear()
         raise FloatingPointError(
             f"{cause} in epoch {len(self.history) + 1}, so training stopped. The model and guide "
             "are back in their last good state. Lower lr, set clip_norm, or standardise the data."
         )
 
     def _require_finite_weights(self) -> None:
-        weights = [parameter.detach() for parameter in self.updater.parameters]
-        if (
-            not torch.stack([n.float().cpu() for n in torch._foreach_norm(weights)])
-            .isfinite()
-            .all()
-        ):
+        sizes = norms([parameter.detach() for parameter in self.updater.parameters])
+        if not torch.stack([size.float().cpu() for size in sizes]).isfinite().all():
             self._give_up("The weights became NaN or infinite")
 
     def _end_epoch(self, number: int) -> None:
-        history = self.history
-        if isinstance(self.model, LiftedModel):
-            self.team.agree(self.model.net.get_buffer(name) for name in self.model._statistics)
+        history, options = self.history, self.options
+        if self.fit.lifted is not None and self.shard.size > 1:
+            self.team.agree(bind(self.fit.lifted).buffers().values())
         score = history.loss[-1]
-        if self.validate is not None:
+        if options.validation is not None:
             self._require_finite_weights()
             self._measure_statistics()
-            with seeded(self.seed):  # The same draws each epoch, and none taken from training.
-                history.validation.append(self.validate())
+            history.validation.append(self._validate())
             score = history.validation[-1]["nll"]
             if history.best_epoch is None or score < history.validation[history.best_epoch]["nll"]:
                 history.best_epoch = number
-                if self.patience is not None:
+                if options.patience is not None:
                     self._best.keep()
-            elif self.patience is not None and number - history.best_epoch >= self.patience:
+            elif number - history.best_epoch >= (options.patience or math.inf):
                 history.stopped_early = True
         self.updater.end_epoch(score)
-        if self.callbacks:
-            epoch = Epoch(number, self.model, self.guide, self.updater.optimizer, history)
-            stop = [callback(epoch) is True for callback in self.callbacks]
-            history.stopped_early |= any(from_each_process(any(stop), self.team.shard))
-        last = history.stopped_early or len(history) == self.epochs
-        if self.checkpoint is not None and (last or len(history) % self.checkpoint_every == 0):
+        if callbacks := [options.callbacks] if callable(options.callbacks) else options.callbacks:
+            epoch = Epoch(number, self.fit.model, self.fit.guide, self.updater.optimizer, history)
+            stop = [callback(epoch) is True for callback in callbacks]
+            self.objective.refresh()
+            history.stopped_early |= any(from_each_process(any(stop), self.shard))
+        last = history.stopped_early or len(history) == options.epochs
+        if self._checkpoint is not None and (last or len(history) % options.checkpoint_every == 0):
             self._require_finite_weights()
-            if self.validate is None:
+            if options.validation is None:
                 self._measure_statistics()
-            self._write(self.checkpoint)
+            self._write(self._checkpoint)
+
+    def _validate(self) -> dict[str, float]:
+        shared = {k: getattr(self.options, k) for k in ("num_samples", "batch_size", "distributed")}
+        with seeded(self.seed):  # The same draws each epoch, and none taken from training.
+            return evaluate(self.fit.model, self.fit.guide, self.options.validation, **shared)
 
     def _measure_statistics(self) -> None:
-        if needs_own_statistics(self.model, self.guide):
-            assert isinstance(self.model, LiftedModel)
+        if self.fit.lifted is not None and needs_own_statistics(self.fit):
             state = random_state(self._generator)
-            measure_statistics(self.model, self.guide, self.batches, self.seed)
+            tables = measure_statistics(self.fit.lifted, self.fit.guide, self.batches, self.seed)
             set_random_state(state, self._generator)
-            self.team.agree(self.guide._statistics.values())
+            self.team.agree(tables.values())
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        generators = from_each_process(random_state(self._generator), self.team.shard)
+        generators = from_each_process(random_state(self._generator), self.shard)
         if self.team.leads:
             scheduler = self.updater.scheduler
             checkpoint.write(
@@ -206,14 +211,14 @@ class Run:
         self.team.wait()
 
     def _resume(self) -> None:
-        state = None if self.checkpoint is None else self.checkpoint.resume()
+        state = None if self._checkpoint is None else self._checkpoint.resume()
         if state is not None:
             self.history, self.seed = History(**state["history"]), state["seed"]
             self.updater.optimizer.load_state_dict(state["optimizer"])
             if self.updater.scheduler is not None:
                 self.updater.scheduler.load_state_dict(state["scheduler"])
             self._best.adopt(state["best"])
-            set_random_state(state["random"][self.team.shard.rank], self._generator)
+            set_random_state(state["random"][self.shard.rank], self._generator)
 
 
 def check_num_data(model: LiftedModel, num_rows: int, slack: int = 0) -> None:

@@ -1,8 +1,8 @@
 """An ensemble from one run."""
 
 import copy
-from typing import Any
 
+from .._model import Model
 from ._history import Epoch
 
 
@@ -17,7 +17,7 @@ class Snapshots:
         if every < 1:
             raise ValueError(f"every must be at least 1, not {every!r}.")
         self.every, self.after = every, after
-        self.fits: list[tuple[Any, Any]] = []
+        self.fits: list[tuple[Model, Model]] = []
 
     def __call__(self, epoch: Epoch) -> None:
         done = epoch.number + 1 - self.after

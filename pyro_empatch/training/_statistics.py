@@ -1,19 +1,18 @@
 """Measure BatchNorm's statistics again, for guides that were trained with one draw a step."""
 
-from typing import Any
-
 import torch
+from pyro import poutine
 
-from .._data.batches import Batches, Shard, is_stream, open_batches
-from .._data.processes import shared_seed
-from ..guide import EnsemblePatchGuide
-from ..network import LiftedModel
-from ..network._calling import without_targets
-from ..network._modes import module_mode
+from .._data import Batches, Data, is_stream, open_batches, shared_seed
+from .._fits import Fit, resolve
+from .._guide import EnsemblePatchGuide, Planned, state_of
+from .._model import LiftedModel, bind, without_targets
+from .._network import batch_norms, has_own_sites, module_mode
+from ._direct import must_be_called
 
 
 def refresh_statistics(
-    model: LiftedModel, guide: EnsemblePatchGuide, data: Any, *, batch_size: int = 128
+    model: LiftedModel, guide: EnsemblePatchGuide, data: Data, *, batch_size: int = 128
 ) -> None:
     """Give each component of a joint guide its own BatchNorm statistics, measured on ``data``.
 
@@ -21,7 +20,7 @@ def refresh_statistics(
     running statistics do not match. ``fit`` does this by itself; call it after ``SVI``. Drawing
     per example, the default with BatchNorm, needs nothing. Further training drops the result.
     """
-    if not needs_own_statistics(model, guide):
+    if not needs_own_statistics(resolve(model, guide)):
         raise ValueError(
             "Components have statistics of their own only in a lifted BatchNorm network whose "
             "guide has coupling='joint', per_example=False and more than one component."
@@ -30,29 +29,24 @@ def refresh_statistics(
     pairs = streamed or (isinstance(data, tuple) and len(data) > 1)
     arrange = without_targets(model, pairs)
     batches = open_batches(data, arrange, batch_size, training=True, fewest_rows=2)
-    measure_statistics(model, guide, batches, shared_seed(Shard()))
+    measure_statistics(model, guide, batches, shared_seed())
 
 
-def needs_own_statistics(model: Any, guide: Any) -> bool:
-    return (
-        isinstance(model, LiftedModel)
-        and isinstance(guide, EnsemblePatchGuide)
-        and any(layer.track_running_stats for layer in model._batch_norms)
-        and not (model._has_own_sites or guide.per_example)
-        and guide.coupling == "joint"
-        and guide.num_components > 1
-    )
+def needs_own_statistics(fit: Fit) -> bool:
+    if fit.lifted is None or fit.components is None or fit.components.per_example:
+        return False
+    net, components = fit.lifted.net, fit.components
+    joint = components.coupling == "joint" and components.mixture.num_components > 1
+    return joint and any(n.track_running_stats for n in batch_norms(net)) and not has_own_sites(net)
 
 
 def measure_statistics(
     model: LiftedModel, guide: EnsemblePatchGuide, batches: Batches, seed: int, limit: int = 32
-) -> None:
+) -> dict[str, torch.Tensor]:
     """Average the batch statistics of each component over at most ``limit`` batches."""
-    place, layers = model._placement(), model._batch_norms
-    tables = {
-        name: torch.stack([model.net.get_buffer(name)] * guide.num_components)
-        for name in model._statistics
-    }
+    runner, state = bind(model), state_of(guide)
+    place, layers, components = runner.placement, runner.batch_norms, state.components
+    tables = {name: torch.stack([t] * guide.num_components) for name, t in runner.buffers().items()}
     momenta = [layer.momentum for layer in layers]
     seen = 0
     with torch.no_grad(), module_mode(model, training=False):
@@ -65,8 +59,15 @@ def measure_statistics(
                 for k in range(guide.num_components):
                     index = torch.full((1,), k, device=place.device)
                     own = {name: table[k] for name, table in tables.items()}
-                    model._run({**guide._draw(index, noisy=False).values, **own}, x, track=True)
+                    if must_be_called(model, guide):
+                        with poutine.block():
+                            drawn = poutine.trace(Planned(components, False, index, own)(guide))
+                            poutine.replay(model, drawn.get_trace(x))(x)
+                    else:
+                        runner({**components.draw(index, noisy=False).values, **own}, x)
         finally:
             for layer, momentum in zip(layers, momenta, strict=True):
                 layer.momentum = momentum
-    guide._statistics = {name: t for name, t in tables.items() if t.is_floating_point()}
+    tables = {name: table for name, table in tables.items() if table.is_floating_point()}
+    state.keep_statistics(guide, tables, components.learned())
+    return tables

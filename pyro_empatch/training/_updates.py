@@ -1,105 +1,84 @@
 """From gradients to new weights: the optimiser, its schedule, the prior's decay and clipping."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..guide import EnsemblePatchGuide
-from ..network._selection import Weight
-from ._objectives import DirectObjective, Objective
+from .._fits import Fit
+from .._foreign import add_each
+from .._model import bind
+from ._direct import is_reducible
+from ._objectives import Objective
+from ._options import Groups, Options
 
+_DEFAULT_LR = 1e-2
 _GAIN_LR = 1e-3
 _SLOWEST_PATCH = 0.3
 _PATCH_TRAVEL = 3.5
 
-OptimizerOption = Optimizer | Callable[[list[dict[str, Any]]], Optimizer] | None
-SchedulerOption = (
-    LRScheduler | Callable[[Optimizer], LRScheduler] | Literal["auto", "cosine"] | None
-)
 
-
-def default_patch_lr(lr: float, steps: int) -> float:
-    """The rate of a patch that is slowed as a whole.
-
-    Adam moves a weight about one rate a step. A run that is short, or whose rate is low, could
-    not narrow the patch anyway, and needs the full rate to fit it. ``steps`` is 0 if unknown.
-    """
-    return min(lr, max(_SLOWEST_PATCH * lr, _PATCH_TRAVEL / steps if steps else 0))
-
-
-def _slowed(
-    weights: dict[str, Weight], guide: Any, lr: float, steps: int
-) -> tuple[set[Tensor], float]:
-    """What learns more slowly by default, and how fast: training pulls the components together.
+def _own_rate(fit: Fit, options: Options, lr: float, steps: int) -> tuple[set[Tensor], float]:
+    """What learns at a rate of its own. Training pulls the components together, so slower is wider.
 
     Drawn per example, the gains alone can hold the spread. They are about 1 in any network, so
-    one rate serves. A gain that starts at zero has no spread to keep, and far to go.
+    one rate serves. A gain that starts at zero has no spread to keep, and far to go. Otherwise
+    the whole patch is slowed, but not in a run so short that it could not narrow the patch anyway:
+    Adam moves a weight about one rate a step. ``steps`` is 0 if unknown.
     """
-    gains = [weights[name] for name in guide._patch if weights[name].role == "gain"]
-    if gains and guide.per_example:
-        return {guide._locs[gain.name] for gain in gains if gain.value.any()}, min(lr, _GAIN_LR)
-    return _patch_of(guide), default_patch_lr(lr, steps)
+    components = fit.components
+    if components is None:
+        apart = options.patch_lr is not None and isinstance(fit.guide, nn.Module)
+        return set(fit.guide.parameters() if apart else ()), options.patch_lr or 0
+    patch = {name: components.learned()[name] for name in components.patch}
+    if options.patch_lr is not None:
+        return set(patch.values()), options.patch_lr
+    if fit.lifted is None or options.optimizer is not None or not is_reducible(fit):
+        return set(), lr
+    runner = bind(fit.lifted)
+    has_backbone = runner.trainable_points() or len(patch) < len(components.keys)
+    if not has_backbone or components.mixture.num_components == 1:
+        return set(), lr
+    gains = [weight for weight in map(runner.weight, patch) if weight.role == "gain"]
+    if gains and components.per_example:
+        return {patch[gain.name] for gain in gains if gain.value.any()}, min(lr, _GAIN_LR)
+    return set(patch.values()), min(lr, max(_SLOWEST_PATCH * lr, steps and _PATCH_TRAVEL / steps))
 
 
 class Updater:
-    def __init__(
-        self,
-        objective: Objective,
-        guide: Any,
-        *,
-        lr: float,
-        steps: int,
-        patch_lr: float | None,
-        optimizer: OptimizerOption,
-        scheduler: SchedulerOption,
-        scheduler_interval: str,
-        clip_norm: float | None,
-        own_optima: bool,
-    ) -> None:
+    def __init__(self, objective: Objective, fit: Fit, options: Options, steps: int) -> None:
         self.parameters = list(objective.parameters())
         if not self.parameters:
             raise ValueError("Nothing in the model or guide can be trained.")
-        self._objective, self._clip_norm = objective, clip_norm
+        self._objective, self._clip_norm = objective, options.clip_norm
+        optimizer, scheduler = options.optimizer, options.scheduler
+        lr = _DEFAULT_LR if options.lr is None else options.lr
         # Adam's own weight decay is the prior's gradient, at no cost; but it comes after clipping.
-        self._decays_itself = optimizer is None and clip_norm is None
-        apart = set() if patch_lr is None else _patch_of(guide)
-        if patch_lr is None and optimizer is None and _has_backbone(objective, guide):
-            apart, patch_lr = _slowed(objective.weights, guide, lr, steps)
-        groups = self._groups(apart, patch_lr)
+        self._decays_itself = optimizer is None and options.clip_norm is None
+        groups = self._groups(*_own_rate(fit, options, lr, steps))
         if optimizer is None:
             fused = all(p.device.type in ("cpu", "cuda") for p in self.parameters)
             # A component that is drawn once in K steps and must reach its own optimum gets there
             # sooner if Adam forgets its first, large gradients sooner.
-            betas = (0.9, 0.99 if own_optima else 0.999)
+            betas = (0.9, 0.99 if options.resamples and not fit.guide.per_example else 0.999)
             self.optimizer: Optimizer = torch.optim.Adam(groups, lr, betas, fused=fused)
         else:
             self.optimizer = optimizer if isinstance(optimizer, Optimizer) else optimizer(groups)
-            self._check_covers(guide)
-        if scheduler == "auto":
-            scheduler = "cosine" if optimizer is None else None
-        if isinstance(scheduler, str) and scheduler != "cosine":
-            raise ValueError(f"scheduler must be 'cosine', None or a scheduler, not {scheduler!r}.")
-        if scheduler_interval not in ("step", "epoch"):
-            raise ValueError(
-                f"scheduler_interval is 'step' or 'epoch', not {scheduler_interval!r}."
-            )
+            self._check_covers(fit.guide)
         self._peaks = [group["lr"] for group in self.optimizer.param_groups]
-        self._cosine = scheduler == "cosine"
-        self.scheduler: Any = None
+        self._cosine = scheduler == "cosine" or (scheduler == "auto" and optimizer is None)
+        self.scheduler: LRScheduler | None = None
         if scheduler is not None and not isinstance(scheduler, str):
             self.scheduler = scheduler(self.optimizer) if callable(scheduler) else scheduler
-        self._on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
-        self._each_step = scheduler_interval == "step" and not self._on_plateau
+        on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
+        self._each_step = options.scheduler_interval == "step" and not on_plateau
 
-    def _groups(self, apart: set[Tensor], rate: float | None) -> list[dict[str, Any]]:
+    def _groups(self, apart: set[Tensor], rate: float) -> Groups:
         """The optimiser's parameter groups, with those in ``apart`` at their own ``rate``."""
         decayed = set(self._objective.decayed) if self._decays_itself else set()
-        groups: list[dict[str, Any]] = [
+        groups: Groups = [
             {"params": [p for p in self.parameters if p not in decayed and p not in apart]},
             {
                 "params": [p for p in self.parameters if p in decayed],
@@ -109,7 +88,7 @@ class Updater:
         ]
         return [group for group in groups if group["params"]]
 
-    def _check_covers(self, guide: Any) -> None:
+    def _check_covers(self, guide: object) -> None:
         if not isinstance(self.optimizer, Optimizer):
             raise TypeError("optimizer must be a torch optimiser, or a function that makes one.")
         held = {p for group in self.optimizer.param_groups for p in group["params"]}
@@ -144,26 +123,14 @@ class Updater:
         return lr
 
     def end_epoch(self, score: float) -> None:
-        if self.scheduler is not None and not self._each_step:
-            self.scheduler.step(*([score] if self._on_plateau else []))
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(score)
+        elif self.scheduler is not None and not self._each_step:
+            self.scheduler.step()
 
     @torch.no_grad()
     def _add_decay(self, weights: list[Tensor]) -> None:
         for weight in weights:
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        grads: Any = [weight.grad for weight in weights]
-        torch._foreach_add_(grads, weights, alpha=self._objective.decay)
-
-
-def _patch_of(guide: Any) -> set[Tensor]:
-    if isinstance(guide, EnsemblePatchGuide):
-        return {guide._locs[name] for name in guide._patch}
-    return set(guide.parameters()) if isinstance(guide, nn.Module) else set()
-
-
-def _has_backbone(objective: Objective, guide: Any) -> TypeGuard[DirectObjective]:
-    """Whether a mixture trains beside a lifted network's other weights."""
-    if not isinstance(objective, DirectObjective) or guide.num_components == 1:
-        return False
-    return bool(objective.decayed) or len(guide._patch) < len(guide._locs)
+        add_each([w.grad for w in weights if w.grad is not None], weights, self._objective.decay)

@@ -1,12 +1,13 @@
 import pytest
 import torch
+from pyro import poutine
 from pyro.infer import Trace_ELBO
 from torch import nn
 from torch.nn import functional
 
 from pyro_empatch import EnsemblePatchGuide, lift
+from pyro_empatch._network.batch_norm import PerExampleBatchNorm
 from pyro_empatch.network import InputGain
-from pyro_empatch.network._batch_norm import PerExampleBatchNorm
 from pyro_empatch.prediction import sample_network
 from pyro_empatch.training import DirectLoss, refresh_statistics
 
@@ -30,9 +31,9 @@ def test_each_row_gets_exactly_its_own_component(layer, coupling):
     net, x = nn.Sequential(LAYERS[layer]()), torch.randn(6, 4, 5)
     model = lift(net, "normal", num_data=6, sites="all")
     guide = EnsemblePatchGuide(model, 3, sites="all", coupling=coupling, sigma=0, per_example=True)
-    draw = shifts_apart(guide)(x)
-    found = model._run(draw, x)
-    rows = guide._latest[1]
+    drawn = poutine.trace(shifts_apart(guide)).get_trace(x)
+    observed = poutine.trace(poutine.replay(model, drawn)).get_trace(x).nodes["obs"]
+    found, rows = observed["fn"].mean, observed["infer"]["empatch_rows"]["0.weight"]
     for i in range(6):
         values = {}
         for name, means in guide.components().items():

@@ -8,12 +8,12 @@ from torch import nn
 
 from pyro_empatch import EnsemblePatchGuide, evaluate, lift, load, predict, save, to_arviz
 from pyro_empatch._family.resampling import row_weights
+from pyro_empatch._predictive import stacking_weights
 from pyro_empatch.guide import gather
 from pyro_empatch.prediction import calibrate, stack
-from pyro_empatch.prediction._stack import stacking_weights
 from pyro_empatch.training import Snapshots
 
-from ..scenarios import classes, classifier, fit, line, linear_model, regressor
+from ..scenarios import classes, classifier, fit, line, linear_model, regressor, resampling_seed
 
 
 @pytest.mark.parametrize("likelihood", ["normal", "heteroscedastic"])
@@ -56,7 +56,7 @@ def test_out_of_bag_rows_undo_the_optimism_of_training_rows():
     fit(model, guide, (x, y), epochs=600, lr=0.05, bootstrap=True)
     means, scale = guide.components(), model.likelihood.log_scale.exp().item()
     loc = (means["weight"][:, 0] @ x.T + means["bias"]).detach()
-    out = row_weights(guide._resampling_seed, 12, torch.arange(12)[:, None], torch.arange(80)) == 0
+    out = row_weights(resampling_seed(guide), 12, torch.arange(12)[:, None], torch.arange(80)) == 0
 
     def nll(factor):
         density = torch.distributions.Normal(loc.double(), scale * factor).log_prob(y).exp()

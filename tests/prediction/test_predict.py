@@ -213,3 +213,17 @@ def test_two_guides_on_one_backbone_warn():
     evaluate(model, second, data)
     with pytest.warns(UserWarning, match="its own network"):
         evaluate(model, first, data)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_two_lifts_of_one_network_warn_but_training_on_does_not(frozen):
+    data, net = classes(), small_net().requires_grad_(not frozen)
+    first, second = (lift(net, "categorical", num_data=40) for _ in range(2))
+    fit(first, guide := EnsemblePatchGuide(first), data, epochs=2)
+    fit(second, later := EnsemblePatchGuide(second), data, epochs=2)
+    with pytest.warns(UserWarning, match="its own network"):
+        evaluate(first, guide, data)
+    svi = pyro.infer.SVI(second, later, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
+    for _ in range(3):
+        svi.step(*data)
+    evaluate(second, later, data)

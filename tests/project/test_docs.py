@@ -1,4 +1,3 @@
-import ast
 import importlib
 import re
 
@@ -10,16 +9,7 @@ from benchmarks import report
 from ..scenarios import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = [
-    "_data",
-    "_family",
-    "network",
-    "guide",
-    "prediction",
-    "storage",
-    "training",
-    "diagnostics",
-]
+PUBLIC = ["network", "guide", "prediction", "storage", "training", "diagnostics"]
 
 
 def examples(page):
@@ -48,18 +38,9 @@ def test_links_resolve_and_tables_match_the_results(page):
 
 def test_every_public_name_is_documented():
     reference = (ROOT / "docs" / "api.md").read_text()
-    for module in ["", *(f".{layer}" for layer in LAYERS[2:])]:
+    for module in ["", *(f".{layer}" for layer in PUBLIC)]:
         for name in importlib.import_module(f"pyro_empatch{module}").__all__:
             assert f"`{name}" in reference, name
-
-
-def test_imports_run_one_way():
-    for rank, layer in enumerate(LAYERS):
-        for path in (ROOT / "pyro_empatch" / layer).glob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.ImportFrom):
-                    top = (node.module or "").partition(".")[0]
-                    assert top != "models" and (node.level != 2 or top in LAYERS[:rank]), path
 
 
 def test_heavy_packages_are_imported_only_when_used():

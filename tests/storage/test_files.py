@@ -13,14 +13,19 @@ from torch import nn
 from pyro_empatch import EnsemblePatchGuide, lift, load, predict, save
 from pyro_empatch.prediction import calibrate
 
-from ..scenarios import assert_same, classes, classifier, fit, line, python, small_net, state_of
+from ..scenarios import (
+    assert_same,
+    classes,
+    classifier,
+    fit,
+    line,
+    python,
+    seeded_mean,
+    small_net,
+    state_of,
+)
 
 VERSION_1 = Path(__file__).with_name("version-1.safetensors")
-
-
-def seeded_mean(model, guide, x):
-    torch.manual_seed(5)
-    return predict(model, guide, x, num_samples=7).mean
 
 
 @pytest.fixture
@@ -140,7 +145,7 @@ def test_a_failed_write_keeps_the_old_file(saved, monkeypatch):
         raise OSError("No space left on device")
 
     path, before = saved[0], saved[0].read_bytes()
-    monkeypatch.setattr("pyro_empatch.storage._file.save_file", full_disk)
+    monkeypatch.setattr("pyro_empatch._storage.file.save_file", full_disk)
     with pytest.raises(OSError, match="No space"):
         save(path, *classifier())
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]

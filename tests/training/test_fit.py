@@ -38,8 +38,13 @@ def sgd(lr):
     return lambda params: torch.optim.SGD(params, lr)
 
 
+def points(model):
+    own = (p for name, p in model.net.named_parameters() if name not in model.site_names)
+    return [*own, *model.likelihood.parameters()]
+
+
 def gradients(model, guide, loss):
-    parameters = [*guide.parameters(), *model._trainable().values()]
+    parameters = [*guide.parameters(), *points(model)]
     return torch.autograd.grad(loss, parameters)
 
 
@@ -62,10 +67,11 @@ def test_a_step_of_fit_follows_that_gradient_and_spares_idle_components(likeliho
     model, guide = regressor(likelihood)
     old_model, old_guide = copy.deepcopy((model, guide))
     fit(model, guide, (x, y), epochs=1, optimizer=sgd(1.0))
-    drawn = choosing(old_guide, guide._latest[0])
+    moved = map(torch.ne, guide.parameters(), old_guide.parameters())
+    drawn = choosing(old_guide, [int(each.flatten(1).any(1).int().argmax()) for each in moved][::2])
     loss = Trace_ELBO().differentiable_loss(old_model, drawn, x, y) / 40
-    before = [*old_guide.parameters(), *old_model._trainable().values()]
-    after = [*guide.parameters(), *model._trainable().values()]
+    before = [*old_guide.parameters(), *points(old_model)]
+    after = [*guide.parameters(), *points(model)]
     steps = [old - new for old, new in zip(before, after, strict=True)]
     torch.testing.assert_close(steps, gradients(old_model, old_guide, loss), atol=2e-5, rtol=1e-4)
     assert [int(step.flatten(1).any(1).sum()) for step in steps[:4]] == [1, 1, 1, 1]

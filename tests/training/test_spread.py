@@ -13,12 +13,12 @@ from pyro_empatch import EnsemblePatchGuide, lift
 from pyro_empatch._family.resampling import row_weights
 from pyro_empatch.training import randomise
 
-from ..scenarios import choosing, exact_posterior, fit, line, linear_model
+from ..scenarios import choosing, exact_posterior, fit, line, linear_model, resampling_seed
 
 
 def optima(guide, x, y):
     count, rows = guide.num_components, torch.arange(len(x))
-    weights = row_weights(guide._resampling_seed, count, torch.arange(count)[:, None], rows)
+    weights = row_weights(resampling_seed(guide), count, torch.arange(count)[:, None], rows)
     return torch.stack([exact_posterior(x, y, own)[0] for own in weights])
 
 
@@ -90,7 +90,7 @@ def test_an_anchor_scales_with_the_latent_that_its_prior_depends_on():
     guide()
     guide.components()["z"].data.zero_()
     for scale in torch.tensor([1.0, 3.0]):
-        guide._locs["s"].data.fill_(scale.log())
+        guide.get_parameter("[s]").data.fill_(scale.log())
         drawn = choosing(guide, [0])
         losses.append(Trace_ELBO().loss(anchored, drawn) - Trace_ELBO().loss(model, drawn))
     assert losses[0] > 1e-3 and losses[0] == pytest.approx(losses[1], rel=1e-4)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_empatch import evaluate
-from pyro_empatch.storage import _file
+from pyro_empatch._storage import file as _file
 
 from ..scenarios import classes, classifier, fit, state_of
 
@@ -77,7 +77,8 @@ def two_processes(folder):
         except KeyboardInterrupt:
             continue
         results[name] = state_of(model, guide)
-    results["drawn"], results["scores"] = guide._latest[0], evaluate(model, guide, data)
+    results["drawn"] = guide(None)["3.weight"].detach()
+    results["scores"] = evaluate(model, guide, data)
     torch.save(results, folder / f"rank{rank}.pt")
     torch.distributed.destroy_process_group()
 

@@ -1,0 +1,143 @@
+"""``Components``: the means, and everything that says how to draw from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._data import check_option
+from .._foreign import Table, is_traced
+from .coupling import Coupling, Slots, assign_slots
+from .draw import Draw
+from .mixture import Mixture, select
+from .site import Marginal, Site
+
+Density = Literal["component", "mixture"]
+
+
+def escape(name: str) -> str:
+    """A site's name as a key of the ``state_dict``, whatever attribute it might collide with."""
+    return "[" + name.replace("%", "%25").replace(":", "%3A").replace(".", ":") + "]"
+
+
+def unescape(key: str) -> str:
+    return key[1:-1].replace(":", ".").replace("%3A", ":").replace("%25", "%")
+
+
+class Resampled(NamedTuple):
+    """The seed of the rows' weights and the anchors, and whether rows were weighted."""
+
+    seed: int
+    bootstrap: bool
+
+
+@dataclass(eq=False)
+class Components:
+    """The learned means are entries of ``table``, the owning module's own parameters.
+
+    So whatever torch does to that module's parameters, it does to these. ``sites`` is empty
+    until the model has run, while ``keys`` and ``patch`` may have been loaded before.
+    """
+
+    table: Table
+    mixture: Mixture
+    coupling: Coupling
+    density: Density
+    pin_zero: bool
+    per_example: bool | None
+    resampled: Resampled | None = None
+    keys: dict[str, str] = field(default_factory=dict)
+    patch: list[str] = field(default_factory=list)
+    sites: dict[str, Site] = field(default_factory=dict)
+    slots: dict[str, Slots] = field(default_factory=dict)
+    num_slots: int = 0
+
+    def __post_init__(self) -> None:
+        check_option("coupling", self.coupling, Coupling)
+        check_option("density", self.density, Density)
+        if self.density == "mixture" and self.mixture.sigma == 0:
+            raise ValueError("density='mixture' needs a sigma above 0: points have no density.")
+        if self.pin_zero and self.mixture.num_components < 2:
+            raise ValueError("pin_zero needs num_components of at least 2: one is not learned.")
+
+    def learned(self) -> dict[str, Tensor]:
+        return {name: self.table[key] for name, key in self.keys.items()}
+
+    def means(self) -> dict[str, Tensor]:
+        """Each latent's components: [K, ...] in the patch, and [1, ...] outside it."""
+        means = self.learned()
+        for name in self.patch if self.pin_zero else ():
+            means[name] = torch.cat([torch.zeros_like(means[name][:1]), means[name]])
+        return means
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the means' device and type."""
+        return self.table[next(iter(self.keys.values()))]
+
+    def adopt(self, learned: Mapping[str, Tensor], patch: Sequence[str]) -> None:
+        """Take these means, keeping any parameter whose shape still fits."""
+        self.patch = list(patch)
+        for name, value in learned.items():
+            key = self.keys.setdefault(name, escape(name))
+            own = self.table.get(key, value)
+            if own is not value and own.shape == value.shape:
+                own.detach().copy_(value)
+            else:
+                with torch.inference_mode(False):
+                    self.table[key] = nn.Parameter(value.detach().to(own, copy=True))
+        if self.sites:
+            self.describe(self.sites)
+
+    def describe(self, sites: dict[str, Site]) -> None:
+        if self.density == "mixture" and any(sites[name].subsampled for name in self.patch):
+            raise ValueError(
+                "density='mixture' cannot score a subsampled latent, since it needs all of it. "
+                "Leave that latent out of sites, or do not subsample."
+            )
+        shapes = {name: sites[name].shape for name in self.patch}
+        layers = {name: sites[name].layer for name in self.patch}
+        self.slots, self.num_slots = assign_slots(self.coupling, shapes, layers)
+        self.sites = sites
+
+    def draw(
+        self, index: Tensor, *, noisy: bool = True, generator: torch.Generator | None = None
+    ) -> Draw:
+        """θ = M_k + σε, for the components ``index`` [*particles, slots]. It changes nothing."""
+        means, sigma, single = self.means(), self.mixture.sigma, index.dim() == 1
+        # Plain integers index fastest, where reading them neither waits nor freezes a graph.
+        plain = single and self.coupling in ("joint", "layer") and index.is_cpu and not is_traced()
+        numbers = index.tolist() if plain else None
+        centres, noise = {}, {}
+        for name, table in means.items():
+            site, slots = self.sites[name], self.slots.get(name)
+            if slots is None:
+                particles = index.shape[: max(index.dim() - 1 - site.batch_dim, 0)]
+                centres[name] = table.squeeze(0).expand(particles + site.shape)
+            elif numbers is None:
+                centres[name] = select(table, slots.read(index, site.batch_dim))
+            else:
+                centres[name] = table[numbers[slots.start]]
+        values = centres
+        if noisy and sigma:
+            source = {} if generator is None else {"generator": generator}
+            noise = {name: torch.randn_like(each, **source) for name, each in centres.items()}  # type: ignore[call-overload]
+            values = {name: each.add(noise[name], alpha=sigma) for name, each in centres.items()}
+        by_row = bool(self.per_example) and single and torch.is_grad_enabled()
+        patch = {name: means[name] for name in self.patch}
+        return Draw(index, values, centres, noise, patch, self.mixture, self.slots, by_row)
+
+    def marginals(self) -> dict[str, Marginal]:
+        """Without ``sites``, they are those of the unconstrained space."""
+        single = Mixture(1, None, self.mixture.sigma)
+        return {
+            name: Marginal(
+                self.mixture if name in self.patch else single,
+                means,
+                self.sites.get(name, Site(name, means.shape[1:])),
+                self.slots.get(name),
+            )
+            for name, means in self.means().items()
+        }

@@ -1,0 +1,96 @@
+"""One draw from the family, and the components that it gives the rows of a batch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .coupling import Slots, stratified
+from .mixture import Mixture
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """``values = centres + σ · noise`` in unconstrained space, for the components ``index``.
+
+    ``means`` are the patch's, from which the centres came. ``statistics`` are buffers of the
+    network that belong to this draw's component.
+    """
+
+    index: Tensor
+    values: Mapping[str, Tensor]
+    centres: Mapping[str, Tensor]
+    noise: Mapping[str, Tensor]
+    means: Mapping[str, Tensor]
+    mixture: Mixture
+    slots: Mapping[str, Slots]
+    by_row: bool
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def log_overlap(self) -> Tensor:
+        """log q(θ) − log N(θ; M_k, σ²), summed over the independent draws, for each particle.
+
+        Working with (M_k − M_j)/σ rather than (θ − M_j)/σ keeps the term j = k exactly zero.
+        """
+        ratios: dict[int, Tensor] = {}
+        for name, means in self.means.items():
+            slots, drawn = self.slots[name], self.centres[name]
+            particles = drawn.shape[: drawn.dim() - means.dim() + 1]
+            gap = (drawn.unsqueeze(len(particles)) - means) / self.mixture.sigma
+            terms = -gap * (0.5 * gap + self.noise[name].unsqueeze(len(particles)))
+            terms = terms.reshape(particles.numel(), len(means), slots.count, -1).sum(-1)
+            ratios[slots.start] = ratios.get(slots.start, 0) + terms
+        ratio = torch.cat(list(ratios.values()), -1)
+        return (ratio + self.mixture.weights.log().to(ratio)[:, None]).logsumexp(1).sum(-1)
+
+
+class RowDraws:
+    """The components of the rows in one pass of a network, drawn when a layer first asks."""
+
+    def __init__(self, draw: Draw, num_rows: int) -> None:
+        self.draw, self.slots, self.num_rows = draw, draw.slots, num_rows
+        self._index: dict[int, Tensor] = {}
+        self._by_row: dict[int, bool] = {}
+
+    def index(self, name: str) -> Tensor:
+        """The component of each row and slot, [N, slots]."""
+        slots, device, pick = self.slots[name], self.draw.index.device, self.draw.mixture.pick
+        if slots.start not in self._index:
+            if slots.count == 1:  # Every such draw at once, since a deep network has hundreds.
+                starts = sorted({each.start for each in self.slots.values() if each.count == 1})
+                picked = pick(stratified(self.num_rows, len(starts), device))
+                self._index.update(zip(starts, picked.split(1, 1), strict=True))
+            else:
+                uniform = torch.rand(self.num_rows, slots.count, device=device, dtype=torch.float32)
+                self._index[slots.start] = pick(uniform)
+        return self._index[slots.start]
+
+    def joint_index(self) -> Tensor:
+        """Under joint coupling, each row's component, or the step's if no layer drew by row."""
+        return self._index[0][:, 0] if self._index else self.draw.index[0]
+
+    def table(self, name: str) -> Tensor:
+        """Every component with the step's noise, [K, ...]."""
+        return self._noisy(name, self.draw.means[name])
+
+    def rows(self, name: str) -> Tensor:
+        """Each row's value of a small site, [N, ...]."""
+        index, means = self.index(name), self.draw.means[name]
+        if index.shape[1] == 1:
+            return self._noisy(name, means.index_select(0, index[:, 0]))
+        index = index.view(-1, *self.slots[name].shape)
+        return self._noisy(name, means.gather(0, index.expand(-1, *means.shape[1:])))
+
+    def _noisy(self, name: str, centres: Tensor) -> Tensor:
+        noise = self.draw.noise.get(name)
+        return centres if noise is None else centres.add(noise, alpha=self.draw.mixture.sigma)
+
+    def record(self, name: str, by_row: bool) -> None:
+        """Weights that share a draw must all be used by row, or none of them."""
+        if self._by_row.setdefault(self.slots[name].start, by_row) != by_row:
+            raise ValueError(
+                f"The site {name!r} shares its component with other weights, but not all their "
+                "layers can take one for each example. That needs a normalisation, linear or "
+                "convolution layer with the batch first. Pass per_example=False to the guide."
+            )

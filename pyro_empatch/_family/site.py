@@ -1,0 +1,95 @@
+"""One latent, and its quantiles and moments in its own space."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions.transforms import IndependentTransform, Transform
+
+from .coupling import Slots
+from .mixture import Mixture, select
+
+Role = Literal["gain", "shift", "input", "output", "bias", "other"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A latent. ``shape`` is unconstrained and has every plate at its full size."""
+
+    name: str
+    shape: tuple[int, ...]
+    batch_dim: int = 0
+    event_dim: int = 0
+    transform: Transform | None = None
+    plates: tuple[str, ...] = ()
+    subsampled: bool = False
+    layer: str = ""
+    role: Role = "other"
+
+    @property
+    def free_event_dim(self) -> int:
+        return len(self.shape) - self.batch_dim
+
+    def constrain(self, free: Tensor) -> Tensor:
+        return free if self.transform is None else self.transform(free)
+
+    def log_jacobian(self, free: Tensor, value: Tensor) -> Tensor | float:
+        """log |∂value/∂free|, summed over the site's event."""
+        if self.transform is None:
+            return 0.0
+        terms = self.transform.log_abs_det_jacobian(free, value)
+        extra = self.event_dim - self.transform.codomain.event_dim
+        return terms.sum(tuple(range(-extra, 0))) if extra else terms
+
+
+def innermost(transform: Transform) -> Transform:
+    while isinstance(transform, IndependentTransform):
+        transform = transform.base_transform
+    return transform
+
+
+_NODES = 48
+_DRAWS = 4096
+
+
+@dataclass
+class Marginal:
+    """Exact where the transform acts on each scalar alone; otherwise from seeded draws."""
+
+    mixture: Mixture
+    means: Tensor
+    site: Site
+    slots: Slots | None
+
+    def quantiles(self, levels: list[float]) -> Tensor:
+        if self._is_elementwise():
+            free = torch.stack([self.mixture.quantile(self.means, level) for level in levels])
+            return self.site.constrain(free)
+        draws = self._draws().sort(0).values
+        return draws[[min(int(level * _DRAWS), _DRAWS - 1) for level in levels]]
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        if self.site.transform is None:
+            return self.mixture.moments(self.means)
+        if not self._is_elementwise():
+            variance, mean = torch.var_mean(self._draws(), 0, correction=0)
+            return mean, variance
+        nodes, masses = map(self.means.new_tensor, np.polynomial.hermite_e.hermegauss(_NODES))
+        shape = (-1,) + (1,) * self.means.dim()
+        values = self.site.constrain(self.means + self.mixture.sigma * nodes.view(shape))
+        weights = (masses / masses.sum()).view(shape) * self.mixture.weights_for(self.means)
+        mean = (weights * values).sum((0, 1))
+        return mean, (weights * (values - mean).square()).sum((0, 1))
+
+    def _is_elementwise(self) -> bool:
+        return self.site.transform is None or innermost(self.site.transform).domain.event_dim == 0
+
+    def _draws(self) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        shape = self.slots.shape if self.slots else (1,) * (self.means.dim() - 1)
+        uniform = (torch.rand(_DRAWS, *shape, generator=generator).argsort(0) + 0.5) / _DRAWS
+        centres = select(self.means, self.mixture.pick(uniform.to(self.means.device)))
+        noise = torch.randn(centres.shape, generator=generator).to(centres)
+        return self.site.constrain(centres + self.mixture.sigma * noise)

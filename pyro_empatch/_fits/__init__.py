@@ -1,0 +1,7 @@
+"""A model with whatever gives its draws. Callers ask a ``Fit``, and never ask which kind it is."""
+
+from .draws import Draws, batches_for, require_targets, score_each
+from .fit import Fit, Plan, Settings, Source
+from .kinds import resolve
+from .running import Sample
+from .sharing import mark_fitted

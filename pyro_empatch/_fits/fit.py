@@ -1,0 +1,177 @@
+"""``Fit``: the questions that every kind of fit answers, as any Pyro guide answers them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from pyro import poutine
+from pyro.infer import MCMC
+from pyro.infer.autoguide import AutoGuide
+from torch import Tensor, nn
+
+from .._data import Arguments, Data, is_count, seeded
+from .._family import Components
+from .._foreign import rename_guide, without_handlers
+from .._model import (
+    LiftedModel,
+    Model,
+    bind,
+    claim_entries,
+    lifted_in,
+    sample_nodes,
+    undisturbed,
+    unique_name,
+)
+from .._network import has_own_sites, module_mode
+from .running import Predictor, Sample
+from .sharing import warn_if_refitted
+
+Source: TypeAlias = Callable[..., object] | MCMC | Mapping[str, Tensor]
+"""What gives a model's draws: a guide, an ensemble, a finished ``MCMC``, or stored samples."""
+Stream = Callable[[Arguments, Data], Iterator[Sample]]
+"""From the model's arguments to the draws: the same ones each time, without holding them all."""
+Settings = dict[str, Any]
+"""Part of a file's JSON header."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which draws to make.
+
+    :param exact: allow fewer, unequally weighted draws where that is exact or better balanced.
+    :param component: draw only this component; with ``centres``, once and without its noise.
+    """
+
+    seed: int
+    count: int = 30
+    exact: bool = True
+    balanced: bool = True
+    component: int | None = None
+    centres: bool = False
+
+    def __post_init__(self) -> None:
+        if not is_count(self.count):
+            raise ValueError(f"num_samples must be a whole number, at least 1, not {self.count!r}.")
+
+
+class Fit:
+    """``components`` is None unless the guide is ours, and ``lifted`` unless the model is."""
+
+    components: Components | None = None
+
+    def __init__(self, model: Model, guide: Data) -> None:
+        self.model, self.guide = model, guide
+        self.lifted = model if isinstance(model, LiftedModel) else None
+
+    @property
+    def members(self) -> Sequence["Fit"]:
+        """The fits that have a model of their own."""
+        return [self]
+
+    @property
+    def member_weights(self) -> Tensor | None:
+        return None
+
+    @property
+    def module(self) -> nn.Module | None:
+        """What owns the model's tensors, inside any handler or wrapper."""
+        inner = without_handlers(self.model)
+        return (
+            inner
+            if isinstance(inner, nn.Module)
+            else lifted_in(getattr(self.guide, "model", inner))
+        )
+
+    def learned(self) -> set[Tensor]:
+        """The tensors that make up the fit, without the network's own copies of its sites."""
+        owners = [self.guide, self.lifted.likelihood if self.lifted else self.model]
+        held = {p for each in owners if isinstance(each, nn.Module) for p in each.parameters()}
+        return held | set(bind(self.lifted).points.values() if self.lifted else ())
+
+    def alternatives(self) -> list[tuple["Fit", int | None]]:
+        """The whole networks that the fit mixes, each as a fit and perhaps its component."""
+        raise ValueError(
+            "stack weighs whole networks, so it needs a guide with coupling='joint', "
+            "or an ensemble of fits from gather."
+        )
+
+    def reweighted(self, weights: Tensor) -> Source:
+        """A copy of the guide that gives its ``alternatives`` these weights."""
+        raise NotImplementedError
+
+    def stream(self, plan: Plan) -> Stream:
+        if isinstance(self.guide, nn.Module):
+            warn_if_refitted(self.model, self.guide)
+        return partial(self.samples, plan, Predictor(self.model))
+
+    def samples(
+        self, plan: Plan, predictor: Predictor, args: Arguments, kwargs: Data
+    ) -> Iterator[Sample]:
+        self._set_up(plan.seed, *(((None,), {}) if predictor.evaluation else (args, kwargs)))
+        for seed in range(plan.seed, plan.seed + plan.count):
+            yield self.traced(self.guide, predictor, 1 / plan.count, seed, args, kwargs)
+
+    def traced(
+        self,
+        guide: Model,
+        predictor: Predictor,
+        weight: float,
+        seed: int,
+        args: Arguments,
+        kwargs: Data,
+    ) -> Sample:
+        with seeded(seed), undisturbed(self.model, self.guide), poutine.mask(mask=False):
+            trace = poutine.trace(guide).get_trace(*args, **kwargs)
+        values = {
+            name: node["value"]
+            for name, node in sample_nodes(trace).items()
+            if not (node["is_observed"] or node["infer"].get("is_auxiliary"))
+        }
+        return Sample(predictor, values, weight, seed, tuple(values), trace)
+
+    def _set_up(self, seed: int, args: Arguments, kwargs: Data) -> None:
+        """Set-up uses random numbers that later calls skip, and must not see a missing y."""
+        with seeded(seed):
+            if getattr(self.guide, "prototype_trace", True) is None:
+                with poutine.block(), module_mode(self.model, training=False):
+                    torch.inference_mode(False)(torch.no_grad()(self.guide))(*args, **kwargs)
+                claim_entries(self.guide)
+
+    def isolate(self) -> None:
+        """Give one of Pyro's autoguides its own names: two of a class would share parameters."""
+        if isinstance(self.guide, AutoGuide):
+            rename_guide(self.guide, unique_name)
+
+    def settings(self) -> Settings:
+        """The guide's part of a file's header. It raises if the fit cannot be saved."""
+        kind = type(self.guide).__name__
+        if not isinstance(self.guide, nn.Module):
+            raise TypeError("Only autoguides and other nn.Module guides can be saved and loaded.")
+        if self.module is None:
+            raise TypeError(
+                f"With {kind}, the model must be lifted or an nn.Module, since its "
+                "pyro.param values could not be found. Use pyro.get_param_store().save instead."
+            )
+        return {"kind": kind}
+
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The guide's state and the model's ``pyro.param``s, live."""
+        return self.guide.state_dict(), {}
+
+    def expected(self, saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Tensors with the names and shapes that a ``saved`` state has to have."""
+        self.isolate()
+        if not any(True for _ in self.guide.parameters()):
+            if self.lifted is None or has_own_sites(self.lifted.net):
+                raise ValueError(
+                    f"Call the {type(self.guide).__name__} once with data before loading it."
+                )
+            self._set_up(0, (None,), {})
+        return self.guide.state_dict()
+
+    def restore(
+        self, state: Mapping[str, Tensor], params: dict[str, Tensor], settings: Settings
+    ) -> None:
+        self.guide.load_state_dict(state)

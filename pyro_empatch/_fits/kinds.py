@@ -1,0 +1,86 @@
+"""Stored samples and ensembles as fits, and the one place that tells the kinds apart."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from .._data import Arguments, Data, seeded
+from .._family import Mixture, stratified
+from .._guide import EnsemblePatchGuide, GuideEnsemble
+from .._model import Model
+from .fit import Fit, Plan, Source, Stream
+from .mixture import MixtureFit
+from .running import Predictor, Sample
+
+
+def resolve(model: Model | None, guide: Source) -> Fit:
+    """The fit of ``guide``, with its own model if none is given."""
+    if isinstance(guide, GuideEnsemble):
+        return EnsembleFit(guide.members[0][0] if model is None else model, guide)
+    if model is None and (model := getattr(getattr(guide, "kernel", guide), "model", None)) is None:
+        raise TypeError(f"A {type(guide).__name__} does not know its model. Pass (model, fit).")
+    if isinstance(guide, EnsemblePatchGuide):
+        return MixtureFit(model, guide)
+    stored = isinstance(guide, Mapping) or hasattr(guide, "get_samples")
+    return StoredFit(model, guide) if stored else Fit(model, guide)
+
+
+class StoredFit(Fit):
+    """A finished ``MCMC``, or a mapping of samples."""
+
+    def _stored(self) -> Mapping[str, Tensor]:
+        return self.guide if isinstance(self.guide, Mapping) else self.guide.get_samples()
+
+    def learned(self) -> set[Tensor]:
+        return set(self._stored().values())
+
+    def samples(
+        self, plan: Plan, predictor: Predictor, args: Arguments, kwargs: Data
+    ) -> Iterator[Sample]:
+        stored = self._stored()
+        total = min(len(values) for values in stored.values())
+        count = min(total, plan.count)
+        for number in range(count):
+            values = {name: draws[number * total // count] for name, draws in stored.items()}
+            yield Sample(predictor, values, 1 / count, plan.seed + number, tuple(values))
+
+
+class EnsembleFit(Fit):
+    @property
+    def members(self) -> Sequence[Fit]:
+        return [resolve(*pair) for pair in self.guide.members]
+
+    @property
+    def member_weights(self) -> Tensor:
+        return self.guide.weights
+
+    def learned(self) -> set[Tensor]:
+        return {tensor for member in self.members for tensor in member.learned()}
+
+    def alternatives(self) -> list[tuple[Fit, int | None]]:
+        return [(member, None) for member in self.members]
+
+    def reweighted(self, weights: Tensor) -> Source:
+        return GuideEnsemble(list(self.guide.members), weights)
+
+    def stream(self, plan: Plan) -> Stream:
+        weights = self.member_weights.tolist()
+        if plan.exact:  # Every member takes part, with its exact weight.
+            counts = [math.ceil(plan.count * weight) for weight in weights]
+        else:
+            with seeded(plan.seed):
+                picks = Mixture(len(weights), weights, 0).pick(stratified(plan.count, 1)[:, 0])
+            counts = picks.bincount(minlength=len(weights)).tolist()
+            weights = [count / plan.count for count in counts]
+        streams = {
+            i: member.stream(replace(plan, count=counts[i], seed=plan.seed + (i + 1) * plan.count))
+            for i, member in enumerate(self.members)
+            if counts[i]
+        }
+        return lambda args, kwargs: (
+            replace(sample, weight=sample.weight * weights[i], member=i)
+            for i, stream in streams.items()
+            for sample in stream(args, kwargs)
+        )

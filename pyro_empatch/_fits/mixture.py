@@ -1,0 +1,174 @@
+"""A fit whose guide is an ``EnsemblePatchGuide``."""
+
+import copy
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._data import GLOBAL_STATE, Arguments, Data
+from .._family import Components, Mixture, Resampled, escape
+from .._foreign import stored_params
+from .._guide import EnsemblePatchGuide, Planned, state_of
+from .._model import Model, bind, declare_model, is_customised, loaded_entries
+from .fit import Fit, Plan, Settings, Source, Stream
+from .running import Predictor, Sample
+from .sharing import was_fitted
+
+_PLAN_SIZE = 2**22
+_CACHE_SIZE = 2**22
+_ADOPTED = ("coupling", "density", "per_example")
+
+
+class MixtureFit(Fit):
+    components: Components
+
+    def __init__(self, model: Model, guide: EnsemblePatchGuide) -> None:
+        super().__init__(model, guide)
+        self.state = state_of(guide)
+        self.components = self.state.components
+
+    def alternatives(self) -> list[tuple[Fit, int | None]]:
+        if self.components.coupling != "joint" and self.components.num_slots != 1:
+            return super().alternatives()
+        return [(self, k) for k in range(self.guide.num_components)]
+
+    def reweighted(self, weights: Tensor) -> Source:
+        twin = copy.deepcopy(self.guide, {id(self.guide.model): self.guide.model})
+        twin.weights = weights
+        return twin
+
+    def stream(self, plan: Plan) -> Stream:
+        self._heed_the_store()
+        fresh, cache = super().stream(plan), list[Sample]()
+
+        def cached(args: Arguments, kwargs: Data) -> Iterator[Sample]:
+            """Draws that do not depend on the data are kept for the next batch, if small."""
+            kept, size = [], 0.0
+            for sample in cache or fresh(args, kwargs):
+                size += math.inf if sample.trace else sum(v.numel() for v in sample.values.values())
+                kept += [sample] * (size <= _CACHE_SIZE)
+                yield sample
+            cache[:] = kept if size <= _CACHE_SIZE else []
+
+        return cached
+
+    def _heed_the_store(self) -> None:
+        """Finish a ``ParamStore.load``, or say that its values will never reach this guide."""
+        with GLOBAL_STATE:
+            loaded = [name.partition(".") for name in loaded_entries()]
+            prefixes = {prefix for prefix, _, site in loaded if site in self.components.keys}
+            if self.state.prefix in prefixes:
+                self.state.declare(self.guide)
+                if self.lifted is not None:
+                    declare_model(self.lifted, bind(self.lifted))
+            elif not was_fitted(self.guide) and not self.state.is_declared():
+                for prefix in prefixes:
+                    if prefix.rpartition("_")[0] == type(self.guide).__name__:
+                        warnings.warn(
+                            f"Pyro's param store holds the loaded weights of {prefix}, but this "
+                            f"guide is {self.state.prefix} and has not been trained. Names count "
+                            "the guides built in a process, so use pyro_empatch.save and load.",
+                            stacklevel=2,
+                        )
+
+    def samples(
+        self, plan: Plan, predictor: Predictor, args: Arguments, kwargs: Data
+    ) -> Iterator[Sample]:
+        self.state.set_up(self.guide, args, kwargs)
+        components, tables = self.components, self.state.statistics(self.guide)
+        device, is_point = components.like.device, components.mixture.is_atomic
+        noisy = not (plan.centres or (plan.exact and is_point))
+        direct = predictor.evaluation and not is_customised(self.guide, EnsemblePatchGuide)
+        varying = tuple(components.keys if noisy else components.patch)
+        for seed, (index, weight) in enumerate(_indices(components, plan, noisy), plan.seed):
+            index = index.to(device)
+            statistics = {name: rows[index][0] for name, rows in tables.items()}
+            if direct:
+                generator = torch.Generator(device).manual_seed(seed) if noisy else None
+                values = components.draw(index, noisy=noisy, generator=generator).values
+                sample = Sample(predictor, values, weight, seed, varying)
+            else:
+                guide = Planned(components, noisy, index, statistics)(self.guide)
+                sample = self.traced(guide, predictor, weight, seed, args, kwargs)
+            yield replace(sample, index=index, is_point=is_point, statistics=statistics)
+
+    def isolate(self) -> None:
+        """Its names are its own already."""
+
+    def settings(self) -> Settings:
+        if self.module is None and self.state.loose_buffers:
+            raise TypeError(
+                "The model is a function that runs a network with buffers, such as BatchNorm's "
+                "statistics, which would be lost. Make it a PyroModule that owns the network."
+            )
+        components = self.components
+        seed, bootstrapped = components.resampled or (None, False)
+        return {
+            "kind": "EnsemblePatchGuide",
+            "num_components": components.mixture.num_components,
+            "sigma": components.mixture.sigma,
+            "pin_zero": components.pin_zero,
+            "latents": list(components.keys),
+            "patch": components.patch,
+            "real_supports": self.state.real_supports,
+            **{name: getattr(components, name) for name in _ADOPTED},
+            "resampling_seed": seed,
+            "bootstrapped": bootstrapped,
+        }
+
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        state, store = self.guide.state_dict(), stored_params()
+        state.pop("resampling", None)  # The header has it.
+        names = [] if self.module is not None else self.state.param_names
+        lost = [name for name in names if name not in store]
+        if lost:
+            raise ValueError(
+                f"The model's parameters {lost[:3]} are no longer in Pyro's param store. "
+                "Save before calling clear_param_store."
+            )
+        return state, {name: store[name] for name in names} | self.state.loaded_params
+
+    def expected(self, saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        means = dict(self.guide.named_parameters())
+        return {k: v for k, v in saved.items() if not means or not k.startswith("[")} | means
+
+    def restore(
+        self, state: Mapping[str, Tensor], params: dict[str, Tensor], settings: Settings
+    ) -> None:
+        components, seed = self.components, settings["resampling_seed"]
+        vars(components).update({name: settings[name] for name in _ADOPTED})
+        components.mixture = Mixture(settings["num_components"], None, settings["sigma"])
+        components.adopt(
+            {name: state[escape(name)] for name in settings["latents"]}, settings["patch"]
+        )
+        self.guide.load_state_dict(state)
+        components.resampled = None if seed is None else Resampled(seed, settings["bootstrapped"])
+        self.state.real_supports, self.state.loaded_params = settings["real_supports"], params
+        self.state.restore_params()
+
+
+def _indices(components: Components, plan: Plan, noisy: bool) -> Iterator[tuple[Tensor, float]]:
+    """Each draw's components and weight."""
+    slots, weights = components.num_slots, components.mixture.weights.tolist()
+    used = [k for k, weight in enumerate(weights) if weight > 0]
+    if plan.component is not None:
+        count = plan.count if noisy else 1
+        yield from [(torch.full((slots,), plan.component), 1 / count)] * count
+    elif not noisy and slots * math.log(len(used)) <= math.log(plan.count) + 1e-9:
+        for choice in itertools.product(used, repeat=slots if len(used) > 1 else 1):
+            yield torch.tensor(choice).expand(slots), math.prod(weights[k] for k in choice)
+    else:
+        generator = torch.Generator().manual_seed(plan.seed)
+        block = len(used) * min(max(1, _PLAN_SIZE // (slots * len(used))), 1000)
+        for start in range(0, plan.count, block):
+            size = min(block, plan.count - start)
+            uniform = torch.rand(size, slots, generator=generator)
+            if plan.balanced:  # A Latin hypercube: each slot meets each component in turn.
+                uniform = (uniform.argsort(0) + torch.rand(slots, generator=generator)) / size
+            for index in components.mixture.pick(uniform):
+                yield index, 1 / plan.count

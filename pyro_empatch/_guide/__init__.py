@@ -1,0 +1,6 @@
+"""``EnsemblePatchGuide``, and ensembles of whole fits."""
+
+from .ensemble import GuideEnsemble
+from .guide import EnsemblePatchGuide, state_of
+from .state import GuideState
+from .statements import Planned

@@ -1,0 +1,264 @@
+"""``EnsemblePatchGuide``: q(θ) = Σ_k p_k N(M_k, σ²)."""
+
+import copy
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
+from torch import Tensor, nn
+
+from .._data import Arguments, Data
+from .._family import Components, Coupling, Density, Marginal, Mixture, Weights
+from .._foreign import create_plates, guide_state, parameter_table, without_handlers
+from .._model import (
+    LiftedModel,
+    Model,
+    accepts,
+    is_customised,
+    network_of,
+    signature_of,
+    unique_name,
+)
+from .._network import Sites, has_own_sites
+from .setup import Start
+from .state import GuideState
+from .statements import draw_components, sample_site
+from .summary import summarise
+from .survey import InitLoc
+
+
+class EnsemblePatchGuide(AutoGuide):
+    """A mixture with fixed weights and fixed scale over a patch of a model's latents.
+
+    Only the means are learned. Each call draws components and never enumerates them, so with a
+    ``N(0, s²)`` prior ``Trace_ELBO`` estimates ``loss + Σ_k p_k ‖M_k‖² / (2s²)`` plus a constant.
+
+    :param sites: the latents that get the mixture, in the terms of ``lift``; every other latent
+        gets one component. By default the lifted sites (the patch, where all are lifted), or
+        every latent of a hand-written model.
+    :param weights: the components' probabilities; equal by default.
+    :param sigma: every component's scale, in unconstrained space. With 0 the components are
+        points with no density or Jacobian, as in ``AutoDelta``.
+    :param coupling: what shares a draw: ``"joint"``, ``"layer"``, ``"unit"`` or ``"element"``.
+    :param init_loc_fn: called once for each component. By default a lifted network's own
+        weights, or else the centre of the prior.
+    :param init_spread: how far apart the components start, relative to each site's own size.
+        By default 0.3. With normalisation layers in the patch it is at most 0.45, and less for a
+        deep network, a frozen one, or plenty of data.
+    :param per_example: in training, give each row of a batch its own component. By default,
+        where a lifted network has BatchNorm.
+    :param density: score the drawn ``"component"``, or the whole ``"mixture"``, which makes
+        components within a few σ repel each other.
+    :param pin_zero: hold the first component at zero, as ``dropout`` does.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        num_components: int = 5,
+        *,
+        sites: Sites | None = None,
+        weights: Weights = None,
+        sigma: float = 1e-6,
+        coupling: Coupling = "layer",
+        init_loc_fn: InitLoc | None = None,
+        init_spread: float | None = None,
+        create_plates: Callable[..., object] | None = None,
+        per_example: bool | None = None,
+        density: Density = "component",
+        pin_zero: bool = False,
+    ) -> None:
+        if not callable(model) or (
+            isinstance(model, nn.Module) and type(model).__module__.startswith("torch")
+        ):
+            raise TypeError("The guide needs a Pyro model. Make one from a network with lift().")
+        if init_spread is not None and not 0 <= init_spread < math.inf:
+            raise ValueError(f"init_spread must be finite and not negative, not {init_spread!r}.")
+        super().__init__(model, create_plates=create_plates)
+        mixture, table = Mixture(num_components, weights, sigma), parameter_table(self)
+        components = Components(table, mixture, coupling, density, pin_zero, per_example)
+        start = Start(sites, init_loc_fn, init_spread)
+        self._state = GuideState(components, start, unique_name(type(self).__name__))
+        self.register_state_dict_post_hook(_add_state)
+        self.register_load_state_dict_pre_hook(_take_state)
+        if isinstance(model, LiftedModel) and not has_own_sites(model.net):
+            # A user's own forward or hooks may need real inputs, and so the first call.
+            with suppress(*(TypeError, AttributeError) * is_customised(model, LiftedModel)):
+                self._state.set_up(self, (None,), {})
+
+    @classmethod
+    def map(cls, model: Model, **options: Any) -> Self:
+        """MAP estimation: one point, as in ``AutoDelta``."""
+        return cls(model, 1, **{"sigma": 0.0, "sites": "all", **options})
+
+    @classmethod
+    def dropout(cls, model: Model, p: float = 0.1, **options: Any) -> Self:
+        """MC dropout: each unit of the patch is zero with probability ``p``, and else learned."""
+        if not 0 <= p < 1:
+            raise ValueError(f"The dropout rate p must be at least 0 and below 1, not {p!r}.")
+        if isinstance(model, LiftedModel) and "sites" not in options:
+            roles = network_of(model).roles
+            options["sites"] = [name for name, role in roles.items() if role != "output"] or None
+        defaults = {"sigma": 0.0, "coupling": "unit", **options}
+        return cls(model, 2, weights=[p, 1 - p], pin_zero=True, **defaults)
+
+    def forward(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
+        """Draw every latent from q(θ) = Σ_k p_k N(M_k, σ²). Takes the model's arguments."""
+        components = self._state.prepare(self, args, _without_rows(self.model, kwargs))
+        plates = create_plates(self, *args, **_without_rows(self.create_plates, kwargs))
+
+        # k ~ p. Uniform(0, 1) has log density 0, so the choice adds nothing to the ELBO.
+        zero = components.like.new_zeros(components.num_slots, dtype=torch.float32)
+        choice = dist.Uniform(zero, zero + 1, validate_args=False).to_event(1)
+        uniform = pyro.sample(self.component_site, choice, infer={"is_auxiliary": True})
+        k = components.mixture.pick(uniform)
+
+        # θ = M_k + σε
+        draw = draw_components(components, k, name=f"{self.component_site}_draw")
+
+        # log q(θ) = log N(θ; M_k, σ²) at the sites, plus the other components' share if asked for.
+        scored = self.sigma > 0 and poutine.get_mask() is not False
+        if scored and components.density == "mixture":
+            overlap = draw.log_overlap().view(uniform.shape[:-1])
+            pyro.factor(f"{self.component_site}_overlap", overlap, has_rsample=True)
+        sites = components.sites
+        return {name: sample_site(site, draw, plates, scored) for name, site in sites.items()}
+
+    @property
+    def num_components(self) -> int:
+        return self._state.components.mixture.num_components
+
+    @property
+    def weights(self) -> Tensor:
+        """The components' probabilities."""
+        return self._state.components.mixture.weights.clone()
+
+    @weights.setter
+    def weights(self, weights: Weights) -> None:
+        self._state.components.mixture = Mixture(self.num_components, weights, self.sigma)
+
+    @property
+    def sigma(self) -> float:
+        return self._state.components.mixture.sigma
+
+    @property
+    def coupling(self) -> Coupling:
+        return self._state.components.coupling
+
+    @property
+    def per_example(self) -> bool:
+        return bool(self._state.components.per_example)
+
+    @property
+    def component_site(self) -> str:
+        """The name of the auxiliary site of uniforms that choose the components."""
+        return f"_{self._state.prefix}_component"
+
+    def components(self, *, constrained: bool = False) -> dict[str, Tensor]:
+        """The patch's means, as ``{site: [K, ...]}``: the live parameters, unless constrained."""
+        marginals = self._marginals((), {}, supports=constrained)
+        patch = {name: marginals[name] for name in self._state.components.patch}
+        return {k: m.site.constrain(m.means) if constrained else m.means for k, m in patch.items()}
+
+    def median(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
+        """The median of each scalar of each latent."""
+        return {name: q[0] for name, q in self.quantiles([0.5], *args, **kwargs).items()}
+
+    @torch.no_grad()
+    def quantiles(
+        self, quantiles: Sequence[float], *args: Data, **kwargs: Data
+    ) -> dict[str, Tensor]:
+        """Quantiles of the mixture, stacked on a first dimension, for each latent."""
+        levels = [float(level) for level in quantiles]
+        if not all(0 <= level <= 1 for level in levels):
+            raise ValueError(f"Quantiles must lie between 0 and 1, not {levels}.")
+        return {name: m.quantiles(levels) for name, m in self._marginals(args, kwargs).items()}
+
+    @torch.no_grad()
+    def mean(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
+        """The mean of each latent, in its own (constrained) space."""
+        return {name: m.moments()[0] for name, m in self._marginals(args, kwargs).items()}
+
+    @torch.no_grad()
+    def variance(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
+        """The variance of each latent, in its own (constrained) space."""
+        return {name: m.moments()[1] for name, m in self._marginals(args, kwargs).items()}
+
+    def summary(self) -> str:
+        """The sites patched, the parameter overhead, λ and the number of distinct networks."""
+        if not self._state.components.sites:
+            raise RuntimeError(_NOT_SET_UP)
+        return summarise(self._state.components, self.model)
+
+    def __repr__(self) -> str:
+        if self._state.components.sites:
+            return self.summary()
+        return f"EnsemblePatchGuide: K = {self.num_components}, not called yet"
+
+    def _marginals(
+        self, args: Arguments, kwargs: Data, *, supports: bool = True
+    ) -> dict[str, Marginal]:
+        """Loaded means serve before the model has run, unless ``supports`` are needed."""
+        state, components = self._state, self._state.components
+        if not (components.sites or (components.keys and (state.real_supports or not supports))):
+            if not accepts(self.model, *args, **kwargs):
+                raise RuntimeError(_NOT_SET_UP)
+            state.set_up(self, args, kwargs)
+        with poutine.block():
+            state.declare(self)
+        return components.marginals()
+
+    def __getstate__(self) -> dict[str, object]:
+        try:
+            pickle.dumps(None if isinstance(self.model, nn.Module) else self.model)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return guide_state(self, with_model=False)  # A guide that is set up draws without it.
+        return guide_state(self)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        self._state.prefix = unique_name(type(self).__name__)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(guide_state(self), memo))
+        return twin
+
+
+def state_of(guide: EnsemblePatchGuide) -> GuideState:
+    return guide._state
+
+
+def _add_state(guide: EnsemblePatchGuide, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    state.update({prefix + key: value for key, value in guide._state.extras(guide).items()})
+
+
+def _take_state(
+    guide: EnsemblePatchGuide, state: dict[str, Tensor], prefix: str, *_: object
+) -> None:
+    own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+    for key in guide._state.load(guide, own):
+        del state[prefix + key]
+
+
+def _without_rows(function: Model | None, kwargs: dict[str, Data]) -> dict[str, Data]:
+    """``SVI`` also gives the guide the ``rows`` that are meant for a randomised model."""
+    if "rows" in kwargs and function is not None:
+        try:
+            signature_of(without_handlers(function)).bind_partial(rows=None)
+        except TypeError:
+            return {key: value for key, value in kwargs.items() if key != "rows"}
+    return kwargs
+
+
+_NOT_SET_UP = (
+    "The guide has not seen its model run yet, so it does not know the latents. "
+    "Train it, or call it once with the model's arguments."
+)

@@ -1,0 +1,147 @@
+"""Where the components start. At small σ this is most of what keeps them apart."""
+
+import difflib
+import math
+from collections.abc import Collection, Mapping
+
+import torch
+from pyro.poutine.runtime import Message
+from torch import Tensor
+
+from .._family import Site
+from .._model import WEIGHT_KEY, LiftedModel, Model, bind
+from .survey import InitLoc, describe, unconstrain
+
+_PRIOR_DRAWS = 25
+_SPREAD = 0.3
+_GAIN_SPREAD = 0.45
+_SHALLOW = 8
+_WEIGHTS_A_ROW = 8
+_FROZEN = 2 / 3
+
+
+def default_spread(model: Model, sites: Mapping[str, Site], patch: Collection[str]) -> float:
+    """Each normalisation layer adds its own noise, so a deep network gets less in each.
+
+    With few weights for each row there is less to overfit, and the spread falls as a posterior's.
+    A frozen backbone cannot learn to bear the noise, and gets less too.
+    """
+    depth = len(_layers_with_gains(sites, patch))
+    if not depth:
+        return _SPREAD
+    spread = _GAIN_SPREAD * min(_SHALLOW / depth, 1)
+    if isinstance(model, LiftedModel):
+        count, runner = sum(weight.numel() for weight in model.net.parameters()), bind(model)
+        spread *= math.sqrt(min(count / (_WEIGHTS_A_ROW * model.num_data), 1))
+        if runner.points and not runner.trainable_points() and len(patch) == len(sites):
+            spread *= _FROZEN
+    return spread
+
+
+def spreads(sites: Mapping[str, Site], patch: Collection[str], spread: float) -> dict[str, float]:
+    """Each site's spread. Shifts get none where gains carry it, which costs less accuracy."""
+    carried = _layers_with_gains(sites, patch)
+    return {
+        name: 0 if site.role == "shift" and site.layer in carried else spread
+        for name, site in sites.items()
+    }
+
+
+def _layers_with_gains(sites: Mapping[str, Site], patch: Collection[str]) -> set[str]:
+    return {sites[name].layer for name in patch if sites[name].role == "gain"}
+
+
+def start_value(init_loc_fn: InitLoc | None, node: Message) -> Tensor:
+    """One constrained starting value, never sharing memory with the caller's tensors."""
+    weight = node["infer"].get(WEIGHT_KEY)
+    if init_loc_fn is None:
+        return _near_prior_centre(node) if weight is None else weight.value.detach().clone()
+    prior, name = node["fn"], node["name"]
+    like = prior.sample() if weight is None else weight.value
+    value = torch.as_tensor(init_loc_fn(node)).detach().to(like, copy=True)
+    if value.shape != like.shape:
+        raise ValueError(
+            f"init_loc_fn gave shape {tuple(value.shape)} for the site {name!r}, "
+            f"which needs {tuple(like.shape)}."
+        )
+    if not prior.support.check(value).all():
+        raise ValueError(f"init_loc_fn gave {name!r} a value outside its support, {prior.support}.")
+    return value
+
+
+def check_init_names(init_loc_fn: InitLoc | None, names: Collection[str]) -> None:
+    """``init_to_value`` falls back to uniform noise without a word if a name is mistyped."""
+    for name in getattr(init_loc_fn, "keywords", {}).get("values", ()):
+        near = difflib.get_close_matches(name, names, n=1)
+        if name not in names and near:
+            raise ValueError(f"init_loc_fn has a value for {name!r}. Did you mean {near[0]!r}?")
+
+
+def _prior_extent(node: Message) -> tuple[Tensor, Tensor]:
+    """The prior's centre and scale in unconstrained space. The scale is capped at 1."""
+    prior, transform = node["fn"], describe(node).transform
+    if transform is None:
+        try:
+            if prior.mean.isfinite().all() and prior.variance.isfinite().all():
+                return prior.mean, prior.variance.sqrt().clamp_max(1)
+        except NotImplementedError:
+            pass
+    try:
+        draws = prior.sample((_PRIOR_DRAWS,))
+    except NotImplementedError:  # An improper prior.
+        zero = torch.zeros(describe(node).shape)
+        return zero, zero + 1
+    free = (draws if transform is None else transform.inv(draws)).nan_to_num(0, 10, -10)
+    return free.median(0).values, free.std(0).nan_to_num(1).clamp_max(1)
+
+
+def _near_prior_centre(node: Message) -> Tensor:
+    """Not the centre itself, where a network's hidden units would all be alike."""
+    centre, scale = _prior_extent(node)
+    return describe(node).constrain(centre + 0.1 * scale * torch.randn_like(centre))
+
+
+def start_means(
+    site: Site, node: Message, weights: Tensor, init_loc_fn: InitLoc | None, spread: float
+) -> Tensor:
+    """The components [K, ...]. The offsets are centred, so the mixture's mean is the start."""
+    count = len(weights)
+    values = [node["value"].detach()] * count
+    if init_loc_fn is not None:
+        values[1:] = [start_value(init_loc_fn, node) for _ in range(count - 1)]
+    means = torch.stack([unconstrain(site, value) for value in values]).contiguous()
+    if count == 1 or spread == 0:
+        return means
+    offsets = _even_offsets(means) if site.role == "gain" else _random_offsets(means)
+    offsets -= torch.tensordot(weights.to(offsets), offsets, 1)
+    return means + offsets * (spread * _unit_of_spread(site, node))
+
+
+def _random_offsets(means: Tensor) -> Tensor:
+    """Their variance is 1 once they are centred."""
+    return torch.randn_like(means) * math.sqrt(len(means) / (len(means) - 1))
+
+
+def _even_offsets(means: Tensor) -> Tensor:
+    """The normal's quantiles, shuffled for each scalar: no channel is left calm or made wild."""
+    levels = torch.special.ndtri((torch.arange(len(means)) + 0.5) / len(means))
+    levels = (levels / levels.std(correction=0)).to(means)
+    return levels[torch.rand(means.shape, device=means.device).argsort(0)]
+
+
+def _unit_of_spread(site: Site, node: Message) -> Tensor | float:
+    """A size natural to the site, so that one ``init_spread`` serves any network."""
+    weight = node["infer"].get(WEIGHT_KEY)
+    if weight is None:
+        _, scale = _prior_extent(node)
+        return scale.mean() if site.subsampled else scale
+    value = weight.value.detach()
+    sibling = getattr(weight.module, "weight", None)
+    sibling = sibling.detach() if isinstance(sibling, Tensor) else value
+    if site.role in ("gain", "input"):
+        return value.abs()
+    if site.role == "shift" and sibling.shape == value.shape:
+        return sibling.abs()
+    # A layer that starts at zero, such as a transformer's head, gets torch's usual scale.
+    usual = (3 * math.prod(sibling.shape[1:])) ** -0.5
+    return float(sibling.square().mean().sqrt()) or usual

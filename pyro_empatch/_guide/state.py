@@ -1,0 +1,132 @@
+"""What a guide holds besides its distribution: its set-up, and what goes with its means."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from pyro.infer.autoguide import AutoGuide
+from torch import Tensor
+
+from .._data import GLOBAL_STATE, Arguments, Data
+from .._family import Components, Mixture, Resampled, Site, Stamp, unescape
+from .._foreign import set_prototype, stored_params
+from .._model import declare, lifted_in, network_of, placement_of
+from .setup import Start
+from .start import check_init_names, start_value
+from .survey import describe, survey
+
+
+@dataclass(eq=False)
+class GuideState:
+    """``param_names`` are the model's ``pyro.param``s, and ``loaded_params`` await their creation.
+
+    ``loose_buffers`` says that the model is a function which runs a module with buffers.
+    """
+
+    components: Components
+    start: Start
+    prefix: str
+    param_names: list[str] = field(default_factory=list)
+    loaded_params: dict[str, Tensor] = field(default_factory=dict)
+    loose_buffers: bool = False
+    real_supports: bool = False
+    _measured: tuple[dict[str, Tensor], Stamp, int] | None = None
+
+    def prepare(self, guide: AutoGuide, args: Arguments, kwargs: Data) -> Components:
+        self.set_up(guide, args, kwargs)
+        self.declare(guide)
+        return self.components
+
+    def set_up(self, guide: AutoGuide, args: Arguments, kwargs: Data) -> None:
+        """Run the model once to find its latents, unless that has been done."""
+        with GLOBAL_STATE:
+            if guide.prototype_trace is not None:
+                return
+            components, init = self.components, self.start.init_loc_fn
+            with torch.inference_mode(False), torch.no_grad():
+                known = components.keys or None
+                found = survey(guide.model, partial(start_value, init), args, kwargs, known)
+                if not found.nodes:
+                    raise ValueError("The model has no latent sample site for the guide to fit.")
+                check_init_names(init, found.nodes)
+                sites = {name: describe(node) for name, node in found.nodes.items()}
+                if known:
+                    _check_loaded(components.learned(), sites)
+                else:
+                    self.start.fill(components, guide.model, sites, found.nodes)
+            components.describe(sites)
+            self.real_supports = all(site.transform is None for site in sites.values())
+            self.param_names, self.loose_buffers = found.param_names, found.loose_buffers
+            self.start = Start()
+            self.restore_params()
+            set_prototype(guide, found.nodes)
+
+    def restore_params(self) -> None:
+        store = stored_params()
+        for name in [name for name in self.loaded_params if name in store]:
+            store[name].detach().copy_(self.loaded_params.pop(name))
+
+    def declare(self, guide: AutoGuide) -> None:
+        """Follow a lifted network's device and type, and show the means to Pyro."""
+        if (model := lifted_in(guide.model)) is not None:
+            placement_of(model).adopt(guide, self.components.like)
+        declare(guide, self.prefix, self.components.learned())
+
+    def is_declared(self) -> bool:
+        return any(f"{self.prefix}.{name}" in stored_params() for name in self.components.keys)
+
+    def statistics(self, guide: AutoGuide) -> dict[str, Tensor]:
+        """Each component's own running statistics [K, ...], unless training has outdated them."""
+        if self._measured is None:
+            return {}
+        tables, stamp, passes = self._measured
+        current = passes == _passes(guide) and stamp.matches(self.components.learned().values())
+        return {name: t.to(self.components.like) for name, t in tables.items()} if current else {}
+
+    def keep_statistics(
+        self, guide: AutoGuide, tables: dict[str, Tensor], means: Mapping[str, Tensor]
+    ) -> None:
+        stamp = Stamp(means[name] for name in self.components.keys if name in means)
+        self._measured = (tables, stamp, _passes(guide)) if tables else None
+
+    def extras(self, guide: AutoGuide) -> dict[str, Tensor]:
+        """The entries of ``state_dict`` that are not parameters."""
+        found = {f"statistics.{name}": table for name, table in self.statistics(guide).items()}
+        if self.components.resampled is not None:
+            found["resampling"] = torch.tensor(self.components.resampled)
+        return {"weights": self.components.mixture.weights.clone(), **found}
+
+    def load(self, guide: AutoGuide, state: Mapping[str, Tensor]) -> list[str]:
+        """Take those entries and return their keys. Torch then loads the means."""
+        components, mixture = self.components, self.components.mixture
+        means = {unescape(key): value for key, value in state.items() if key.startswith("[")}
+        if means and not components.keys:  # A hand-written model that has not run yet.
+            most = max(map(len, means.values()))
+            components.adopt(means, [name for name, value in means.items() if len(value) == most])
+        if "weights" in state:
+            components.mixture = Mixture(mixture.num_components, state["weights"], mixture.sigma)
+        tables = [key for key in state if key.startswith("statistics.")]
+        if means:
+            self.keep_statistics(
+                guide, {k.partition(".")[2]: state[k].clone() for k in tables}, means
+            )
+            seed, bootstrap = state["resampling"].tolist() if "resampling" in state else (None, 0)
+            components.resampled = None if seed is None else Resampled(seed, bool(bootstrap))
+        return [*tables, *state.keys() & {"weights", "resampling"}]
+
+
+def _passes(guide: AutoGuide) -> int:
+    model = lifted_in(guide.model)
+    return 0 if model is None else network_of(model).passes
+
+
+def _check_loaded(means: Mapping[str, Tensor], sites: Mapping[str, Site]) -> None:
+    for name in means.keys() | sites.keys():
+        saved = tuple(means[name].shape[1:]) if name in means else "nothing"
+        wanted = sites[name].shape if name in sites else "nothing"
+        if saved != wanted:
+            raise ValueError(
+                f"The loaded state does not fit the model: for the site {name!r} it holds "
+                f"{saved}, and the model needs {wanted}. Load it into the model it came from."
+            )

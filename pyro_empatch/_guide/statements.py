@@ -1,0 +1,81 @@
+"""The Pyro statements that the guide makes: one for the draw, and one for each site."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message, effectful
+from torch import Tensor
+from torch.distributions import Distribution, register_kl
+
+from .._family import Components, Draw, Site
+from .._model import DRAW_KEY
+
+
+@effectful(type="draw_components")
+def draw_components(components: Components, index: Tensor) -> Draw:
+    return components.draw(index)
+
+
+@dataclass(eq=False)
+class Planned(Messenger):
+    """Make the guide that owns ``components`` draw those of ``index``, or else its own choice."""
+
+    components: Components
+    noisy: bool
+    index: Tensor | None = None
+    statistics: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def _pyro_draw_components(self, msg: Message) -> None:
+        if msg["args"][0] is self.components:
+            index = msg["args"][1] if self.index is None else self.index
+            draw = self.components.draw(index, noisy=self.noisy)
+            msg["value"] = replace(draw, statistics=self.statistics)
+
+
+def sample_site(site: Site, draw: Draw, plates: Mapping[str, pyro.plate], scored: bool) -> Tensor:
+    """The ``sample`` statement for one site of a draw: its value, and if ``scored`` its density."""
+    with ExitStack() as stack:
+        free, noise = draw.values[site.name], draw.noise.get(site.name)
+        for plate in site.plates:
+            stack.enter_context(plates[plate])
+        if site.plates:
+            free = pyro.subsample(free, event_dim=site.free_event_dim)
+        value = site.constrain(free)
+        log_q: Tensor | float = 0.0
+        if scored and noise is not None:
+            log_q = draw.mixture.log_density(noise, site.free_event_dim)
+            log_q = pyro.subsample(log_q, event_dim=0) if site.plates else log_q
+            if site.transform is not None:
+                log_q = log_q - site.log_jacobian(free, value)
+        point = Drawn(value, log_q, site.event_dim, validate_args=False)
+        return pyro.sample(site.name, point, infer={DRAW_KEY: draw})
+
+
+class Drawn(dist.Delta):
+    """A value that has been drawn already, with its log density.
+
+    ``Normal(M, σ)`` would lose the gradient for small σ, since its two ±ε/σ terms cancel only
+    after rounding. Here the density has no path to M at all.
+    """
+
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Drawn":
+        value, log_q = self.v.expand((*batch_shape, *self.event_shape)), self.log_density
+        return Drawn(value, log_q.expand(batch_shape), self.event_dim, validate_args=False)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return super().rsample(torch.Size(sample_shape)) if sample_shape else self.v
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return self.log_density.expand(self.batch_shape) if x is self.v else super().log_prob(x)
+
+
+@register_kl(Drawn, Distribution)
+@register_kl(Drawn, dist.Distribution)
+def _divergence(q: Drawn, p: Distribution) -> Tensor:
+    """Pyro's rule for ``Delta`` drops the density, which ``TraceMeanField_ELBO`` needs."""
+    return q.log_density - p.log_prob(q.v)

@@ -1,0 +1,115 @@
+"""What the guide knows about a model's latents, found by running the model once."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import torch
+from pyro import poutine
+from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.poutine.runtime import Message
+from torch import Tensor, nn
+from torch.distributions import biject_to
+from torch.distributions.transforms import identity_transform
+
+from .._data import Arguments, Data
+from .._family import Site, innermost
+from .._model import OBSERVED, WEIGHT_KEY, Model, is_data, sample_nodes, signature_of
+from .._network import module_mode
+
+Nodes = dict[str, Message]
+InitLoc = Callable[[Message], Tensor]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One run of a model. ``nodes`` may hold data, so nothing keeps a survey."""
+
+    nodes: Nodes
+    param_names: list[str]
+    loose_buffers: bool
+
+
+def survey(
+    model: Model, start: InitLoc, args: Arguments, kwargs: Data, known: Collection[str] | None
+) -> Survey:
+    """Run the model once, unseen and in evaluation mode. ``known`` names the latents, if loaded."""
+
+    def checked_start(node: Message) -> Tensor:
+        return node["fn"].sample() if node["fn"].support.is_discrete else start(node)
+
+    with poutine.block(), module_mode(model, training=False) as modules:
+        trace = poutine.trace(InitMessenger(checked_start)(model)).get_trace(*args, **kwargs)
+    samples = sample_nodes(trace)
+    nodes = {name: node for name, node in samples.items() if not node["is_observed"]}
+    if not any(map(is_data, samples.values())):
+        nodes = _without_missing_data(nodes, known, _has_missing_argument(model, args, kwargs))
+    for name, node in nodes.items():
+        if node["fn"].support.is_discrete:
+            raise ValueError(
+                f"The latent {name!r} is discrete, and EnsemblePatchGuide needs continuous ones. "
+                f"If it is data, pass it to the model; otherwise hide it from the guide with "
+                f"poutine.block(model, hide=[{name!r}]) and enumerate it."
+            )
+        for frame in node["cond_indep_stack"]:
+            if not frame.vectorized:
+                raise NotImplementedError(
+                    f"The latent {name!r} is in the sequential plate {frame.name!r}, which "
+                    "autoguides do not support. Use `with pyro.plate(...)`."
+                )
+    buffers = any(True for module in modules for _ in module.buffers(recurse=False))
+    return Survey(nodes, list(trace.param_nodes), buffers and not isinstance(model, nn.Module))
+
+
+def _has_missing_argument(model: Model, args: Arguments, kwargs: Data) -> bool:
+    bound = signature_of(model).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return any(value is None for value in (*bound.args, *bound.kwargs.values()))
+
+
+def _without_missing_data(nodes: Nodes, known: Collection[str] | None, missing: bool) -> Nodes:
+    """In a run with no observation, tell the latents from data that were left out."""
+    if known is not None:
+        return {name: node for name, node in nodes.items() if name in known}
+    lifted = any(WEIGHT_KEY in node["infer"] for node in nodes.values())
+    if OBSERVED in nodes or lifted:
+        return {name: node for name, node in nodes.items() if name != OBSERVED}
+    if missing and nodes:
+        raise ValueError(
+            "The guide's first call left an argument as None and observed nothing, so "
+            f"{list(nodes)[-1]!r} could be a latent or missing data. Call the guide with the "
+            f"observations first, or name the observed site {OBSERVED!r}."
+        )
+    return nodes
+
+
+def describe(node: Message) -> Site:
+    name, prior = node["name"], node["fn"]
+    transform = biject_to(prior.support)
+    shape = list(transform.inverse_shape(prior.batch_shape + prior.event_shape))
+    batch_dim, subsampled = len(prior.batch_shape), False
+    for frame in node["cond_indep_stack"]:
+        shape[batch_dim + frame.dim] = frame.full_size or frame.size
+        subsampled |= shape[batch_dim + frame.dim] != frame.size
+    weight = node["infer"].get(WEIGHT_KEY)
+    module, _, attribute = name.rpartition(".")
+    in_module = weight is not None or attribute in ("weight", "bias")
+    return Site(
+        name,
+        tuple(shape),
+        batch_dim,
+        len(prior.event_shape),
+        None if innermost(transform) is identity_transform else transform,
+        tuple(frame.name for frame in node["cond_indep_stack"]),
+        subsampled,
+        f"{module}." if in_module else name,
+        "other" if weight is None else weight.role,
+    )
+
+
+def unconstrain(site: Site, value: Tensor) -> Tensor:
+    """A value seen in the survey, unconstrained and repeated to fill subsampled plates."""
+    free = value if site.transform is None else site.transform.inv(value)
+    for dim, size in enumerate(site.shape[: site.batch_dim]):
+        if free.shape[dim] != size:
+            free = free.index_select(dim, torch.arange(size, device=free.device) % free.shape[dim])
+    return free

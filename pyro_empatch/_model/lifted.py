@@ -1,0 +1,151 @@
+"""A network and a likelihood as a Pyro model."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TypeGuard
+
+import pyro
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message, am_i_wrapped
+from torch import Tensor, nn
+
+from .._data import Data, as_tensors, check_finite, count_rows
+from .._family import Draw, RowDraws
+from .._foreign import has_hooks, is_traced
+from .._network import Network, Runner, Weight, has_own_sites, network_inputs
+from .likelihoods import Likelihood
+from .particles import Particles, split_particles
+from .prior import half_squared_norm, weight_prior
+from .store import declare, unique_name
+
+OBSERVED = "obs"
+# Keys of a site's ``infer`` dict, through which models, guides and handlers tell each other:
+WEIGHT_KEY = "empatch_weight"  # the network's own weight at a latent,
+DRAW_KEY = "empatch_draw"  # the ``Draw`` that a latent's value is part of,
+ROWS_KEY = "empatch_rows"  # and, at the observed site, each latent's ``RowDraws``.
+
+
+class LiftedModel(nn.Module):
+    """What ``lift`` returns. ``net`` is the user's own network, and ``site_names`` its sites."""
+
+    def __init__(
+        self,
+        net: nn.Module,
+        likelihood: Likelihood,
+        weights: Mapping[str, Weight],
+        site_names: list[str],
+        output_layers: list[str],
+        num_data: int,
+        prior_scale: float,
+    ) -> None:
+        super().__init__()
+        self.net, self.likelihood, self.site_names = net, likelihood, tuple(site_names)
+        self.num_data, self.prior_scale, self.training = num_data, prior_scale, net.training
+        self._network = Network([weights[name] for name in site_names], output_layers)
+        self._prefix = unique_name("LiftedModel")
+        bind(self, follow=True)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        self._prefix = unique_name("LiftedModel")
+
+    def forward(self, x: Data, y: Data = None) -> Tensor | None:
+        """Sample the sites, run the network, and observe or sample ``"obs"``."""
+        runner, likelihood = bind(self, follow=True), self.likelihood
+        declare_model(self, runner)
+        place, shapes = runner.placement, runner.network.shapes
+        with _Listener() as heard:
+            values = {
+                name: pyro.sample(
+                    name,
+                    weight_prior(shape, place, self.prior_scale),
+                    infer={WEIGHT_KEY: runner.weight(name)},
+                )
+                for name, shape in shapes.items()
+            }
+        if x is None:  # Lets a guide set itself up without data.
+            return None
+        x, y = place(network_inputs(self.net, x)), place(as_tensors(y))
+        validate = poutine.util.is_validation_enabled() and not is_traced()
+        if validate:
+            check_finite((x, y))
+            if y is not None:
+                count_rows((x, y))
+
+        rows: dict[str, RowDraws] = {}
+        statistics: dict[str, Tensor] = {}
+        for draw, names in heard.sites.items():
+            statistics |= draw.statistics
+            if own := runner.rows_of(draw, x):
+                rows |= dict.fromkeys(names, own)
+        particles, draws = split_particles(values, shapes)
+        outputs = (runner({**draw, **statistics}, x, rows) for draw in draws)
+        each = [likelihood(likelihood.tensor_of(output)) for output in outputs]
+        distribution = Particles(each, particles) if particles else each[0]
+        num_rows, scale = int(distribution.batch_shape[-1]), 1.0
+        if y is not None:
+            if validate:
+                likelihood.check_targets(y, each[0])
+            y, scale = likelihood.targets(y, each[0]), self.num_data / num_rows
+            points = runner.trainable_points()
+            if points and am_i_wrapped() and poutine.get_mask() is not False:
+                pyro.factor("_point_prior", half_squared_norm(points) / -(self.prior_scale**2))
+        with pyro.plate("data", num_rows, dim=-1), poutine.scale(scale=scale):
+            return pyro.sample(OBSERVED, distribution, obs=y, infer={ROWS_KEY: rows})
+
+    def extra_repr(self) -> str:
+        return f"{self.likelihood.name}, {len(self.site_names)} sites, num_data={self.num_data}"
+
+
+class _Listener(Messenger):
+    """Notes which sites were given a mixture's draw, unchanged."""
+
+    def __init__(self) -> None:
+        self.sites: dict[Draw, list[str]] = {}
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        draw, name = msg["infer"].get(DRAW_KEY), msg["name"]
+        if draw is not None and name in draw.means and msg["value"] is draw.values[name]:
+            self.sites.setdefault(draw, []).append(name)
+
+
+def network_of(model: LiftedModel) -> Network:
+    return model._network
+
+
+def bind(model: LiftedModel, *, follow: bool = False) -> Runner:
+    """The network as it is now. With ``follow``, the likelihood takes its device and type."""
+    runner = Runner(model._network, model.net)
+    if follow:
+        runner.placement.adopt(likelihood := model.likelihood, likelihood.temperature)
+    return runner
+
+
+def trainable(model: LiftedModel, runner: Runner) -> dict[str, Tensor]:
+    """The point estimates and the likelihood's own parameters."""
+    found = {f"net.{name}": value for name, value in runner.points.items()}
+    found.update(model.likelihood.named_parameters("likelihood"))
+    return {name: value for name, value in found.items() if value.requires_grad}
+
+
+def declare_model(model: LiftedModel, runner: Runner) -> None:
+    adopted = declare(model, model._prefix, trainable(model, runner))
+    if adopted and runner.statistics and not runner.batches_seen():
+        warnings.warn(
+            "The weights came from Pyro's param store, which holds no running statistics, and "
+            "this network has none yet. Use pyro_empatch.save and load instead.",
+            stacklevel=2,
+        )
+
+
+def is_customised(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling ``module`` does more than ``kind.forward``, so that it has to be called."""
+    own = type(module).forward is not kind.forward or type(module).__call__ is not kind.__call__
+    return own or "forward" in module.__dict__ or has_hooks(module)
+
+
+def runs_directly(model: object) -> TypeGuard[LiftedModel]:
+    """Whether the model's network can be run on given weights without Pyro's handlers."""
+    plain = isinstance(model, LiftedModel) and not is_customised(model, LiftedModel)
+    return plain and not has_own_sites(model.net)  # type: ignore[attr-defined]

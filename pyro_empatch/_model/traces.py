@@ -1,0 +1,48 @@
+"""Reading the sites of a model's trace."""
+
+from collections.abc import Collection
+from itertools import zip_longest
+
+import torch
+from pyro.poutine import Trace
+from pyro.poutine.runtime import Message
+from pyro.poutine.util import site_is_subsample
+from torch.distributions import Distribution
+
+from .._foreign import is_deterministic
+from .._predictive import unwrap
+
+
+def sample_nodes(trace: Trace) -> dict[str, Message]:
+    """The sample sites, without those of plates."""
+    nodes = trace.nodes.items()
+    return {
+        k: node for k, node in nodes if node["type"] == "sample" and not site_is_subsample(node)
+    }
+
+
+def is_data(node: Message) -> bool:
+    """Whether a sample site observes data, unlike ``deterministic`` and ``factor`` sites."""
+    return node["is_observed"] and not (is_deterministic(node) or node["infer"].get("is_auxiliary"))
+
+
+def data_nodes(trace: Trace, latents: Collection[str]) -> dict[str, Message]:
+    """The sites that observe data, or would if they were given any."""
+    sites = {name: node for name, node in sample_nodes(trace).items() if name not in latents}
+    observed = {name: node for name, node in sites.items() if is_data(node)}
+    return observed or {name: node for name, node in sites.items() if not node["is_observed"]}
+
+
+def row_distribution(node: Message) -> Distribution:
+    """A data site's distribution with one batch entry for each value, never broadcast to more."""
+    base = unwrap(node["fn"])
+    shape = node["value"].shape[: node["value"].dim() - len(base.event_shape)]
+    pairs = zip_longest(reversed(shape), reversed(base.batch_shape), fillvalue=1)
+    if any(predicted not in (1, given) for given, predicted in pairs):
+        raise ValueError(
+            f"The site {node['name']!r} observes shape {tuple(shape)} under a distribution of "
+            f"shape {tuple(base.batch_shape)}, so the lengths differ or each target would count "
+            "many times. Give both the same shape."
+        )
+    shape = torch.broadcast_shapes(shape, base.batch_shape, (1,))
+    return base if base.batch_shape == shape else base.expand(shape)

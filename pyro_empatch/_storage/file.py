@@ -1,0 +1,103 @@
+"""The container: named tensors and a JSON header, written atomically and checked on reading."""
+
+import glob
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .._fits import Settings
+
+FORMAT = "pyro-empatch"
+VERSION = 1
+
+Location = str | os.PathLike[str]
+
+
+def fingerprint(tensors: Mapping[str, Tensor], header: str = "") -> str:
+    """SHA-256 of the header, then each tensor's name, type, shape and bytes, in name order."""
+    digest = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().cpu()
+        digest.update(f"{name}|{tensor.dtype}|{tuple(tensor.shape)}".encode())
+        flat = tensor.clone(memory_format=torch.contiguous_format).view(-1)
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> None:
+    """Replace ``path`` in one step, so that a reader sees the old file or the new one."""
+    target = Path(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file inside it.")
+    plain = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    text = json.dumps(header)
+    metadata = {"format": FORMAT, "version": str(VERSION), "header": text}
+    metadata["sha256"] = fingerprint(plain, text)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would leave the file private to its owner.
+        save_file(plain, partial, metadata)
+        partial.chmod(mode)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_leftovers(path: Location) -> None:
+    """Delete what a process that was killed while writing ``path`` left beside it."""
+    target = Path(path).resolve()
+    for partial in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Location) -> tuple[dict[str, Tensor], Settings]:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file at {path}.")
+    try:
+        with safe_open(Path(path), "pt") as file:
+            metadata = file.metadata() or {}
+            _check_origin(path, metadata)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        with Path(path).open("rb") as raw:
+            start = raw.read(9)
+        if len(start) < 9 or start.endswith(b"{"):
+            cause = "is truncated or damaged. Copy it again, or use an earlier file"
+        else:
+            cause = "is not a safetensors file, so pyro_empatch.save did not write it"
+        raise ValueError(f"{path} {cause} ({error}).") from None
+    text = metadata.get("header", "")
+    if fingerprint(tensors, text) != metadata.get("sha256"):
+        raise ValueError(
+            f"{path} is damaged: its contents do not match its checksum. "
+            "Copy it again, or use an earlier file."
+        )
+    return tensors, json.loads(text)
+
+
+def _check_origin(path: Location, metadata: Mapping[str, str]) -> None:
+    version = metadata.get("version", "")
+    if metadata.get("format") != FORMAT or not version.isdecimal():
+        raise ValueError(
+            f"{path} is a safetensors file, but not one that pyro_empatch.save wrote. "
+            "Load plain weights into the network itself, before lifting it."
+        )
+    if int(version) > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, which is newer than the {VERSION} that this "
+            "release reads. Upgrade pyro-empatch."
+        )

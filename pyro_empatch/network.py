@@ -1,0 +1,96 @@
+"""Networks as Pyro models."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from pyro.infer.autoguide import init_to_median
+from pyro.poutine.runtime import Message
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ._data import Data, is_count
+from ._model import WEIGHT_KEY, LiftedModel, Likelihood, LikelihoodName, make_likelihood
+from ._network import (
+    InputGain,
+    Output,
+    Sites,
+    as_selectors,
+    find_output_layers,
+    has_own_sites,
+    list_weights,
+    select_sites,
+)
+
+__all__ = ["InputGain", "LiftedModel", "Likelihood", "init_to_network", "lift"]
+
+_CHECKPOINTING = ("gradient_checkpointing", "grad_checkpointing")
+
+
+def lift(
+    net: nn.Module,
+    likelihood: LikelihoodName | Likelihood | Callable[[Data], Distribution],
+    *,
+    num_data: int,
+    sites: Sites = "patch",
+    prior_scale: float = 1.0,
+    output: Output | None = None,
+    class_dim: int = 1,
+) -> LiftedModel:
+    """Make a Pyro model, called as ``model(x, y=None)``, from a network.
+
+    The selected parameters become sample sites with a ``N(0, prior_scale²)`` prior. The others
+    train in place as point estimates under the same prior, unless they are frozen.
+
+    :param likelihood: ``"categorical"``, ``"bernoulli"``, ``"normal"``, ``"heteroscedastic"``,
+        a ``Likelihood``, or a function or module from the network's output to a distribution.
+    :param num_data: the number of training rows, to which every minibatch is scaled.
+    :param sites: ``"patch"``, ``"norm"``, ``"output"``, ``"all"``, a parameter's or module's name,
+        a glob, a module type, a predicate ``(name[, parameter[, module]])``, or a list of these.
+    :param output: the output layer or layers, by name or as modules, where that is ambiguous.
+    :param class_dim: the dimension of the network's output that holds the classes.
+    """
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"lift needs a torch.nn.Module, not a {type(net).__name__}.")
+    if not is_count(num_data):
+        raise ValueError(f"num_data must be the number of training rows, not {num_data!r}.")
+    if not 0 < prior_scale < math.inf:
+        raise ValueError(f"prior_scale must be positive and finite, not {prior_scale!r}.")
+    if any(nn.parameter.is_lazy(p) for p in net.parameters()):
+        raise ValueError("The network has lazy layers. Call it on a batch once, then lift it.")
+    if any(getattr(m, flag, False) is True for m in net.modules() for flag in _CHECKPOINTING):
+        raise ValueError(
+            "The network uses activation checkpointing, which would recompute its layers without "
+            "the sampled weights and give wrong gradients. Switch it off."
+        )
+    selectors = as_selectors(sites)
+    try:
+        layers = find_output_layers(net, output)
+    except ValueError:
+        if output is not None or "patch" in selectors or "output" in selectors:
+            raise
+        layers = []
+    weights = list_weights(net, layers)
+    nothing_left = has_own_sites(net) and selectors in (["patch"], ["all"])
+    try:
+        names = select_sites(selectors, weights)
+    except ValueError:
+        if not nothing_left:
+            raise
+        names = []
+    width = getattr(net.get_submodule(layers[0]), "out_features", 1) if len(layers) == 1 else 1
+    head = make_likelihood(likelihood, width, class_dim)
+    return LiftedModel(net, head, weights, names, layers, int(num_data), float(prior_scale))
+
+
+def init_to_network(site: Message | None = None) -> Tensor | Callable[[Message], object]:
+    """An ``init_loc_fn`` that starts any autoguide from a lifted network's own weights.
+
+    ``AutoNormal`` otherwise starts every weight at zero, which is no fair baseline.
+    """
+    if site is None:
+        return init_to_network
+    weight = site["infer"].get(WEIGHT_KEY)
+    if weight is None:
+        return init_to_median(site)
+    return weight.value.detach().clone(memory_format=torch.contiguous_format)

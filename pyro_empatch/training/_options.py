@@ -1,0 +1,79 @@
+"""``fit``'s options as one frozen value, checked before anything is touched."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .._data import Data, check_option, is_count
+from .._storage import Location
+from ._history import Epoch
+
+Groups = list[dict[str, Any]]
+OptimizerOption = Optimizer | Callable[[Groups], Optimizer] | None
+SchedulerOption = (
+    LRScheduler | Callable[[Optimizer], LRScheduler] | Literal["auto", "cosine"] | None
+)
+Interval = Literal["step", "epoch"]
+Callback = Callable[[Epoch], object]
+
+
+@dataclass(frozen=True)
+class Options:
+    epochs: int
+    lr: float | None
+    batch_size: int | None
+    patch_lr: float | None
+    bootstrap: bool
+    anchor: bool
+    validation: Data
+    num_samples: int | None
+    patience: int | None
+    callbacks: Sequence[Callback] | Callback
+    optimizer: OptimizerOption
+    scheduler: SchedulerOption
+    scheduler_interval: Interval
+    accumulate: int
+    clip_norm: float | None
+    autocast: torch.dtype | None
+    compile: bool
+    checkpoint: Location | None
+    checkpoint_every: int
+    distributed: bool
+    progress: bool
+
+    def __post_init__(self) -> None:
+        counts = (
+            "epochs",
+            "batch_size",
+            "num_samples",
+            "patience",
+            "accumulate",
+            "checkpoint_every",
+        )
+        for name, value in vars(self).items():
+            if name in counts and not (is_count(value) or (value is None and name != "epochs")):
+                raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
+            if name in ("lr", "patch_lr", "clip_norm") and not 0 <= (value or 0) < math.inf:
+                raise ValueError(f"{name} must be finite and not negative, not {value!r}.")
+        check_option("scheduler_interval", self.scheduler_interval, Interval)
+        if isinstance(self.scheduler, str) and self.scheduler not in ("auto", "cosine"):
+            raise ValueError(
+                f"scheduler must be 'cosine', None or a scheduler, not {self.scheduler!r}."
+            )
+        if self.patience is not None and self.validation is None:
+            raise ValueError("patience needs validation data to watch.")
+        if self.lr is not None and self.optimizer is not None:
+            raise ValueError(
+                "lr is for fit's own optimiser. Give the rate to your optimiser instead."
+            )
+        if self.autocast not in (None, torch.bfloat16):
+            raise ValueError("autocast takes torch.bfloat16. float16 would need a gradient scaler.")
+
+    @property
+    def resamples(self) -> bool:
+        return self.bootstrap or self.anchor

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from . import tables
 from .images import tables as image_tables
+from .posteriors import tables as posterior_tables
 
 ROOT = Path(__file__).parent.parent
-TABLES = tables.TABLES | image_tables.TABLES
+TABLES = tables.TABLES | image_tables.TABLES | posterior_tables.TABLES
 MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

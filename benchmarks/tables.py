@@ -17,21 +17,6 @@ PUBLISHED_DROPOUT = {
     ],
     "rmse": ["4.82 ± 0.16", "0.54 ± 0.06", "4.01 ± 0.04", "0.62 ± 0.01", "0.67 ± 0.05"],
 }
-AGREEMENT = {
-    "Median ratio of sd": "median_ratio",
-    "Mean sd error": "mean_error",
-    "Worst sd error": "worst_error",
-    "Mean correlation error": "mean_gap",
-    "Worst correlation error": "worst_gap",
-}
-NAMES = {
-    "plain": "Ours, plain",
-    "bootstrap": "Ours, bootstrap",
-    "anchor": "Ours, anchor",
-    "both": "Ours, bootstrap and anchor",
-    "AutoNormal": "AutoNormal",
-    "exact": "50 draws from the exact posterior",
-}
 
 
 def uci(metric: str, digits: int) -> str:
@@ -59,42 +44,6 @@ def uci_patch() -> str:
         for name, key in keys.items()
     ]
     return table(["", *DATASETS], rows)
-
-
-def agreement(found: dict[str, list[dict[str, float]]]) -> str:
-    rows = [
-        [n, *(column(own, key, digits=2) for key in AGREEMENT.values())] for n, own in found.items()
-    ]
-    return table(["", *AGREEMENT], rows)
-
-
-def conjugate() -> str:
-    results = Results("posteriors").read()
-    found = {title: runs(results, f"conjugate/{name}/50") for name, title in NAMES.items()}
-    return agreement(found | {f"{NAMES['both']}, K=300": runs(results, "conjugate/both/300")})
-
-
-def logistic() -> str:
-    return agreement({NAMES[n]: own for n, own in Results("posteriors").read()["logistic"].items()})
-
-
-def two_modes() -> str:
-    seeds = runs(Results("posteriors").read(), "two modes")
-    titles = {"ours": "Ours, plain, K=10", "AutoNormal": "AutoNormal"}
-    rows = [[title, *(f"{seed[key]:.2f}" for seed in seeds)] for key, title in titles.items()]
-    return table(["Mass above zero, at seed", *map(str, range(len(seeds)))], rows)
-
-
-def gap() -> str:
-    widths = Results("posteriors").read()["gap"]
-    rows = [[name, *(f"{width:.2f}" for width in own.values())] for name, own in widths.items()]
-    return table(["Width of the 90% band", "On the data", "In the gap", "Beyond"], rows)
-
-
-def eight_schools() -> str:
-    found = Results("posteriors").read()["eight schools"]
-    rows = [[n, *("{:.1f} ({:.1f})".format(*v) for v in own.values())] for n, own in found.items()]
-    return table(["Mean (sd)", "μ", "τ", "θ₁"], rows)
 
 
 def ratio(key: str, name: str, over: str | None = None) -> str:
@@ -156,6 +105,14 @@ def other_speed() -> str:
     return table(["Work", "Against", "Ratio"], rows)
 
 
+def release_speed() -> str:
+    results = Results("release").read()
+    networks = dict.fromkeys(key.rpartition("/")[0] for key in results if "/" in key)
+    work = ("fit", "DirectLoss", "SVI", "predict")
+    rows = [[n, *(f"{results[f'{n}/{w}']['ratio']['now']:.2f}" for w in work)] for n in networks]
+    return table(["Network", *(f"`{name}`" for name in work)], rows)
+
+
 def memory() -> str:
     peaks, rows = Results("memory").read(), []
     for depth in (18, 50):
@@ -184,7 +141,7 @@ TABLES: dict[str, Callable[[], str]] = {
     **{
         function.__name__.replace("_", "-"): function
         for function in (
-            *(uci_patch, conjugate, logistic, two_modes, gap, eight_schools),
+            *(uci_patch, release_speed),
             *(fit_speed, svi_speed, other_speed, memory, prediction_memory),
         )
     },

@@ -8,9 +8,11 @@ from functools import partial
 import pyro
 import torch
 from pyro import poutine
+from pyro.distributions import Delta, MaskedDistribution
 from pyro.infer import ELBO
 from pyro.infer.autoguide import AutoGuide
 from pyro.nn import PyroModule
+from pyro.ops.einsum import torch_log
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message, effectful
 from torch import Tensor, nn
@@ -155,6 +157,10 @@ def set_prototype(guide: AutoGuide, nodes: Mapping[str, Message]) -> None:
     guide.prototype_trace = trace
 
 
+def set_model(guide: AutoGuide, model: Callable[..., object]) -> None:
+    guide._model = (model,)
+
+
 def create_plates(guide: AutoGuide, /, *args: object, **kwargs: object) -> dict[str, pyro.plate]:
     return guide._create_plates(*args, **kwargs)
 
@@ -166,7 +172,10 @@ def guide_state(guide: AutoGuide, *, with_model: bool = True) -> dict[str, objec
 
 
 def is_deterministic(node: Message) -> bool:
-    return bool(node["infer"].get("_deterministic"))
+    """Whether a site is from ``pyro.deterministic``, or is what a reparameteriser leaves of one."""
+    fn = node["fn"]
+    masked = isinstance(fn, MaskedDistribution) and fn._mask is False
+    return bool(node["infer"].get("_deterministic")) or (masked and isinstance(fn.base_dist, Delta))
 
 
 def without_handlers(model: Callable[..., object]) -> Callable[..., object]:
@@ -189,3 +198,14 @@ def loss_and_trace(
     trace, guide_trace = elbo._get_trace(model, guide, args, {})
     loss, surrogate = elbo._differentiable_loss_particle(trace, guide_trace)
     return loss + (surrogate - torch.as_tensor(surrogate).detach()), trace
+
+
+@contextmanager
+def vectorised_enumeration() -> Iterator[None]:
+    """Let vmap run Pyro's sum-product, whose logarithm is an old-style autograd function."""
+    own = torch_log.safe_log
+    torch_log.safe_log = lambda x: x.clamp_min(torch.finfo(x.dtype).tiny).log()
+    try:
+        yield
+    finally:
+        torch_log.safe_log = own

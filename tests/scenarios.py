@@ -68,6 +68,11 @@ def exact_posterior(x, y, weights=1.0, centre=0.0):
     return covariance @ ((x.T * weights) @ y / 0.25 + centre), covariance
 
 
+def posterior(model, *data):
+    fit(model, guide := EnsemblePatchGuide.posterior(model), data)
+    return guide
+
+
 def choosing(guide, index):
     """The guide, made to draw the given component in each slot."""
     uniform = (guide.weights.cumsum(0) - guide.weights / 2).float()[torch.as_tensor(index)]

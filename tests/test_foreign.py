@@ -10,8 +10,10 @@ import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoNormal
+from pyro.infer.reparam import LocScaleReparam
 from pyro.nn import PyroModule, PyroSample
 from pyro.nn.module import to_pyro_module_
+from pyro.ops.einsum import torch_log
 from torch import nn
 
 from pyro_empatch import _foreign as foreign
@@ -125,11 +127,16 @@ def test_a_prototype_gives_the_plates_and_survives_copying():
     assert twin.model is guide.model
     twin.__setstate__(foreign.guide_state(guide, with_model=False))
     assert twin.model is None
+    foreign.set_model(twin, print)
+    assert twin.model is print
 
 
 def test_deterministic_sites_are_marked():
     trace = poutine.trace(lambda: pyro.deterministic("a", torch.ones(()))).get_trace()
     assert foreign.is_deterministic(trace.nodes["a"])
+    moved = poutine.reparam(linear_model, {"w": LocScaleReparam(0.0)})
+    nodes = poutine.trace(moved).get_trace(*line()).nodes
+    assert [foreign.is_deterministic(nodes[k]) for k in ("w", "w_decentered", "obs")] == [1, 0, 0]
 
 
 def test_handlers_are_peeled_off():
@@ -144,3 +151,11 @@ def test_one_particles_loss_is_pyros():
     found = [(each, *torch.autograd.grad(each, guide.parameters())) for each in (loss, expected)]
     torch.testing.assert_close(*found)
     assert trace.nodes["obs"]["log_prob_sum"] < 0
+
+
+def test_pyros_sum_product_runs_under_vmap():
+    terms = torch.randn(4, 3)
+    with foreign.vectorised_enumeration():
+        found = torch.func.vmap(lambda row: torch_log.einsum("a,a->", row, row))(terms)
+    torch.testing.assert_close(found, (2 * terms).logsumexp(1))
+    assert torch_log.safe_log is pyro.ops.special.safe_log

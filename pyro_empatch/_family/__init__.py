@@ -3,7 +3,9 @@
 from .components import Components, Density, Resampled, escape, unescape
 from .coupling import Coupling, stratified
 from .draw import Draw, RowDraws
-from .mixture import Mixture, Weights, select
+from .mixture import Mixture, Weights, log_mixture, select
 from .resampling import row_weights
-from .site import Marginal, Role, Site, innermost
+from .site import Marginal, Role, Simulated, Site, innermost, support_of
 from .stamp import Stamp
+from .whitened import WhitenedComponents
+from .whitening import PREFIX, Affine, Pooling, Whitening, balanced_normals, flatten, unflatten

@@ -12,7 +12,7 @@ from .._foreign import Table, is_traced
 from .coupling import Coupling, Slots, assign_slots
 from .draw import Draw
 from .mixture import Mixture, select
-from .site import Marginal, Site
+from .site import Marginal, Simulated, Site
 
 Density = Literal["component", "mixture"]
 
@@ -72,6 +72,10 @@ class Components:
             means[name] = torch.cat([torch.zeros_like(means[name][:1]), means[name]])
         return means
 
+    def centres(self) -> dict[str, Tensor]:
+        """The means as unconstrained values of the latents."""
+        return self.means()
+
     @property
     def like(self) -> Tensor:
         """A tensor with the means' device and type."""
@@ -92,11 +96,6 @@ class Components:
             self.describe(self.sites)
 
     def describe(self, sites: dict[str, Site]) -> None:
-        if self.density == "mixture" and any(sites[name].subsampled for name in self.patch):
-            raise ValueError(
-                "density='mixture' cannot score a subsampled latent, since it needs all of it. "
-                "Leave that latent out of sites, or do not subsample."
-            )
         shapes = {name: sites[name].shape for name in self.patch}
         layers = {name: sites[name].layer for name in self.patch}
         self.slots, self.num_slots = assign_slots(self.coupling, shapes, layers)
@@ -129,7 +128,7 @@ class Components:
         patch = {name: means[name] for name in self.patch}
         return Draw(index, values, centres, noise, patch, self.mixture, self.slots, by_row)
 
-    def marginals(self) -> dict[str, Marginal]:
+    def marginals(self) -> Mapping[str, Marginal | Simulated]:
         """Without ``sites``, they are those of the unconstrained space."""
         single = Mixture(1, None, self.mixture.sigma)
         return {

@@ -1,5 +1,6 @@
 """One draw from the family, and the components that it gives the rows of a batch."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from .coupling import Slots, stratified
 from .mixture import Mixture
+from .whitening import flatten
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +17,8 @@ class Draw:
     """``values = centres + σ · noise`` in unconstrained space, for the components ``index``.
 
     ``means`` are the patch's, from which the centres came. ``statistics`` are buffers of the
-    network that belong to this draw's component.
+    network that belong to this draw's component. Where ``values`` have been mapped out of whitened
+    coordinates, ``log_det`` is that map's log Jacobian.
     """
 
     index: Tensor
@@ -27,6 +30,15 @@ class Draw:
     slots: Mapping[str, Slots]
     by_row: bool
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
+    log_det: Tensor | float = 0.0
+
+    def log_density(self, *, exact: bool) -> Tensor:
+        """log N(θ; M_k, σ²) for each particle, with no path to M_k, or ``exact``ly log q(θ)."""
+        noise = flatten(self.noise, self.index.shape[:-1].numel())
+        constant = noise.shape[1] * math.log(self.mixture.sigma * math.sqrt(2 * math.pi))
+        log_q = torch.rsub(noise.square().sum(1), -constant, alpha=0.5)
+        log_q = log_q + self.log_overlap() - self.log_det if exact else log_q
+        return log_q.view(self.index.shape[:-1])
 
     def log_overlap(self) -> Tensor:
         """log q(θ) − log N(θ; M_k, σ²), summed over the independent draws, for each particle.

@@ -39,12 +39,6 @@ class Mixture:
             self._edges[uniform.device] = edges.to(uniform.device)
         return torch.bucketize(uniform, self._edges[uniform.device], right=True)
 
-    def log_density(self, noise: Tensor, event_dim: int) -> Tensor:
-        """log N(M_k + σ·noise; M_k, σ²), which does not depend on M_k."""
-        dims, each = tuple(range(-event_dim, 0)), math.log(self.sigma * math.sqrt(2 * math.pi))
-        squares = noise.square().sum(dims) if dims else noise.square()
-        return torch.rsub(squares, -each * math.prod(noise.shape[d] for d in dims), alpha=0.5)
-
     def moments(self, means: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and variance of each scalar."""
         weights = self.weights_for(means)
@@ -70,6 +64,13 @@ class Mixture:
     def weights_for(self, means: Tensor) -> Tensor:
         """The weights, shaped to broadcast against ``means``."""
         return self.weights.to(means).view((-1,) + (1,) * (means.dim() - 1))
+
+
+def log_mixture(u: Tensor, means: Tensor, weights: Tensor | None = None) -> Tensor:
+    """log Σ_k p_k N(u; M_k, I) for points [n, D] and means [K, D]. By default p_k = 1/K."""
+    log_weights = -math.log(len(means)) if weights is None else weights.log()
+    terms = log_weights - torch.cdist(u, means).square() / 2
+    return terms.logsumexp(1) - u.shape[1] * math.log(2 * math.pi) / 2
 
 
 def select(means: Tensor, index: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
+from torch.distributions.constraints import Constraint, MixtureSameFamilyConstraint
 from torch.distributions.transforms import IndependentTransform, Transform
 
 from .coupling import Slots
@@ -35,6 +37,9 @@ class Site:
     def constrain(self, free: Tensor) -> Tensor:
         return free if self.transform is None else self.transform(free)
 
+    def unconstrain(self, value: Tensor) -> Tensor:
+        return value if self.transform is None else self.transform.inv(value)
+
     def log_jacobian(self, free: Tensor, value: Tensor) -> Tensor | float:
         """log |∂value/∂free|, summed over the site's event."""
         if self.transform is None:
@@ -42,6 +47,13 @@ class Site:
         terms = self.transform.log_abs_det_jacobian(free, value)
         extra = self.event_dim - self.transform.codomain.event_dim
         return terms.sum(tuple(range(-extra, 0))) if extra else terms
+
+
+def support_of(prior: Distribution) -> Constraint:
+    """Torch has no bijection for a mixture's support, but has one for its components'."""
+    support = prior.support
+    assert support is not None
+    return support.base_constraint if isinstance(support, MixtureSameFamilyConstraint) else support
 
 
 def innermost(transform: Transform) -> Transform:
@@ -52,6 +64,20 @@ def innermost(transform: Transform) -> Transform:
 
 _NODES = 48
 _DRAWS = 4096
+
+
+@dataclass
+class Simulated:
+    """A marginal that is known by its draws [n, ...]."""
+
+    draws: Tensor
+
+    def quantiles(self, levels: list[float]) -> Tensor:
+        count = len(self.draws)
+        return self.draws.sort(0).values[[min(int(level * count), count - 1) for level in levels]]
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        return torch.var_mean(self.draws, 0, correction=0)[::-1]
 
 
 @dataclass
@@ -67,15 +93,13 @@ class Marginal:
         if self._is_elementwise():
             free = torch.stack([self.mixture.quantile(self.means, level) for level in levels])
             return self.site.constrain(free)
-        draws = self._draws().sort(0).values
-        return draws[[min(int(level * _DRAWS), _DRAWS - 1) for level in levels]]
+        return Simulated(self._draws()).quantiles(levels)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         if self.site.transform is None:
             return self.mixture.moments(self.means)
         if not self._is_elementwise():
-            variance, mean = torch.var_mean(self._draws(), 0, correction=0)
-            return mean, variance
+            return Simulated(self._draws()).moments()
         nodes, masses = map(self.means.new_tensor, np.polynomial.hermite_e.hermegauss(_NODES))
         shape = (-1,) + (1,) * self.means.dim()
         values = self.site.constrain(self.means + self.mixture.sigma * nodes.view(shape))

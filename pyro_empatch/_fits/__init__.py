@@ -1,6 +1,6 @@
 """A model with whatever gives its draws. Callers ask a ``Fit``, and never ask which kind it is."""
 
-from .draws import Draws, batches_for, require_targets, score_each
+from .draws import Draws, batches_for, require_targets, score_each, whole_data
 from .fit import Fit, Plan, Settings, Source
 from .kinds import resolve
 from .running import Sample

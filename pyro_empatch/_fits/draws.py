@@ -3,11 +3,21 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._data import Arguments, Batches, Data, Shard, is_stream, open_batches
-from .._model import lifted_in, placement_of, with_targets, without_targets
+from .._data import (
+    Arguments,
+    Batches,
+    Data,
+    Shard,
+    is_stream,
+    map_tensors,
+    open_batches,
+    tensors_in,
+)
+from .._model import lifted_in, placement_of, runs_directly, with_targets, without_targets
 from .._predictive import Prediction, Scores, average, join_scores, score_prediction
 from .fit import Fit, Plan
 from .running import Sample
@@ -18,7 +28,9 @@ DEFAULT_BATCH_SIZE = 256
 class Draws:
     def __init__(self, fit: Fit, num_samples: int | None, plan: Plan) -> None:
         self.fit, self._place = fit, placement_of(fit.model)
-        self.stream = fit.stream(plan if num_samples is None else replace(plan, count=num_samples))
+        self.stream = fit.stream(
+            replace(plan, count=fit.usual_draws() if num_samples is None else num_samples)
+        )
         lifted = lifted_in(fit.model)
         self._likelihood = None if lifted is None else lifted.likelihood
 
@@ -68,6 +80,22 @@ def batches_for(
     arrange = with_targets(fit.model) if targets else without_targets(fit.model, is_stream(data))
     size = DEFAULT_BATCH_SIZE if size is None and fit.lifted else size
     return open_batches(data, arrange, size, shard=shard)
+
+
+def whole_data(fit: Fit, data: Data, batch_size: int | None) -> list[Arguments]:
+    """All the data in memory: in batches for a lifted model, and as one for a hand-written one."""
+    if fit.lifted is None and not is_stream(data):  # The model may mask NaNs itself.
+        return [with_targets(fit.model)(data)]
+    batches = [batch.args for batch in batches_for(fit, data, batch_size or 1024).epoch()]
+    if runs_directly(fit.model) or len(batches) == 1:
+        return batches
+    columns = iter(
+        [
+            torch.cat(own) if own[0].dim() else own[0]
+            for own in zip(*map(tensors_in, batches), strict=True)
+        ]
+    )
+    return [map_tensors(lambda _: next(columns), batches[0])]
 
 
 def require_targets(y: Tensor | None) -> Tensor:

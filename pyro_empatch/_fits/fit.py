@@ -12,7 +12,7 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from .._data import Arguments, Data, is_count, seeded
-from .._family import Components
+from .._family import Components, WhitenedComponents
 from .._foreign import rename_guide, without_handlers
 from .._model import (
     LiftedModel,
@@ -45,7 +45,7 @@ class Plan:
     """
 
     seed: int
-    count: int = 30
+    count: int = 1
     exact: bool = True
     balanced: bool = True
     component: int | None = None
@@ -57,9 +57,13 @@ class Plan:
 
 
 class Fit:
-    """``components`` is None unless the guide is ours, and ``lifted`` unless the model is."""
+    """``components`` is None unless the guide is ours, and ``lifted`` unless the model is.
+
+    ``posterior`` is ``components`` again, if they are a posterior guide's.
+    """
 
     components: Components | None = None
+    posterior: WhitenedComponents | None = None
 
     def __init__(self, model: Model, guide: Data) -> None:
         self.model, self.guide = model, guide
@@ -75,6 +79,10 @@ class Fit:
         return None
 
     @property
+    def num_chains(self) -> int:
+        return 1
+
+    @property
     def module(self) -> nn.Module | None:
         """What owns the model's tensors, inside any handler or wrapper."""
         inner = without_handlers(self.model)
@@ -83,6 +91,16 @@ class Fit:
             if isinstance(inner, nn.Module)
             else lifted_in(getattr(self.guide, "model", inner))
         )
+
+    def usual_draws(self, *, export: bool = False) -> int:
+        """How many draws to predict with, or to export, by default."""
+        if self.posterior is not None:
+            return 2048 if export else 512
+        return 30 if not export else 200 if self.lifted else 1000
+
+    def caveat(self) -> str | None:
+        """Why the draws' spread is not to be read as a posterior's, if that is known."""
+        return None
 
     def learned(self) -> set[Tensor]:
         """The tensors that make up the fit, without the network's own copies of its sites."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from .._data import Arguments, Data, seeded
@@ -36,15 +37,37 @@ class StoredFit(Fit):
     def learned(self) -> set[Tensor]:
         return set(self._stored().values())
 
+    @property
+    def num_chains(self) -> int:
+        return getattr(self.guide, "num_chains", 1)
+
+    def usual_draws(self, *, export: bool = False) -> int:
+        return min(map(len, self._stored().values())) if export else super().usual_draws()
+
     def samples(
         self, plan: Plan, predictor: Predictor, args: Arguments, kwargs: Data
     ) -> Iterator[Sample]:
-        stored = self._stored()
-        total = min(len(values) for values in stored.values())
-        count = min(total, plan.count)
+        stored, chains = self._stored(), self.num_chains
+        total = min(map(len, stored.values()))
+        count, diverged = min(total, plan.count), None if plan.exact else self._diverged(total)
+        if not plan.exact and count > chains:  # As many from each chain.
+            count -= count % chains
         for number in range(count):
-            values = {name: draws[number * total // count] for name, draws in stored.items()}
-            yield Sample(predictor, values, 1 / count, plan.seed + number, tuple(values))
+            row = number * total // count
+            values = {name: draws[row] for name, draws in stored.items()}
+            stats = {} if diverged is None else {"diverging": diverged[row]}
+            yield Sample(
+                predictor, values, 1 / count, plan.seed + number, tuple(values), stats=stats
+            )
+
+    def _diverged(self, total: int) -> Tensor | None:
+        """For each draw of NUTS or HMC. Pyro's diagnostics need four draws a chain."""
+        known = hasattr(self.guide, "diagnostics") and total >= 4 * self.num_chains
+        chains = self.guide.diagnostics().get("divergences") if known else None
+        if chains is None:
+            return None
+        rows = torch.arange(total // self.num_chains)
+        return torch.cat([torch.isin(rows, torch.tensor(own)) for own in chains.values()])
 
 
 class EnsembleFit(Fit):
@@ -58,6 +81,9 @@ class EnsembleFit(Fit):
 
     def learned(self) -> set[Tensor]:
         return {tensor for member in self.members for tensor in member.learned()}
+
+    def usual_draws(self, *, export: bool = False) -> int:
+        return max(member.usual_draws(export=export) for member in self.members)
 
     def alternatives(self) -> list[tuple[Fit, int | None]]:
         return [(member, None) for member in self.members]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._data import GLOBAL_STATE, Arguments, Data
-from .._family import Components, Mixture, Resampled, escape
+from .._family import Components, Mixture, Resampled, WhitenedComponents, escape
 from .._foreign import stored_params
 from .._guide import EnsemblePatchGuide, Planned, state_of
 from .._model import Model, bind, declare_model, is_customised, loaded_entries
@@ -31,6 +31,11 @@ class MixtureFit(Fit):
         super().__init__(model, guide)
         self.state = state_of(guide)
         self.components = self.state.components
+        if isinstance(self.components, WhitenedComponents):
+            self.posterior = self.components
+
+    def caveat(self) -> str | None:
+        return self.state.caveat()
 
     def alternatives(self) -> list[tuple[Fit, int | None]]:
         if self.components.coupling != "joint" and self.components.num_slots != 1:
@@ -81,9 +86,13 @@ class MixtureFit(Fit):
     ) -> Iterator[Sample]:
         self.state.set_up(self.guide, args, kwargs)
         components, tables = self.components, self.state.statistics(self.guide)
+        sites = components.sites
         device, is_point = components.like.device, components.mixture.is_atomic
         noisy = not (plan.centres or (plan.exact and is_point))
-        direct = predictor.evaluation and not is_customised(self.guide, EnsemblePatchGuide)
+        whole = self.posterior is not None and not any(s.subsampled for s in sites.values())
+        direct = (predictor.evaluation or whole) and not is_customised(
+            self.guide, EnsemblePatchGuide
+        )
         varying = tuple(components.keys if noisy else components.patch)
         for seed, (index, weight) in enumerate(_indices(components, plan, noisy), plan.seed):
             index = index.to(device)
@@ -91,6 +100,7 @@ class MixtureFit(Fit):
             if direct:
                 generator = torch.Generator(device).manual_seed(seed) if noisy else None
                 values = components.draw(index, noisy=noisy, generator=generator).values
+                values = {name: sites[name].constrain(free) for name, free in values.items()}
                 sample = Sample(predictor, values, weight, seed, varying)
             else:
                 guide = Planned(components, noisy, index, statistics)(self.guide)
@@ -109,7 +119,7 @@ class MixtureFit(Fit):
         components = self.components
         seed, bootstrapped = components.resampled or (None, False)
         return {
-            "kind": "EnsemblePatchGuide",
+            "kind": "EnsemblePatchGuide" + ".posterior" * (self.posterior is not None),
             "num_components": components.mixture.num_components,
             "sigma": components.mixture.sigma,
             "pin_zero": components.pin_zero,

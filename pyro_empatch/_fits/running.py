@@ -30,7 +30,7 @@ class Sample:
     """One draw of the latents. ``seed`` serves any randomness left in the model.
 
     ``varying`` names the values that differ between draws. With ``is_point``, the components
-    ``index`` decide the draw, but for negligible noise.
+    ``index`` decide the draw, but for negligible noise. ``stats`` are a sampler's own.
     """
 
     predictor: "Predictor"
@@ -43,6 +43,7 @@ class Sample:
     is_point: bool = False
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
     member: int | None = None
+    stats: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class Predictor:
@@ -79,10 +80,17 @@ class Predictor:
             return unwrap(distribution), head.targets(y[0], distribution) if y else None
 
     def trace(
-        self, sample: Sample, args: Arguments, kwargs: Data, *, observe: bool = True
+        self,
+        sample: Sample,
+        args: Arguments,
+        kwargs: Data,
+        *,
+        observe: bool = True,
+        depth: int | None = None,
     ) -> poutine.Trace:
-        """The model's trace with the draw's values in place."""
+        """The model's trace under the draw's values, enumerated left of ``depth`` plates."""
         model = self.model if observe else poutine.uncondition(self.model)
+        model = model if depth is None else poutine.enum(model, -1 - depth)
         if sample.trace is None:
             model = poutine.condition(model, dict(sample.values))
         else:

@@ -3,7 +3,8 @@
 import copy
 import math
 import pickle
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -15,8 +16,24 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from .._data import Arguments, Data
-from .._family import Components, Coupling, Density, Marginal, Mixture, Weights
-from .._foreign import create_plates, guide_state, parameter_table, without_handlers
+from .._family import (
+    Components,
+    Coupling,
+    Density,
+    Marginal,
+    Mixture,
+    Simulated,
+    Weights,
+    WhitenedComponents,
+)
+from .._foreign import (
+    buffer_table,
+    create_plates,
+    guide_state,
+    parameter_table,
+    set_model,
+    without_handlers,
+)
 from .._model import (
     LiftedModel,
     Model,
@@ -29,8 +46,8 @@ from .._model import (
 from .._network import Sites, has_own_sites
 from .setup import Start
 from .state import GuideState
-from .statements import draw_components, sample_site
-from .summary import summarise
+from .statements import draw_components, sample_density, sample_site
+from .summary import as_table, summarise
 from .survey import InitLoc
 
 
@@ -75,10 +92,6 @@ class EnsemblePatchGuide(AutoGuide):
         density: Density = "component",
         pin_zero: bool = False,
     ) -> None:
-        if not callable(model) or (
-            isinstance(model, nn.Module) and type(model).__module__.startswith("torch")
-        ):
-            raise TypeError("The guide needs a Pyro model. Make one from a network with lift().")
         if init_spread is not None and not 0 <= init_spread < math.inf:
             raise ValueError(f"init_spread must be finite and not negative, not {init_spread!r}.")
         super().__init__(model, create_plates=create_plates)
@@ -88,10 +101,7 @@ class EnsemblePatchGuide(AutoGuide):
         self._state = GuideState(components, start, unique_name(type(self).__name__))
         self.register_state_dict_post_hook(_add_state)
         self.register_load_state_dict_pre_hook(_take_state)
-        if isinstance(model, LiftedModel) and not has_own_sites(model.net):
-            # A user's own forward or hooks may need real inputs, and so the first call.
-            with suppress(*(TypeError, AttributeError) * is_customised(model, LiftedModel)):
-                self._state.set_up(self, (None,), {})
+        self._set_up_early()
 
     @classmethod
     def map(cls, model: Model, **options: Any) -> Self:
@@ -109,6 +119,42 @@ class EnsemblePatchGuide(AutoGuide):
         defaults = {"sigma": 0.0, "coupling": "unit", **options}
         return cls(model, 2, weights=[p, 1 - p], pin_zero=True, **defaults)
 
+    @classmethod
+    def posterior(
+        cls,
+        model: Model,
+        num_components: int = 64,
+        *,
+        init_loc_fn: InitLoc | None = None,
+        create_plates: Callable[..., object] | None = None,
+    ) -> Self:
+        """A real posterior: the exact joint mixture over every latent, in whitened coordinates.
+
+        ``fit(model, guide, data)`` finds the coordinates and the means, and stops by itself.
+        Stock ``SVI`` trains the means; if it comes first, its first call finds the coordinates.
+        Discrete latents that are marked for enumeration are summed out.
+        """
+        guide = cls(lambda: None, num_components, create_plates=create_plates)
+        set_model(guide, model)
+        mixture, table = Mixture(num_components, None, 1.0), parameter_table(guide)
+        own = WhitenedComponents(
+            table, mixture, "joint", "mixture", False, False, buffers=buffer_table(guide)
+        )
+        guide._state = GuideState(own, Start("all", init_loc_fn, 0.0), guide._state.prefix)
+        guide._set_up_early()
+        return guide
+
+    def _set_up_early(self) -> None:
+        """A lifted model needs no data for that, unless a user's own forward or hooks do."""
+        model = self.model
+        if not callable(model) or (
+            isinstance(model, nn.Module) and type(model).__module__.startswith("torch")
+        ):
+            raise TypeError("The guide needs a Pyro model. Make one from a network with lift().")
+        if isinstance(model, LiftedModel) and not has_own_sites(model.net):
+            with suppress(*(TypeError, AttributeError) * is_customised(model, LiftedModel)):
+                self._state.set_up(self, (None,), {})
+
     def forward(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
         """Draw every latent from q(θ) = Σ_k p_k N(M_k, σ²). Takes the model's arguments."""
         components = self._state.prepare(self, args, _without_rows(self.model, kwargs))
@@ -123,11 +169,11 @@ class EnsemblePatchGuide(AutoGuide):
         # θ = M_k + σε
         draw = draw_components(components, k, name=f"{self.component_site}_draw")
 
-        # log q(θ) = log N(θ; M_k, σ²) at the sites, plus the other components' share if asked for.
+        # log q(θ): the drawn component's density, or the whole mixture's.
         scored = self.sigma > 0 and poutine.get_mask() is not False
-        if scored and components.density == "mixture":
-            overlap = draw.log_overlap().view(uniform.shape[:-1])
-            pyro.factor(f"{self.component_site}_overlap", overlap, has_rsample=True)
+        if scored and draw.noise:
+            log_q = draw.log_density(exact=components.density == "mixture")
+            sample_density(f"_{self._state.prefix}_latent", log_q)
         sites = components.sites
         return {name: sample_site(site, draw, plates, scored) for name, site in sites.items()}
 
@@ -162,14 +208,21 @@ class EnsemblePatchGuide(AutoGuide):
         return f"_{self._state.prefix}_component"
 
     def components(self, *, constrained: bool = False) -> dict[str, Tensor]:
-        """The patch's means, as ``{site: [K, ...]}``: the live parameters, unless constrained."""
-        marginals = self._marginals((), {}, supports=constrained)
-        patch = {name: marginals[name] for name in self._state.components.patch}
-        return {k: m.site.constrain(m.means) if constrained else m.means for k, m in patch.items()}
+        """The patch's means, as ``{site: [K, ...]}``.
 
+        They are the live parameters, unless they are constrained or the guide is a posterior.
+        """
+        components = self._ready((), {}, supports=constrained)
+        centres, sites = components.centres(), components.sites if constrained else {}
+        return {
+            k: sites[k].constrain(centres[k]) if sites else centres[k] for k in components.patch
+        }
+
+    @torch.no_grad()
     def median(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
         """The median of each scalar of each latent."""
-        return {name: q[0] for name, q in self.quantiles([0.5], *args, **kwargs).items()}
+        marginals = self._ready(args, kwargs).marginals()
+        return {name: marginal.quantiles([0.5])[0] for name, marginal in marginals.items()}
 
     @torch.no_grad()
     def quantiles(
@@ -179,17 +232,17 @@ class EnsemblePatchGuide(AutoGuide):
         levels = [float(level) for level in quantiles]
         if not all(0 <= level <= 1 for level in levels):
             raise ValueError(f"Quantiles must lie between 0 and 1, not {levels}.")
-        return {name: m.quantiles(levels) for name, m in self._marginals(args, kwargs).items()}
+        return {name: m.quantiles(levels) for name, m in self._spreads(args, kwargs).items()}
 
     @torch.no_grad()
     def mean(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
         """The mean of each latent, in its own (constrained) space."""
-        return {name: m.moments()[0] for name, m in self._marginals(args, kwargs).items()}
+        return {name: m.moments()[0] for name, m in self._ready(args, kwargs).marginals().items()}
 
     @torch.no_grad()
     def variance(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
         """The variance of each latent, in its own (constrained) space."""
-        return {name: m.moments()[1] for name, m in self._marginals(args, kwargs).items()}
+        return {name: m.moments()[1] for name, m in self._spreads(args, kwargs).items()}
 
     def summary(self) -> str:
         """The sites patched, the parameter overhead, λ and the number of distinct networks."""
@@ -202,9 +255,18 @@ class EnsemblePatchGuide(AutoGuide):
             return self.summary()
         return f"EnsemblePatchGuide: K = {self.num_components}, not called yet"
 
-    def _marginals(
-        self, args: Arguments, kwargs: Data, *, supports: bool = True
-    ) -> dict[str, Marginal]:
+    def _repr_html_(self) -> str | None:
+        return (
+            as_table(self._state.components, self.model) if self._state.components.sites else None
+        )
+
+    def _spreads(self, args: Arguments, kwargs: Data) -> Mapping[str, Marginal | Simulated]:
+        components = self._ready(args, kwargs)
+        if caveat := self._state.caveat():
+            warnings.warn(caveat, stacklevel=4)
+        return components.marginals()
+
+    def _ready(self, args: Arguments, kwargs: Data, *, supports: bool = True) -> Components:
         """Loaded means serve before the model has run, unless ``supports`` are needed."""
         state, components = self._state, self._state.components
         if not (components.sites or (components.keys and (state.real_supports or not supports))):
@@ -213,7 +275,7 @@ class EnsemblePatchGuide(AutoGuide):
             state.set_up(self, args, kwargs)
         with poutine.block():
             state.declare(self)
-        return components.marginals()
+        return components
 
     def __getstate__(self) -> dict[str, object]:
         try:

@@ -7,10 +7,11 @@ from collections.abc import Collection, Mapping
 import torch
 from pyro.poutine.runtime import Message
 from torch import Tensor
+from torch.distributions import biject_to
 
 from .._family import Site
 from .._model import WEIGHT_KEY, LiftedModel, Model, bind
-from .survey import InitLoc, describe, unconstrain
+from .survey import InitLoc, Nodes, describe, unconstrain
 
 _PRIOR_DRAWS = 25
 _SPREAD = 0.3
@@ -57,7 +58,7 @@ def start_value(init_loc_fn: InitLoc | None, node: Message) -> Tensor:
     if init_loc_fn is None:
         return _near_prior_centre(node) if weight is None else weight.value.detach().clone()
     prior, name = node["fn"], node["name"]
-    like = prior.sample() if weight is None else weight.value
+    like = _near_prior_centre(node) if weight is None else weight.value
     value = torch.as_tensor(init_loc_fn(node)).detach().to(like, copy=True)
     if value.shape != like.shape:
         raise ValueError(
@@ -77,9 +78,15 @@ def check_init_names(init_loc_fn: InitLoc | None, names: Collection[str]) -> Non
             raise ValueError(f"init_loc_fn has a value for {name!r}. Did you mean {near[0]!r}?")
 
 
+def prior_scales(sites: Mapping[str, Site], nodes: Nodes) -> dict[str, float]:
+    """The typical scale of each latent that is no lifted weight."""
+    own = (name for name in sites if WEIGHT_KEY not in nodes[name]["infer"])
+    return {name: float(_prior_extent(nodes[name])[1].mean()) for name in own}
+
+
 def _prior_extent(node: Message) -> tuple[Tensor, Tensor]:
     """The prior's centre and scale in unconstrained space. The scale is capped at 1."""
-    prior, transform = node["fn"], describe(node).transform
+    prior, transform = node["fn"], describe(node, points=True).transform
     if transform is None:
         try:
             if prior.mean.isfinite().all() and prior.variance.isfinite().all():
@@ -89,16 +96,20 @@ def _prior_extent(node: Message) -> tuple[Tensor, Tensor]:
     try:
         draws = prior.sample((_PRIOR_DRAWS,))
     except NotImplementedError:  # An improper prior.
-        zero = torch.zeros(describe(node).shape)
+        zero = torch.zeros(biject_to(prior.support).inverse_shape(prior.shape()))
         return zero, zero + 1
     free = (draws if transform is None else transform.inv(draws)).nan_to_num(0, 10, -10)
-    return free.median(0).values, free.std(0).nan_to_num(1).clamp_max(1)
+    centre, scale = free.median(0).values, free.std(0).nan_to_num(1)
+    if transform is not None:  # A vague prior, such as Gamma(0.001, 0.001), has no useful centre.
+        vague = (scale > 8) | (centre.abs() > 80)
+        centre, scale = centre.masked_fill(vague, 0), scale.masked_fill(vague, 1)
+    return centre, scale.clamp_max(1)
 
 
 def _near_prior_centre(node: Message) -> Tensor:
     """Not the centre itself, where a network's hidden units would all be alike."""
     centre, scale = _prior_extent(node)
-    return describe(node).constrain(centre + 0.1 * scale * torch.randn_like(centre))
+    return describe(node, points=True).constrain(centre + 0.1 * scale * torch.randn_like(centre))
 
 
 def start_means(
@@ -112,7 +123,9 @@ def start_means(
     means = torch.stack([unconstrain(site, value) for value in values]).contiguous()
     if count == 1 or spread == 0:
         return means
-    offsets = _even_offsets(means) if site.role == "gain" else _random_offsets(means)
+    # Even offsets also leave the median at a start that the user chose.
+    even = site.role == "gain" or (init_loc_fn is not None and WEIGHT_KEY not in node["infer"])
+    offsets = _even_offsets(means) if even else _random_offsets(means)
     offsets -= torch.tensordot(weights.to(offsets), offsets, 1)
     return means + offsets * (spread * _unit_of_spread(site, node))
 

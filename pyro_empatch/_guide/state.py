@@ -5,15 +5,27 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+from pyro import poutine
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
-from .._data import GLOBAL_STATE, Arguments, Data
-from .._family import Components, Mixture, Resampled, Site, Stamp, unescape
+from .._data import GLOBAL_STATE, Arguments, Data, seeded, shared_seed
+from .._family import (
+    PREFIX,
+    Components,
+    Mixture,
+    Resampled,
+    Site,
+    Stamp,
+    WhitenedComponents,
+    unescape,
+)
 from .._foreign import set_prototype, stored_params
 from .._model import declare, lifted_in, network_of, placement_of
+from .._posterior import log_joint, solve
+from .collapse import caveat_on_spread
 from .setup import Start
-from .start import check_init_names, start_value
+from .start import check_init_names, prior_scales, start_value
 from .survey import describe, survey
 
 
@@ -31,12 +43,29 @@ class GuideState:
     loaded_params: dict[str, Tensor] = field(default_factory=dict)
     loose_buffers: bool = False
     real_supports: bool = False
+    prior_scales: dict[str, float] = field(default_factory=dict)
     _measured: tuple[dict[str, Tensor], Stamp, int] | None = None
 
     def prepare(self, guide: AutoGuide, args: Arguments, kwargs: Data) -> Components:
         self.set_up(guide, args, kwargs)
         self.declare(guide)
-        return self.components
+        components = self.components
+        if not isinstance(components, WhitenedComponents) or components.is_whitened:
+            return components
+        if poutine.get_mask() is False:
+            return components
+        with torch.no_grad():
+            start = partial(start_value, None)
+            found = survey(guide.model, start, args, kwargs, components.keys, enumerating=True)
+        if found.complete:  # SVI has come before fit.
+            with log_joint(guide.model, components, [args], kwargs) as joint:
+                solve(joint, components, shared_seed(), refined=False)
+        return components
+
+    def caveat(self) -> str | None:
+        """Why the guide's spread should not be read as a posterior's, if that is known."""
+        unseen = {} if self.components.sites else dict.fromkeys(self.components.patch, 1.0)
+        return caveat_on_spread(self.components, self.prior_scales | unseen)
 
     def set_up(self, guide: AutoGuide, args: Arguments, kwargs: Data) -> None:
         """Run the model once to find its latents, unless that has been done."""
@@ -46,11 +75,18 @@ class GuideState:
             components, init = self.components, self.start.init_loc_fn
             with torch.inference_mode(False), torch.no_grad():
                 known = components.keys or None
-                found = survey(guide.model, partial(start_value, init), args, kwargs, known)
+                start, summed = (
+                    partial(start_value, init),
+                    isinstance(components, WhitenedComponents),
+                )
+                found = survey(guide.model, start, args, kwargs, known, enumerating=summed)
                 if not found.nodes:
                     raise ValueError("The model has no latent sample site for the guide to fit.")
-                check_init_names(init, found.nodes)
-                sites = {name: describe(node) for name, node in found.nodes.items()}
+                check_init_names(init, found.names)
+                points = components.mixture.sigma == 0
+                sites = {name: describe(node, points) for name, node in found.nodes.items()}
+                with seeded(0):
+                    self.prior_scales = prior_scales(sites, found.nodes)
                 if known:
                     _check_loaded(components.learned(), sites)
                 else:
@@ -104,6 +140,8 @@ class GuideState:
         if means and not components.keys:  # A hand-written model that has not run yet.
             most = max(map(len, means.values()))
             components.adopt(means, [name for name, value in means.items() if len(value) == most])
+        if means and isinstance(components, WhitenedComponents):  # Their shapes depend on the fit.
+            components.whiten({key: t for key, t in state.items() if key.startswith(PREFIX)})
         if "weights" in state:
             components.mixture = Mixture(mixture.num_components, state["weights"], mixture.sigma)
         tables = [key for key in state if key.startswith("statistics.")]

@@ -37,21 +37,22 @@ class Planned(Messenger):
             msg["value"] = replace(draw, statistics=self.statistics)
 
 
+def sample_density(name: str, log_q: Tensor) -> None:
+    """An auxiliary site that holds the unconstrained latents' density, as in Pyro's autoguides."""
+    point = Drawn(torch.zeros_like(log_q), log_q, validate_args=False)
+    pyro.sample(name, point, infer={"is_auxiliary": True})
+
+
 def sample_site(site: Site, draw: Draw, plates: Mapping[str, pyro.plate], scored: bool) -> Tensor:
-    """The ``sample`` statement for one site of a draw: its value, and if ``scored`` its density."""
+    """The ``sample`` statement for one site: its value, and if ``scored`` its Jacobian."""
     with ExitStack() as stack:
-        free, noise = draw.values[site.name], draw.noise.get(site.name)
+        free = draw.values[site.name]
         for plate in site.plates:
             stack.enter_context(plates[plate])
         if site.plates:
             free = pyro.subsample(free, event_dim=site.free_event_dim)
         value = site.constrain(free)
-        log_q: Tensor | float = 0.0
-        if scored and noise is not None:
-            log_q = draw.mixture.log_density(noise, site.free_event_dim)
-            log_q = pyro.subsample(log_q, event_dim=0) if site.plates else log_q
-            if site.transform is not None:
-                log_q = log_q - site.log_jacobian(free, value)
+        log_q = -site.log_jacobian(free, value) if scored and draw.noise else 0.0
         point = Drawn(value, log_q, site.event_dim, validate_args=False)
         return pyro.sample(site.name, point, infer={DRAW_KEY: draw})
 

@@ -1,12 +1,27 @@
 """The text that ``guide.summary()`` returns."""
 
+import html
 import math
 
-from .._family import Components
+from .._family import Components, WhitenedComponents
 from .._model import LiftedModel, Model, bind
 
 
 def summarise(components: Components, model: Model) -> str:
+    if isinstance(components, WhitenedComponents):
+        state = (
+            "converged"
+            if components.converged
+            else "not converged"
+            if components.is_whitened
+            else "not fitted"
+        )
+        shapes = {name: site.shape for name, site in components.sites.items()}
+        lines = [
+            f"EnsemblePatchGuide.posterior: K = {components.mixture.num_components}, {state}",
+            f"Latents: {len(shapes)} sites, {sum(map(math.prod, shapes.values())):,} scalars",
+        ]
+        return "\n".join([*lines, *_site_lines(shapes)])
     mixture, num_slots, learned = components.mixture, components.num_slots, components.learned()
     lifted = model if isinstance(model, LiftedModel) else None
     num_weights = sum(math.prod(site.shape) for site in components.sites.values())
@@ -24,16 +39,30 @@ def summarise(components: Components, model: Model) -> str:
     networks = f"{used}^{num_slots}"
     if num_slots * math.log10(used) < 15:
         networks += f" = {used**num_slots:,}"
-    width = max(len(site.name) for site in patched)
     return "\n".join(
         [
             f"EnsemblePatchGuide: K = {count}, σ = {mixture.sigma:g}, "
             f"coupling = {components.coupling!r}, "
             f"drawn per {'example' if components.per_example else 'step'}",
             f"Patch: {len(patched)} sites, {sum(sizes):,} of {num_weights:,} weights",
-            *(f"  {site.name:<{width}}  {site.shape}" for site in patched),
+            *_site_lines({site.name: site.shape for site in patched}),
             f"Parameter overhead: {extra:,} ({extra / num_weights:.2%})",
             f"λ: {penalty}",
             f"Distinct networks: {networks}",
         ]
     )
+
+
+def _site_lines(shapes: dict[str, tuple[int, ...]]) -> list[str]:
+    return [f"  {name:<{max(map(len, shapes))}}  {shape}" for name, shape in shapes.items()]
+
+
+def as_table(components: Components, model: Model) -> str:
+    """The same for a notebook, with the sites as a table."""
+    import pandas
+
+    facts = [line for line in summarise(components, model).splitlines() if not line.startswith(" ")]
+    shapes = {name: components.sites[name].shape for name in components.patch}
+    rows = [(name, str(shape), math.prod(shape)) for name, shape in shapes.items()]
+    frame = pandas.DataFrame(rows, columns=["site", "shape", "scalars"])
+    return f"<p>{'<br>'.join(map(html.escape, facts))}</p>{frame.to_html(index=False, max_rows=40)}"

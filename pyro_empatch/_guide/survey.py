@@ -8,12 +8,21 @@ from pyro import poutine
 from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.poutine.runtime import Message
 from torch import Tensor, nn
-from torch.distributions import biject_to
+from torch.distributions import biject_to, transform_to
 from torch.distributions.transforms import identity_transform
 
 from .._data import Arguments, Data
-from .._family import Site, innermost
-from .._model import OBSERVED, WEIGHT_KEY, Model, is_data, sample_nodes, signature_of
+from .._family import Site, innermost, support_of
+from .._model import (
+    OBSERVED,
+    WEIGHT_KEY,
+    LiftedModel,
+    Model,
+    is_data,
+    is_enumerated,
+    sample_nodes,
+    signature_of,
+)
 from .._network import module_mode
 
 Nodes = dict[str, Message]
@@ -22,15 +31,26 @@ InitLoc = Callable[[Message], Tensor]
 
 @dataclass(frozen=True)
 class Survey:
-    """One run of a model. ``nodes`` may hold data, so nothing keeps a survey."""
+    """One run of a model. ``nodes`` may hold data, so nothing keeps a survey.
+
+    ``names`` are all of its sample sites. It is ``complete`` unless observations were left out.
+    """
 
     nodes: Nodes
+    names: list[str]
     param_names: list[str]
     loose_buffers: bool
+    complete: bool
 
 
 def survey(
-    model: Model, start: InitLoc, args: Arguments, kwargs: Data, known: Collection[str] | None
+    model: Model,
+    start: InitLoc,
+    args: Arguments,
+    kwargs: Data,
+    known: Collection[str] | None,
+    *,
+    enumerating: bool,
 ) -> Survey:
     """Run the model once, unseen and in evaluation mode. ``known`` names the latents, if loaded."""
 
@@ -41,14 +61,19 @@ def survey(
         trace = poutine.trace(InitMessenger(checked_start)(model)).get_trace(*args, **kwargs)
     samples = sample_nodes(trace)
     nodes = {name: node for name, node in samples.items() if not node["is_observed"]}
+    if enumerating:
+        nodes = {name: node for name, node in nodes.items() if not is_enumerated(node)}
+    free = len(nodes)
     if not any(map(is_data, samples.values())):
         nodes = _without_missing_data(nodes, known, _has_missing_argument(model, args, kwargs))
     for name, node in nodes.items():
         if node["fn"].support.is_discrete:
             raise ValueError(
                 f"The latent {name!r} is discrete, and EnsemblePatchGuide needs continuous ones. "
-                f"If it is data, pass it to the model; otherwise hide it from the guide with "
-                f"poutine.block(model, hide=[{name!r}]) and enumerate it."
+                "If it is data, pass it to the model. Otherwise mark it with infer={'enumerate': "
+                "'parallel'} for EnsemblePatchGuide.posterior, or hide it from any other guide "
+                f"with poutine.block(model, hide=[{name!r}]): see "
+                "https://pyro.ai/examples/enumeration.html."
             )
         for frame in node["cond_indep_stack"]:
             if not frame.vectorized:
@@ -56,8 +81,17 @@ def survey(
                     f"The latent {name!r} is in the sequential plate {frame.name!r}, which "
                     "autoguides do not support. Use `with pyro.plate(...)`."
                 )
+    complete = len(nodes) == free and not (
+        isinstance(model, LiftedModel) and OBSERVED not in samples
+    )
     buffers = any(True for module in modules for _ in module.buffers(recurse=False))
-    return Survey(nodes, list(trace.param_nodes), buffers and not isinstance(model, nn.Module))
+    return Survey(
+        nodes,
+        list(samples),
+        list(trace.param_nodes),
+        buffers and not isinstance(model, nn.Module),
+        complete,
+    )
 
 
 def _has_missing_argument(model: Model, args: Arguments, kwargs: Data) -> bool:
@@ -82,9 +116,19 @@ def _without_missing_data(nodes: Nodes, known: Collection[str] | None, missing: 
     return nodes
 
 
-def describe(node: Message) -> Site:
+def describe(node: Message, points: bool = False) -> Site:
+    """``points`` have no density, and so need no bijection."""
     name, prior = node["name"], node["fn"]
-    transform = biject_to(prior.support)
+    try:
+        transform = biject_to(support_of(prior))
+    except NotImplementedError:
+        if not points:
+            raise ValueError(
+                f"The latent {name!r} has the support {prior.support}, on which the guide has no "
+                "density. For a sphere, use ProjectedNormal with poutine.reparam(model, "
+                f"{{{name!r}: ProjectedNormalReparam()}}), or EnsemblePatchGuide.map."
+            ) from None
+        transform = transform_to(prior.support)
     shape = list(transform.inverse_shape(prior.batch_shape + prior.event_shape))
     batch_dim, subsampled = len(prior.batch_shape), False
     for frame in node["cond_indep_stack"]:
@@ -108,7 +152,7 @@ def describe(node: Message) -> Site:
 
 def unconstrain(site: Site, value: Tensor) -> Tensor:
     """A value seen in the survey, unconstrained and repeated to fill subsampled plates."""
-    free = value if site.transform is None else site.transform.inv(value)
+    free = site.unconstrain(value)
     for dim, size in enumerate(site.shape[: site.batch_dim]):
         if free.shape[dim] != size:
             free = free.index_select(dim, torch.arange(size, device=free.device) % free.shape[dim])

@@ -14,6 +14,7 @@ from .calling import (
 from .lifted import (
     DRAW_KEY,
     OBSERVED,
+    POINT_PRIOR,
     ROWS_KEY,
     WEIGHT_KEY,
     LiftedModel,
@@ -27,4 +28,12 @@ from .lifted import (
 from .likelihoods import Likelihood, LikelihoodName, make_likelihood
 from .prior import half_squared_norm, weight_prior
 from .store import claim_entries, declare, loaded_entries, undisturbed, unique_name
-from .traces import data_nodes, is_data, row_distribution, sample_nodes
+from .traces import (
+    data_nodes,
+    is_data,
+    is_enumerated,
+    parameters_of,
+    plate_depth,
+    row_distribution,
+    sample_nodes,
+)

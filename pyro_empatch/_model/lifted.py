@@ -19,7 +19,7 @@ from .particles import Particles, split_particles
 from .prior import half_squared_norm, weight_prior
 from .store import declare, unique_name
 
-OBSERVED = "obs"
+OBSERVED, POINT_PRIOR = "obs", "_point_prior"
 # Keys of a site's ``infer`` dict, through which models, guides and handlers tell each other:
 WEIGHT_KEY = "empatch_weight"  # the network's own weight at a latent,
 DRAW_KEY = "empatch_draw"  # the ``Draw`` that a latent's value is part of,
@@ -90,7 +90,7 @@ class LiftedModel(nn.Module):
             y, scale = likelihood.targets(y, each[0]), self.num_data / num_rows
             points = runner.trainable_points()
             if points and am_i_wrapped() and poutine.get_mask() is not False:
-                pyro.factor("_point_prior", half_squared_norm(points) / -(self.prior_scale**2))
+                pyro.factor(POINT_PRIOR, half_squared_norm(points) / -(self.prior_scale**2))
         with pyro.plate("data", num_rows, dim=-1), poutine.scale(scale=scale):
             return pyro.sample(OBSERVED, distribution, obs=y, infer={ROWS_KEY: rows})
 

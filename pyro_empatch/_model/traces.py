@@ -7,6 +7,7 @@ import torch
 from pyro.poutine import Trace
 from pyro.poutine.runtime import Message
 from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from .._foreign import is_deterministic
@@ -26,11 +27,34 @@ def is_data(node: Message) -> bool:
     return node["is_observed"] and not (is_deterministic(node) or node["infer"].get("is_auxiliary"))
 
 
+def is_enumerated(node: Message) -> bool:
+    return not node["is_observed"] and node["infer"].get("enumerate") is not None
+
+
+def plate_depth(trace: Trace) -> int:
+    frames = (f for node in sample_nodes(trace).values() for f in node["cond_indep_stack"])
+    return max((-frame.dim for frame in frames if frame.vectorized), default=0)
+
+
+def parameters_of(trace: Trace, *owners: object) -> list[Tensor]:
+    """What a run could train: its ``param`` statements' tensors, and the ``owners``' own.
+
+    The global store may hold another network's parameters under an owner's names.
+    """
+    values = [trace.nodes[name]["value"] for name in trace.param_nodes]
+    found = [each.unconstrained() if hasattr(each, "unconstrained") else each for each in values]
+    found += [p for owner in owners if isinstance(owner, nn.Module) for p in owner.parameters()]
+    return [parameter for parameter in dict.fromkeys(found) if parameter.requires_grad]
+
+
 def data_nodes(trace: Trace, latents: Collection[str]) -> dict[str, Message]:
     """The sites that observe data, or would if they were given any."""
     sites = {name: node for name, node in sample_nodes(trace).items() if name not in latents}
     observed = {name: node for name, node in sites.items() if is_data(node)}
-    return observed or {name: node for name, node in sites.items() if not node["is_observed"]}
+    free = {
+        k: node for k, node in sites.items() if not (node["is_observed"] or is_enumerated(node))
+    }
+    return observed or free
 
 
 def row_distribution(node: Message) -> Distribution:

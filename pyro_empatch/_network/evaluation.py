@@ -12,7 +12,7 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from .._data import GLOBAL_STATE, Data
-from .._foreign import has_hooks, own_attributes, shell_of
+from .._foreign import has_hooks, is_traced, own_attributes, shell_of
 from .modes import module_mode
 from .network import Network, Runner, call_with
 
@@ -63,7 +63,7 @@ class Evaluation:
             swaps = [(runner.places[name][0], values[name]) for name in own]
             return call_with(last, swaps, inputs, {}).view(shape)
         layer = self._only_layer_of(varying)
-        if layer is None:
+        if layer is None or is_traced():
             return read(runner(values, x))
         calls = []
         with layer.register_forward_hook(lambda _, i, o: calls.append((i, o, o.clone()))):

@@ -1,6 +1,7 @@
 """``Prediction``: the average of the draws' predictive distributions."""
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -25,6 +26,7 @@ class Prediction:
     noise: Tensor
     disagreement: Tensor
     num_draws: int
+    _caveat: str | None = None
 
     @property
     def uncertainty(self) -> Tensor:
@@ -39,6 +41,8 @@ class Prediction:
         """Ends of the central interval: for the target, or for each class's probability."""
         if not 0 < prob < 1:
             raise ValueError(f"prob must lie between 0 and 1, as in 0.9, not {prob!r}.")
+        if self._caveat is not None:
+            warnings.warn(self._caveat, stacklevel=2)
         lower, upper = self._quantiles([(1 - prob) / 2, (1 + prob) / 2])
         return lower, upper
 
@@ -159,7 +163,14 @@ def average(
     return ClassPrediction(total, noise, masses, every, None if binary else class_dim)
 
 
-def concatenate(parts: Sequence[Prediction]) -> Prediction:
+def concatenate(parts: Sequence[Prediction], caveat: str | None) -> Prediction:
+    """One prediction for all the batches, whose intervals warn with ``caveat``."""
+    whole = _joined(parts)
+    whole._caveat = caveat
+    return whole
+
+
+def _joined(parts: Sequence[Prediction]) -> Prediction:
     if len(parts) == 1:
         return parts[0]
     classes = [part for part in parts if isinstance(part, ClassPrediction)]

@@ -11,6 +11,7 @@ from ._plots import (
     plot_uncertainty,
 )
 from ._report import Report, diagnose
+from ._verdict import resample
 
 __all__ = [
     "Report",
@@ -22,5 +23,6 @@ __all__ = [
     "plot_reliability",
     "plot_severity",
     "plot_uncertainty",
+    "resample",
     "to_arviz",
 ]

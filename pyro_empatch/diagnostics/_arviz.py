@@ -9,7 +9,15 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .._data import Arguments, Data, check_finite, require_memory, shared_seed, tensors_in
+from .._data import (
+    Arguments,
+    Data,
+    check_finite,
+    lengths_in,
+    require_memory,
+    shared_seed,
+    tensors_in,
+)
 from .._fits import Fit, Plan, Sample, Source, resolve
 from .._model import (
     LiftedModel,
@@ -24,9 +32,11 @@ from .._model import (
 from .._network import Sites, Weight, has_own_sites, select_sites
 from ._collect import Outcome, prior_guide, run_draw
 from ._groups import Exported, assemble, to_numpy
+from ._verdict import resampled
 
 FEWEST_DISTINCT = 100
 LEAST_VARIATION = 0.25
+_USUAL_SCALARS = 2**27
 
 Arrays = dict[str, np.ndarray]
 
@@ -36,22 +46,28 @@ def to_arviz(
     model: Model,
     guide: Source,
     *args: Data,
-    num_samples: int = 200,
+    num_samples: int | None = None,
     sites: Sites | None = None,
     prior: bool = False,
     predictions: Data = None,
     log_likelihood: bool = True,
+    log_prior: bool = True,
     constant_data: bool = True,
+    resample: bool = False,
     dims: Mapping[str, Sequence[str]] | None = None,
     coords: Mapping[str, ArrayLike] | None = None,
     batch_size: int = 256,
     **kwargs: Data,
 ) -> Exported:
-    """Equally weighted draws as one chain of the installed ArviZ's native object.
+    """Equally weighted draws as the installed ArviZ's native object.
 
-    ``args`` and ``kwargs`` go to the model. R-hat and effective sample size say nothing about
-    these draws.
+    ``args`` and ``kwargs`` go to the model. An ``MCMC`` keeps its chains. A guide's draws are one
+    chain, about which R-hat and effective sample size say nothing.
 
+    :param num_samples: by default all stored samples, 2,048 of a posterior guide, and otherwise 200
+        for a lifted model and 1,000 for another; fewer where the data are large.
+    :param resample: correct a posterior guide's draws by importance resampling. The arguments
+        must then be the data of the fit.
     :param sites: the posterior's variables, in the terms of ``lift``; ``[]`` for none. By default
         a lifted model's patch, or all of a hand-written model's latent and deterministic sites.
     :param prior: add the groups ``prior`` and ``prior_predictive``.
@@ -61,7 +77,13 @@ def to_arviz(
     :param batch_size: the rows that a lifted network is run on at a time.
     """
     args, kwargs = _arguments(model, args, kwargs)
-    fit, plan = resolve(model, guide), Plan(shared_seed(), num_samples, exact=False)
+    fit = resolve(model, guide)
+    if num_samples is None:
+        room = _USUAL_SCALARS // max(lengths_in((args, kwargs)), default=1)
+        num_samples = min(fit.usual_draws(export=True), max(room, 200))
+    plan, source = Plan(shared_seed(), num_samples, exact=False), fit
+    if resample:
+        source = resolve(model, resampled(fit, [args], kwargs, num_samples))
     groups: dict[str, Arrays] = defaultdict(dict)
     new = None
     if predictions is not None:
@@ -69,7 +91,7 @@ def to_arviz(
         check_finite(new)
 
     networks = set()
-    for number, sample in enumerate(fit.stream(plan)(args, kwargs)):
+    for number, sample in enumerate(source.stream(plan)(args, kwargs)):
         outcome = run_draw(sample, args, kwargs, batch_size)
         if number == 0:
             first, latents = outcome, set(sample.values)
@@ -77,7 +99,8 @@ def to_arviz(
         found = {
             "posterior": {name: outcome.latent[name] for name in chosen},
             "posterior_predictive": outcome.simulated,
-            "sample_stats": _choices(sample),
+            "sample_stats": {**_choices(sample), **sample.stats},
+            "log_prior": {k: v for k, v in outcome.log_prior.items() if log_prior and k in chosen},
             "log_likelihood": outcome.log_likelihood if log_likelihood else {},
             "predictions": {} if new is None else run_draw(sample, new, {}, batch_size).simulated,
         }
@@ -105,8 +128,11 @@ def to_arviz(
         if isinstance(model, LiftedModel):
             names |= {name: ["data"] for name in groups["constant_data"]}
     _check_dims(dims or {}, groups)
-    _warn_about_loo(groups["log_likelihood"], len(networks))
-    return assemble(groups, names | dict(dims or {}), coords or {})
+    if fit.posterior is None:
+        _warn_about_loo(groups["log_likelihood"], len(networks))
+    if caveat := fit.caveat():
+        warnings.warn(caveat, stacklevel=3)
+    return assemble(groups, names | dict(dims or {}), coords or {}, fit.num_chains)
 
 
 def _arguments(model: Model, args: Arguments, kwargs: Data) -> tuple[Arguments, dict[str, Data]]:

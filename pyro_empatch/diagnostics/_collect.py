@@ -1,17 +1,30 @@
 """Run a model on draws, and keep the arrays that ArviZ's groups are made of."""
 
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from pyro import poutine
+from pyro.distributions.util import scale_and_mask
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from .._data import Arguments, Data, open_batches
 from .._fits import Sample
 from .._foreign import is_deterministic
-from .._model import OBSERVED, Model, data_nodes, row_distribution, runs_directly, sample_nodes
+from .._model import (
+    OBSERVED,
+    LiftedModel,
+    Model,
+    data_nodes,
+    is_enumerated,
+    plate_depth,
+    row_distribution,
+    runs_directly,
+    sample_nodes,
+    weight_prior,
+)
 from .._predictive import per_row
 
 
@@ -22,6 +35,7 @@ class Outcome:
     latent: dict[str, Tensor] = field(default_factory=dict)
     simulated: dict[str, Tensor] = field(default_factory=dict)
     log_likelihood: dict[str, Tensor] = field(default_factory=dict)
+    log_prior: dict[str, Tensor] = field(default_factory=dict)
     observed: dict[str, Tensor] = field(default_factory=dict)
     plates: dict[str, list[str | None]] = field(default_factory=dict)
 
@@ -36,6 +50,8 @@ def run_draw(sample: Sample, args: Arguments, kwargs: Data, batch_size: int) -> 
     for name, node in sample_nodes(trace).items():
         if name in sample.values or is_deterministic(node):
             outcome.latent[name] = node["value"]
+        if name in sample.values:
+            outcome.log_prior[name] = node["fn"].log_prob(node["value"])
         if name in nodes or name in outcome.latent:
             outcome.plates[name] = _plates(node)
     for name, node in nodes.items():
@@ -50,12 +66,37 @@ def run_draw(sample: Sample, args: Arguments, kwargs: Data, batch_size: int) -> 
         if node["mask"] is not None:
             log_prob = torch.where(torch.as_tensor(node["mask"]), log_prob, 0)
         outcome.log_likelihood[name] = log_prob
+    if outcome.observed and any(map(is_enumerated, sample_nodes(trace).values())):
+        summed = predictor.trace(sample, args, kwargs, depth=plate_depth(trace))
+        outcome.log_likelihood = _summed_out(
+            sample_nodes(summed), outcome.log_likelihood, plate_depth(trace)
+        )
     if len(outcome.observed) > 1:  # A later site may depend on an earlier one's value.
         again = predictor.trace(sample, args, kwargs, observe=False).nodes
         for name, value in outcome.observed.items():
             if again[name]["value"].shape == value.shape:
                 outcome.simulated[name] = again[name]["value"]
     return outcome
+
+
+def _summed_out(
+    nodes: Mapping[str, Message], drawn: dict[str, Tensor], depth: int
+) -> dict[str, Tensor]:
+    """The pointwise log-likelihood without the discrete latents, which must be each row's own."""
+    discrete, (name, *others) = list(filter(is_enumerated, nodes.values())), drawn
+    plates = {frozenset(f.name for f in n["cond_indep_stack"]) for n in (*discrete, nodes[name])}
+    if others or len(plates) > 1 or any(n["infer"]["enumerate"] != "parallel" for n in discrete):
+        warnings.warn(
+            "The log-likelihood is left out, since the discrete latents are not each row's own.",
+            stacklevel=2,
+        )
+        return {}
+    terms = [
+        scale_and_mask(n["fn"].log_prob(n["value"]), mask=n["mask"])
+        for n in (*discrete, nodes[name])
+    ]
+    joint = sum(terms[1:], terms[0])
+    return {name: joint.flatten(0, joint.dim() - depth - 1).logsumexp(0).reshape(drawn[name].shape)}
 
 
 def _run_lifted(sample: Sample, args: Arguments, batch_size: int) -> Outcome:
@@ -67,7 +108,11 @@ def _run_lifted(sample: Sample, args: Arguments, batch_size: int) -> Outcome:
             log_probs.append(per_row(distribution.log_prob(y)))
             observed.append(y)
     outcome = Outcome(dict(sample.values), {OBSERVED: torch.cat(simulated)})
-    outcome.plates[OBSERVED] = ["data"]
+    outcome.plates[OBSERVED], predictor = ["data"], sample.predictor
+    assert isinstance(predictor.model, LiftedModel)
+    for name, value in predictor.place(dict(sample.values)).items():
+        prior = weight_prior(value.shape, predictor.place, predictor.model.prior_scale)
+        outcome.log_prior[name] = prior.log_prob(value)
     if observed:
         outcome.log_likelihood[OBSERVED] = torch.cat(log_probs)
         outcome.observed[OBSERVED] = torch.cat(observed)

@@ -32,8 +32,9 @@ def assemble(
     groups: Mapping[str, Mapping[str, np.ndarray]],
     dims: Mapping[str, Sequence[str | None]],
     coords: Mapping[str, ArrayLike],
+    num_chains: int,
 ) -> Exported:
-    """Arrays of sampled groups have their draws first. They become one chain."""
+    """Arrays of sampled groups have their draws first. The posterior's come chain by chain."""
     import xarray
 
     attrs = {"inference_library": "pyro-empatch"}
@@ -47,7 +48,10 @@ def assemble(
         variables = {}
         sizes: dict[str, int] = {}
         for name, array in arrays.items():
-            array = array[None] if lead else np.atleast_1d(array)
+            chains = (
+                1 if group.startswith("prior") or array.shape[:1] < (num_chains,) else num_chains
+            )
+            array = np.stack(np.split(array, chains)) if lead else np.atleast_1d(array)
             names = [*lead, *_dims_of(name, array.shape[len(lead) :], dims, set(arrays))]
             sizes.update(zip(names, array.shape, strict=True))
             variables[safe_name(name)] = (names, array)

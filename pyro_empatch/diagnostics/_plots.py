@@ -150,4 +150,5 @@ def plot_marginals(
     axes = arviz.plot_forest(
         list(posteriors.values()), model_names=list(posteriors), var_names=var_names, combined=True
     )
+    axes.flat[0].figure.set_layout_engine("constrained")
     return axes.flat[0].figure

@@ -22,8 +22,8 @@ def predict(
 ) -> Prediction:
     """Average the predictive distributions of ``num_samples`` draws (30 by default).
 
-    Every batch meets the same draws. If the guide holds no more distinct networks than
-    ``num_samples``, each runs once with its exact weight.
+    A posterior guide has 512 by default. Every batch meets the same draws. If the guide holds no
+    more distinct networks than ``num_samples``, each runs once with its exact weight.
 
     :param guide: any Pyro guide, an ensemble from ``gather``, or an ``MCMC`` run.
     :param x: the inputs, or a ``DataLoader``. A hand-written model gets a tuple as its arguments,
@@ -36,7 +36,7 @@ def predict(
     draws = Draws(fit, num_samples, Plan(shared_seed(), balanced=balanced))
     batches = batches_for(fit, x, batch_size, targets=False).epoch()
     inputs = (with_missing_arguments(model, batch.args) for batch in batches)
-    return concatenate([draws.predict(args, site, keep_draws)[0] for args in inputs])
+    return concatenate([draws.predict(args, site, keep_draws)[0] for args in inputs], fit.caveat())
 
 
 @torch.no_grad()

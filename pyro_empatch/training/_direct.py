@@ -18,7 +18,7 @@ def is_reducible(fit: Fit) -> bool:
     """Whether the fit is a lifted network with a mixture over all of its sites."""
     if fit.lifted is None or fit.components is None or has_own_sites(fit.lifted.net):
         return False
-    return tuple(fit.components.sites) == fit.lifted.site_names
+    return fit.posterior is None and tuple(fit.components.sites) == fit.lifted.site_names
 
 
 class DirectLoss(nn.Module):

@@ -5,11 +5,11 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._data import Arguments, Data, count_rows
 from .._foreign import loss_and_trace
-from .._model import LiftedModel, Model, is_data, sample_nodes
+from .._model import LiftedModel, Model, is_data, parameters_of, sample_nodes
 from .._network import module_mode
 from ._randomise import ANCHOR_KEY, Randomiser
 from ._resampling import Resampling
@@ -45,14 +45,10 @@ def trace_once(model: Model, guide: Model, args: Arguments) -> tuple[poutine.Tra
     ):
         guide_trace = poutine.trace(guide).get_trace(*args)
         trace = poutine.trace(poutine.replay(model, trace=guide_trace)).get_trace(*args)
-    values = [node["value"] for node in seen.trace.nodes.values()]
-    found = [each.unconstrained() if hasattr(each, "unconstrained") else each for each in values]
-    # The global store may hold another network's parameters under this one's names.
-    for part in (model, guide):
-        if isinstance(part, nn.Module):
-            declared = set(part.net.parameters()) if isinstance(part, LiftedModel) else ()
-            found.extend(each for each in part.parameters() if each not in declared)
-    return trace, [parameter for parameter in found if parameter.requires_grad]
+    # A lifted network's own copies of its sites are not trained.
+    lifted = model.net.parameters() if isinstance(model, LiftedModel) else ()
+    idle = set(lifted) - set(parameters_of(seen.trace))
+    return trace, [each for each in parameters_of(seen.trace, model, guide) if each not in idle]
 
 
 class _Rescale(Messenger):

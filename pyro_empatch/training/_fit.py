@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
+from inspect import signature
 
 import torch
 
@@ -15,6 +16,7 @@ from ._direct import is_reducible
 from ._history import History
 from ._objectives import DirectObjective, ElboObjective, Objective
 from ._options import Callback, Interval, OptimizerOption, Options, SchedulerOption
+from ._posterior import fit_posterior
 from ._resampling import resampling_for
 from ._run import Run, check_num_data
 from ._updates import Updater
@@ -25,9 +27,9 @@ DEFAULT_BATCH_SIZE = 128
 def fit(
     model: Model,
     guide: Model,
-    data: Data,
+    data: Data = (),
     *,
-    epochs: int,
+    epochs: int | None = None,
     lr: float | None = None,
     batch_size: int | None = None,
     patch_lr: float | None = None,
@@ -54,14 +56,18 @@ def fit(
     A lifted model with an ``EnsemblePatchGuide`` gets the reduced objective, computed directly,
     unless either has hooks or a ``forward`` of its own: then both are called, as by ``SVI``.
 
-    :param data: a tuple of tensors, arrays or frames, a ``Dataset``, or a ``DataLoader``.
+    :param data: a tuple of tensors, arrays or frames, a ``Dataset``, or a ``DataLoader``;
+        nothing, for a model without arguments.
+    :param epochs: required, but for a posterior guide, which stops when it has converged. There it
+        limits the steps of each stage, and the options of a training loop do not apply.
     :param lr: Adam's peak learning rate, 0.01 by default.
     :param batch_size: rows a process. By default 128 for a lifted model; a hand-written model
         gets the tuple whole. Its minibatches are scaled up, unless it does that itself.
     :param patch_lr: the whole patch's learning rate. By default lr, unless a lifted network's other
         weights train beside a mixture. Then gains drawn per example get at most 0.001, and any
         other patch gets from lr in a short run to 0.3·lr in a long one.
-    :param bootstrap: give each component its own fixed random weights on the rows.
+    :param bootstrap: give each component its own fixed random weights on the rows. The spread then
+        estimates how the fit would vary over resampled rows, which must be independent.
     :param anchor: centre each component's prior on its own draw from the prior.
     :param validation: data to ``evaluate`` after each epoch, with ``num_samples`` draws.
     :param patience: stop after so many epochs without a better validation NLL, and end with the
@@ -80,15 +86,20 @@ def fit(
         the run resumes if it exists.
     :param distributed: under ``torchrun``, train on all processes together.
     """
-    given, own = locals(), resolve(model, guide)
+    values, own = locals(), resolve(model, guide)
+    options = Options(**{field.name: values[field.name] for field in fields(Options)})
+    if own.posterior is not None:
+        defaults = signature(fit).parameters
+        given = [k for k, v in vars(options).items() if v is not defaults[k].default]
+        return fit_posterior(own, own.posterior, data, options, given)
+    if epochs is None:
+        raise TypeError("fit needs epochs=, unless the guide is an EnsemblePatchGuide.posterior.")
     if batch_size is None and own.lifted is not None:
-        given = given | {"batch_size": DEFAULT_BATCH_SIZE}
-    return _train(
-        own, data, Options(**{field.name: given[field.name] for field in fields(Options)})
-    )
+        options = replace(options, batch_size=DEFAULT_BATCH_SIZE)
+    return _train(own, data, options, epochs)
 
 
-def _train(fit: Fit, data: Data, options: Options) -> History:
+def _train(fit: Fit, data: Data, options: Options, epochs: int) -> History:
     if fit.member_weights is not None:
         raise TypeError("An ensemble cannot be trained. Fit its members, then gather them.")
     if options.compile and not is_reducible(fit):
@@ -104,9 +115,9 @@ def _train(fit: Fit, data: Data, options: Options) -> History:
         objective = ElboObjective(fit, batches, first, resampling)
     if batches.args is not None:
         objective.check(batches.args)
-    steps = options.epochs * math.ceil(len(batches) / options.accumulate)
+    steps = epochs * math.ceil(len(batches) / options.accumulate)
     updater = Updater(objective, fit, options, steps)
-    run = Run(fit, options, batches, objective, updater, shard, shared_seed(shard))
+    run = Run(fit, options, epochs, batches, objective, updater, shard, shared_seed(shard))
 
     # Nothing can be refused from here on.
     if resampling is not None:
@@ -121,7 +132,7 @@ def _train(fit: Fit, data: Data, options: Options) -> History:
 
 
 def _open(fit: Fit, data: Data, options: Options, shard: Shard) -> Batches:
-    if options.epochs > 1 and any(isinstance(d, Iterator) for d in (data, options.validation)):
+    if options.epochs != 1 and any(isinstance(d, Iterator) for d in (data, options.validation)):
         raise ValueError(
             "An iterator is exhausted after one epoch. Pass a DataLoader or a list of batches."
         )

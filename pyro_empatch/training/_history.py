@@ -17,6 +17,9 @@ class History:
 
     ``nll`` is the data term alone. ``loss`` adds the penalty; with a guide or model that needs
     the full ELBO, it includes that constant too. ``validation`` holds ``evaluate``'s results.
+
+    A posterior guide has one entry for its start and one for each stage of its fit, no ``lr``, and
+    says whether it ``converged``.
     """
 
     loss: list[float] = field(default_factory=list)
@@ -25,6 +28,7 @@ class History:
     validation: list[dict[str, float]] = field(default_factory=list)
     best_epoch: int | None = None
     stopped_early: bool = False
+    converged: bool | None = None
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -40,6 +44,9 @@ class History:
         import pandas
 
         return pandas.DataFrame(self._columns()).rename_axis("epoch")
+
+    def _repr_html_(self) -> str:
+        return self.to_frame().to_html(max_rows=30, float_format="{:.4g}".format)
 
     def _columns(self) -> dict[str, list[float]]:
         columns = {"loss": self.loss, "nll": self.nll, "lr": self.lr}

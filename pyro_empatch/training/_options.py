@@ -24,7 +24,7 @@ Callback = Callable[[Epoch], object]
 
 @dataclass(frozen=True)
 class Options:
-    epochs: int
+    epochs: int | None
     lr: float | None
     batch_size: int | None
     patch_lr: float | None
@@ -56,7 +56,9 @@ class Options:
             "checkpoint_every",
         )
         for name, value in vars(self).items():
-            if name in counts and not (is_count(value) or (value is None and name != "epochs")):
+            if name in counts and not (
+                is_count(value) or (value is None and name not in counts[-2:])
+            ):
                 raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
             if name in ("lr", "patch_lr", "clip_norm") and not 0 <= (value or 0) < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, not {value!r}.")

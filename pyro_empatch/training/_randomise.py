@@ -1,5 +1,7 @@
 """The bootstrap and anchors as a Pyro effect, for any model and for stock ``SVI``."""
 
+import warnings
+
 import pyro
 import pyro.distributions as dist
 import torch
@@ -13,11 +15,13 @@ from .._data import Data, lengths_in
 from .._family import Draw
 from .._fits import resolve
 from .._guide import EnsemblePatchGuide
-from .._model import DRAW_KEY, ROWS_KEY, Model, is_data
+from .._model import DRAW_KEY, POINT_PRIOR, ROWS_KEY, Model, is_data
+from .._predictive import unwrap
 from ._resampling import Resampling, resampling_for
 
 ANCHOR_KEY = "empatch_anchor"
 """Marks a factor that belongs to the prior."""
+_AGGREGATED = (dist.Binomial, dist.BetaBinomial, dist.Multinomial, dist.DirichletMultinomial)
 
 
 def randomise(
@@ -56,7 +60,7 @@ class Randomiser(Messenger):
         self.priors[msg["name"]] = msg["fn"]  # Before any plate of particles expands it.
         if site_is_subsample(msg) and msg["value"] is not None:
             self.explicit.add(msg["name"])
-        elif self.draw is not None and self.resampling.bootstrap and is_data(msg):
+        elif self.draw is not None and self.resampling.bootstrap and self._holds_rows(msg):
             own = (
                 each for each in msg["infer"].get(ROWS_KEY, {}).values() if each.draw is self.draw
             )
@@ -71,6 +75,32 @@ class Randomiser(Messenger):
             self.draw = draw
             if self.resampling.anchor and name in draw.slots:
                 self._anchor(draw, name, msg["value"])
+
+    def _holds_rows(self, msg: Message) -> bool:
+        """Whether a site is to be reweighted. It warns where rows are not the unit of the data."""
+        name, fn, problem = msg["name"], unwrap(msg["fn"]), None
+        by_row = any(
+            f.size in self.lengths or f.full_size in self.lengths for f in msg["cond_indep_stack"]
+        )
+        factor = (
+            isinstance(fn, dist.Unit) and ANCHOR_KEY not in msg["infer"] and name != POINT_PRIOR
+        )
+        if factor and not by_row:
+            problem = f"the factor {name!r} is in no plate over the rows, and is not reweighted"
+        elif (
+            is_data(msg)
+            and isinstance(fn, _AGGREGATED)
+            and torch.as_tensor(fn.total_count).max() > 1
+        ):
+            problem = f"each row of {name!r} is an aggregated count of many trials"
+        if problem is not None:
+            warnings.warn(
+                "bootstrap=True estimates how the fit would vary over resampled rows, but "
+                f"{problem}. Its spread is then not the posterior's: "
+                "use EnsemblePatchGuide.posterior.",
+                stacklevel=2,
+            )
+        return is_data(msg) or (factor and by_row)
 
     def _anchor(self, draw: Draw, name: str, value: Tensor) -> None:
         """Replace the site's prior by one that is moved in unconstrained space."""

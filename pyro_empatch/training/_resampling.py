@@ -23,6 +23,8 @@ def resampling_for(
     option, components = "bootstrap=True" if bootstrap else "anchor=True", fit.components
     if components is None:
         raise TypeError(f"{option} needs an EnsemblePatchGuide, not {type(fit.guide).__name__}.")
+    if fit.posterior is not None:
+        raise ValueError(f"{option} is for the plain guide. A posterior guide has its own spread.")
     if components.coupling != "joint":
         raise ValueError(
             f"{option} gives each whole component its own objective, so it needs "

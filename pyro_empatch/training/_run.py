@@ -29,6 +29,7 @@ from ._updates import Updater
 class Run:
     fit: Fit
     options: Options
+    epochs: int
     batches: Batches
     objective: Objective
     updater: Updater
@@ -67,7 +68,7 @@ class Run:
 
         history, steps = self.history, len(self.batches)
         bar = tqdm(
-            total=self.options.epochs * steps or None,
+            total=self.epochs * steps or None,
             initial=len(history) * steps,
             unit="batch",
             disable=not (self.options.progress and self.team.leads),
@@ -75,7 +76,7 @@ class Run:
         try:
             self._good.keep()
             with torch.enable_grad(), module_mode(self.fit.model, training=True):
-                while len(history) < self.options.epochs and not history.stopped_early:
+                while len(history) < self.epochs and not history.stopped_early:
                     self._epoch(len(history), bar.update)
                     self._end_epoch(len(history) - 1)
                     if not bar.disable:
@@ -104,9 +105,7 @@ class Run:
             loss, nll = self._gradients(group, rows)
             if done == 0:
                 self._good.keep()  # These weights have just given a finite loss.
-            rate = self.updater.step(
-                (number + (done / steps if steps else 0)) / self.options.epochs
-            )
+            rate = self.updater.step((number + (done / steps if steps else 0)) / self.epochs)
             lr = rate if done == 0 else lr
             total_loss, total_nll = total_loss + loss * rows, total_nll + nll * rows
             seen, done = seen + rows, done + len(group)
@@ -175,7 +174,7 @@ class Run:
             stop = [callback(epoch) is True for callback in callbacks]
             self.objective.refresh()
             history.stopped_early |= any(from_each_process(any(stop), self.shard))
-        last = history.stopped_early or len(history) == options.epochs
+        last = history.stopped_early or len(history) == self.epochs
         if self._checkpoint is not None and (last or len(history) % options.checkpoint_every == 0):
             self._require_finite_weights()
             if options.validation is None:

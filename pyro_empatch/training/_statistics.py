@@ -33,7 +33,7 @@ def refresh_statistics(
 
 
 def needs_own_statistics(fit: Fit) -> bool:
-    if fit.lifted is None or fit.components is None or fit.components.per_example:
+    if fit.lifted is None or fit.components is None or fit.components.per_example or fit.posterior:
         return False
     net, components = fit.lifted.net, fit.components
     joint = components.coupling == "joint" and components.mixture.num_components > 1

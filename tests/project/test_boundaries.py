@@ -8,7 +8,8 @@ from ..scenarios import ROOT
 
 PACKAGE = ROOT / "pyro_empatch"
 LAYERS = [
-    *("_foreign", "_data", "_family", "_network", "_predictive", "_model", "_guide", "_fits"),
+    *("_foreign", "_data", "_family", "_network", "_predictive", "_model", "_posterior"),
+    *("_guide", "_fits"),
     *("_storage", "network", "guide", "prediction", "storage", "training", "diagnostics"),
 ]
 USERS = [

@@ -112,3 +112,33 @@ def test_spread_matches_nuts_on_logistic_regression():
     torch.testing.assert_close(ours.mean(0), reference.mean(0), atol=0.08, rtol=0)
     torch.testing.assert_close(ours.std(0), reference.std(0), rtol=0.25, atol=0)
     torch.testing.assert_close(ours.T.corrcoef(), reference.T.corrcoef(), atol=0.15, rtol=0)
+
+
+def test_a_factor_over_the_rows_is_reweighted_like_a_site():
+    def model(x, y):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([3]).to_event(1))
+        with pyro.plate("data", len(x)):
+            pyro.factor("rows", dist.Normal(x @ w, 0.5).log_prob(y))
+
+    (x, y), guide = line(30, noise=2), EnsemblePatchGuide(model, 2, coupling="joint")
+    fit(model, guide, (x, y), epochs=350, lr=0.1, bootstrap=True)
+    torch.testing.assert_close(guide.components()["w"], optima(guide, x, y), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("said", ["aggregated count", "factor 'whole' is in no plate"])
+def test_the_bootstrap_warns_where_rows_are_not_the_unit(said):
+    def model(y):
+        logit = pyro.sample("logit", dist.Normal(0.0, 1.0))
+        if "factor" in said:
+            pyro.factor("whole", -(logit - y).square().sum())
+        with pyro.plate("data", len(y)):
+            pyro.sample("obs", dist.Binomial(1 if "factor" in said else 9, logits=logit), obs=y)
+
+    with pytest.warns(UserWarning, match=f"resampled rows.*{said}"):
+        fit(
+            model,
+            EnsemblePatchGuide(model, coupling="joint"),
+            (torch.ones(4),),
+            epochs=1,
+            bootstrap=True,
+        )

@@ -1,0 +1,1 @@
+"""Posteriors with a known answer."""

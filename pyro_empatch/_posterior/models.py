@@ -1,0 +1,278 @@
+"""The log joint of a hand-written or lifted model, on all of its data."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions.util import scale_and_mask
+from pyro.infer.mcmc.util import TraceEinsumEvaluator
+from pyro.poutine.enum_messenger import EnumMessenger
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import biject_to
+
+from .._data import GLOBAL_STATE, Arguments, Data
+from .._family import Components, Site, flatten, support_of
+from .._foreign import vectorised_enumeration
+from .._model import (
+    LiftedModel,
+    Model,
+    bind,
+    is_data,
+    is_enumerated,
+    lifted_in,
+    parameters_of,
+    placement_of,
+    plate_depth,
+    row_distribution,
+    runs_directly,
+    sample_nodes,
+    signature_of,
+    with_targets,
+)
+from .._network import Evaluation, module_mode
+from .joint import LogJoint, Values
+
+_PRIOR_STARTS = 8
+
+
+@contextmanager
+def log_joint(
+    model: Model, components: Components, batches: Sequence[Arguments], kwargs: Data = None
+) -> Iterator[LogJoint]:
+    """The density, valid within this context. A hand-written model's data are one batch."""
+    sites, like, place = components.sites, components.learned(), placement_of(model)
+    centres = {name: means[:1].detach() for name, means in components.centres().items()}
+    start = flatten(centres, 1)[0].to("cpu", torch.float64)
+    values = {name: site.constrain(centres[name][0]) for name, site in sites.items()}
+    with ExitStack() as stack:
+        for context in (GLOBAL_STATE, poutine.block(), module_mode(model, training=False)):
+            stack.enter_context(context)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if runs_directly(model):
+            pairs = [
+                with_targets(model)(signature_of(model).bind(*args, **kwargs or {}).args)
+                for args in batches
+            ]
+            network = _Network(model, place(pairs), values)
+            own = [p for p in model.likelihood.parameters() if p.requires_grad]
+            yield LogJoint(network, None, sites, like, own, start)
+            return
+        program = _Program(model, sites, place(batches[0]), place(kwargs or {}), values)
+        stack.enter_context(pyro.validation_enabled(False))  # It reads values, which vmap cannot.
+        stack.enter_context(vectorised_enumeration())
+        joint = LogJoint(program, program.nodes, sites, like, program.parameters, start)
+        with torch.no_grad():
+            if not torch.allclose(program(values)[0], program(values)[0], equal_nan=True):
+                raise ValueError(
+                    "The model's density differs between runs at the same latents. Give the guide "
+                    "the whole model, with no site hidden and with no other randomness."
+                )
+            program.check_supports(joint.constrain(start + 0.37)[0])
+            joint.other_starts = program.prior_draws(values).to(start)
+        yield joint
+
+
+class _Network:
+    """The weights that are not sites stay as they are. A fixed backbone runs only once."""
+
+    def __init__(self, model: LiftedModel, batches: Sequence[Arguments], start: Values) -> None:
+        runner = bind(model, follow=True)
+        self.place, self.scale, self.batches = runner.placement, model.prior_scale, batches
+        self.factor = model.num_data / sum(len(y) for _, y in batches)
+        self.runs = [Evaluation(runner.network, model.net, model.likelihood) for _ in batches]
+        with torch.no_grad():
+            self(start, check=True)
+
+    def __call__(self, values: Values, check: bool = False) -> tuple[Tensor, Tensor]:
+        data_term = torch.zeros((), dtype=torch.float64, device=self.place.device)
+        for run, (x, y) in zip(self.runs, self.batches, strict=True):
+            head: Data = run.head
+            distribution = head(run(values, x, tuple(values), head.tensor_of))
+            if check:
+                head.check_targets(y, distribution)
+            log_prob = distribution.log_prob(head.targets(y, distribution))
+            data_term = data_term + log_prob.sum(dtype=torch.float64) * self.factor
+        size = sum(value.double().square().sum() for value in values.values())
+        count = sum(value.numel() for value in values.values())
+        prior = -size / (2 * self.scale**2) - count * math.log(self.scale * math.sqrt(2 * math.pi))
+        return data_term + prior, data_term
+
+
+class _Slice(NamedTuple):
+    """Rows for a subsampling plate, weighted so that over all slices each row counts once."""
+
+    rows: Tensor
+    weights: Tensor
+
+
+class _Replay(Messenger):
+    def __init__(self, values: Values, slices: Mapping[str, _Slice]) -> None:
+        self.values, self.slices, self.rows = values, slices, dict[str, Tensor]()
+
+    def _pyro_sample(self, msg: Message) -> None:
+        name, frames = msg["name"], [f for f in msg["cond_indep_stack"] if f.vectorized]
+        if name in self.slices:
+            msg["value"] = self.slices[name].rows
+        elif name in self.values:
+            value = self.values[name]
+            for frame in frames:
+                if frame.full_size not in (None, frame.size):
+                    value = value.index_select(
+                        frame.dim - msg["fn"].event_dim, self.rows[frame.name]
+                    )
+            msg["value"] = value
+        elif is_enumerated(msg):
+            msg["infer"] = msg["infer"] | {"enumerate": "parallel"}
+        for frame in frames:
+            if frame.name in self.slices:
+                weights = self.slices[frame.name].weights.view(-1, *[1] * (-frame.dim - 1))
+                msg["scale"] = msg["scale"] * weights
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg):
+            self.rows[msg["name"]] = msg["value"]
+
+
+class _Enumerate(EnumMessenger):
+    def _pyro_post_sample(self, msg: Message) -> None:
+        """Pyro reads a value's shape through ``.data``, which vmap forbids."""
+        super()._pyro_post_sample(msg | {"value": torch.empty(msg["value"].shape, device="meta")})
+
+
+class _Program:
+    """Runs a Pyro model: once for each slice if it subsamples, with marked sites summed out."""
+
+    def __init__(
+        self, model: Model, sites: Mapping[str, Site], args: Arguments, kwargs: Data, start: Values
+    ) -> None:
+        self.model, self.sites, self.args, self.kwargs, self.depth = (
+            model,
+            sites,
+            args,
+            kwargs,
+            None,
+        )
+        with _RandomPlates() as plates:
+            trace = self._trace(start, {})
+        nodes, lifted = sample_nodes(trace), lifted_in(model)
+        self._check(nodes, start)
+        fixed = set() if lifted is None else set(lifted.net.parameters())
+        self.parameters = [p for p in parameters_of(trace, model) if p not in fixed]
+        combinations = itertools.product(*plates.slices.values())
+        self.slices = [dict(zip(plates.slices, each, strict=True)) for each in combinations]
+        if any(map(is_enumerated, nodes.values())):
+            if any(
+                is_enumerated(n) and torch.as_tensor(n["scale"]).ne(1).any() for n in nodes.values()
+            ):
+                raise ValueError(
+                    "An enumerated latent is subsampled or scaled. Fit a version of the model that "
+                    "takes all of its rows at once."
+                )
+            self.depth = plate_depth(trace)
+            self.summing = TraceEinsumEvaluator(self._trace(start, {}), True, self.depth)
+
+    def _check(self, nodes: Mapping[str, Message], start: Values) -> None:
+        free = {n for n, node in nodes.items() if not (node["is_observed"] or is_enumerated(node))}
+        if odd := sorted(free ^ self.sites.keys()):
+            raise ValueError(
+                f"The guide and the model disagree about the latents {odd[:4]}. Pass the model "
+                "that the guide was made for, with all of its observations."
+            )
+        for name, node in nodes.items():
+            if is_data(node):
+                row_distribution(node)
+            if node["is_observed"] and not node["value"].isfinite().all() and is_data(node):
+                raise ValueError(
+                    f"The site {name!r} observes NaN or infinity. Mask and fill those rows."
+                )
+            try:
+                node["fn"].log_prob(node["value"])
+            except ValueError as error:
+                raise ValueError(f"The site {name!r} cannot be scored: {error}") from None
+
+    def _trace(self, values: Values, slices: Mapping[str, _Slice]) -> poutine.Trace:
+        model = _Replay(values, slices)(self.model)
+        if self.depth is not None:
+            model = _Enumerate(-1 - self.depth)(model)
+        return poutine.trace(model).get_trace(*self.args, **self.kwargs)
+
+    def nodes(self, values: Values) -> dict[str, Message]:
+        """The latents that have a value for all of their rows."""
+        nodes = self._trace(values, self.slices[0]).nodes
+        return {name: nodes[name] for name, site in self.sites.items() if not site.subsampled}
+
+    def __call__(self, values: Values) -> tuple[Tensor, Tensor]:
+        totals, priors = [], []
+        for slices in self.slices:
+            trace = self._trace(values, slices)
+            nodes = sample_nodes(trace)
+            if self.depth is None:
+                terms = {name: _log_prob(node) for name, node in nodes.items()}
+                totals.append(torch.stack(list(terms.values())).sum())
+                priors += [terms[name] for name in self.sites]
+            else:
+                totals.append(
+                    self.summing.log_prob(poutine.util.prune_subsample_sites(trace)).double()
+                )
+                priors += [trace.nodes[name]["log_prob_sum"] for name in self.sites]
+        total = torch.stack(totals).mean()
+        return total, total - sum(priors) / len(totals)
+
+    def check_supports(self, values: Values) -> None:
+        """The guide maps each latent to the support that it had at the start."""
+        for name, node in self.nodes(values).items():
+            site = self.sites[name]
+            free = node["value"].new_full(site.shape, 0.5)
+            if not torch.allclose(biject_to(support_of(node["fn"]))(free), site.constrain(free)):
+                raise ValueError(
+                    f"The support of {name!r} depends on another latent. Reparameterise it, as by "
+                    "sampling a fraction from Uniform(0, 1) and multiplying it by the bound."
+                )
+
+    def prior_draws(self, start: Values) -> Tensor:
+        """Unconstrained draws [n, D], as far as the priors can be sampled."""
+        found = []
+        for _ in range(
+            0 if any(site.subsampled for site in self.sites.values()) else _PRIOR_STARTS
+        ):
+            with suppress(RuntimeError, ValueError):
+                nodes = self._trace({}, self.slices[0]).nodes
+                free = {
+                    name: site.unconstrain(nodes[name]["value"])
+                    for name, site in self.sites.items()
+                }
+                found.append(flatten(free, 1).cpu())
+        return (
+            torch.cat(found)
+            if found
+            else torch.zeros(0, sum(math.prod(s.shape) for s in self.sites.values()))
+        )
+
+
+class _RandomPlates(Messenger):
+    """Cuts each plate that draws a random subsample into slices of that size."""
+
+    def __init__(self) -> None:
+        self.slices: dict[str, list[_Slice]] = {}
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg) and msg["value"] is None:
+            size, part = msg["fn"].size, msg["fn"].subsample_size
+            if part is not None and part < size:
+                rows = torch.arange(math.ceil(size / part) * part, device=msg["fn"].device) % size
+                weights = (len(rows) / size / rows.bincount())[rows]
+                self.slices[msg["name"]] = list(map(_Slice, rows.split(part), weights.split(part)))
+
+
+def _log_prob(node: Message) -> Tensor:
+    log_prob = scale_and_mask(node["fn"].log_prob(node["value"]), node["scale"], node["mask"])
+    return log_prob.sum(dtype=torch.float64)

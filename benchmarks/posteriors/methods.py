@@ -109,7 +109,7 @@ def jax_nuts(build: Callable[[Any], Model], size: int) -> tuple[Draws, float]:
 
 
 def pathfinder(build: Callable[[Any], Model]) -> tuple[Draws, float]:
-    """BlackJAX's, in double precision: the best of four paths by ELBO. Compiling is timed too."""
+    """BlackJAX's, in double precision: four paths, resampled by truncated importance weights."""
     import blackjax
     import jax
     from numpyro.infer.util import initialize_model as initialize
@@ -124,10 +124,12 @@ def pathfinder(build: Callable[[Any], Model]) -> tuple[Draws, float]:
         )
         starts = [jax.tree.map(lambda z, i=i: z[i], start.z) for i in range(len(keys))]
         paths = [jax.block_until_ready(find(*pair)) for pair in zip(keys, starts, strict=True)]
-        best = max(paths, key=lambda path: float(jax.numpy.nan_to_num(path.elbo, nan=-1e300)))
-        return jax.device_get(
-            jax.vmap(constrain)(blackjax.pathfinder.sample(keys[0], best, COUNT)[0])
-        )
+        draws = [blackjax.pathfinder.sample(*pair, COUNT) for pair in zip(keys, paths, strict=True)]
+        z, log_q = jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), *draws)
+        log_weights = jax.numpy.nan_to_num(-jax.vmap(potential)(z) - log_q, nan=-1e300)
+        weights = jax.nn.softmax(log_weights).clip(max=len(log_q) ** -0.5)
+        picks = jax.random.choice(keys[0], len(log_q), (COUNT,), p=weights / weights.sum())
+        return jax.device_get(jax.vmap(constrain)(jax.tree.map(lambda own: own[picks], z)))
 
     with jax.enable_x64():
         return timed(work)

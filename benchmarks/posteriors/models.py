@@ -57,6 +57,7 @@ def numpyro_backend() -> Backend:
     import numpyro.distributions as dist
 
     def scan(step: Callable[..., Any], first: Any, inputs: Any) -> Any:
+        first = first.astype(step(first, inputs[0]).dtype)
         rest = jax.lax.scan(lambda state, each: (step(state, each),) * 2, first, inputs)[1]
         return jax.numpy.concatenate([first[None], rest])
 

@@ -14,10 +14,8 @@ from .reference import distance, guide_draws, reference_of
 SIZES = {
     "500 latents": (495, 2500),
     "5,000 latents": (4995, 25_000),
-    "50,000 latents": (49_995, 250_000),
     "10,000 rows": (None, 10_000),
     "100,000 rows": (None, 100_000),
-    "1,000,000 rows": (None, 1_000_000),
 }
 
 

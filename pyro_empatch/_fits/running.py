@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 from pyro import poutine
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.distributions import Distribution
 from .._data import Arguments, Data, lengths_in, seeded
 from .._model import (
     OBSERVED,
+    Likelihood,
     Model,
     data_nodes,
     network_of,
@@ -71,7 +73,7 @@ class Predictor:
                 "Pass the model that the guide was made for."
             )
         values, (x, *y) = self.place({**sample.values, **sample.statistics}), self.place(args)
-        head: Data = self.evaluation.head
+        head = cast(Likelihood, self.evaluation.head)
         with self.evaluation.running():
             varying = (*sample.varying, *sample.statistics)
             distribution = head(self.evaluation(values, x, varying, head.tensor_of))

@@ -22,7 +22,7 @@ from .._family import (
 )
 from .._foreign import set_prototype, stored_params
 from .._model import declare, lifted_in, network_of, placement_of
-from .._posterior import log_joint, solve
+from .._posterior import log_joint, solve, start_narrow
 from .collapse import caveat_on_spread
 from .setup import Start
 from .start import check_init_names, prior_scales, start_value
@@ -58,8 +58,11 @@ class GuideState:
             start = partial(start_value, None)
             found = survey(guide.model, start, args, kwargs, components.keys, enumerating=True)
         if found.complete:  # SVI has come before fit.
-            with log_joint(guide.model, components, [args], kwargs) as joint:
-                solve(joint, components, shared_seed(), refined=False)
+            try:
+                with log_joint(guide.model, components, [args], kwargs) as joint:
+                    solve(joint, components, shared_seed(), refined=False)
+            except ValueError:  # One batch does not define the posterior. Its spread will warn.
+                start_narrow(components)
         return components
 
     def caveat(self) -> str | None:

@@ -4,4 +4,4 @@ from .gaussian import nearest_gaussian
 from .importance import Importance, importance
 from .joint import LogJoint
 from .models import log_joint
-from .solve import Stage, solve
+from .solve import solve, start_narrow

@@ -32,7 +32,7 @@ class Fitted:
 
 
 def narrow(loc: Tensor, *, dense: bool = True) -> Affine:
-    eye = torch.eye(len(loc) if dense else 0, dtype=loc.dtype)
+    eye = torch.eye(len(loc) if dense else 0, dtype=loc.dtype, device=loc.device)
     return Affine(
         loc, torch.full_like(loc, _START_SCALE), eye, None if dense else loc.new_zeros(len(loc), 0)
     )

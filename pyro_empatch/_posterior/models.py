@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import pyro
 import torch
@@ -23,6 +23,7 @@ from .._family import Components, Site, flatten, support_of
 from .._foreign import vectorised_enumeration
 from .._model import (
     LiftedModel,
+    Likelihood,
     Model,
     bind,
     is_data,
@@ -95,7 +96,7 @@ class _Network:
     def __call__(self, values: Values, check: bool = False) -> tuple[Tensor, Tensor]:
         data_term = torch.zeros((), dtype=torch.float64, device=self.place.device)
         for run, (x, y) in zip(self.runs, self.batches, strict=True):
-            head: Data = run.head
+            head = cast(Likelihood, run.head)
             distribution = head(run(values, x, tuple(values), head.tensor_of))
             if check:
                 head.check_targets(y, distribution)
@@ -165,6 +166,10 @@ class _Program:
             trace = self._trace(start, {})
         nodes, lifted = sample_nodes(trace), lifted_in(model)
         self._check(nodes, start)
+        for name in sites:
+            frames = (f for f in nodes[name]["cond_indep_stack"] if f.name not in plates.slices)
+            if any(frame.full_size not in (None, frame.size) for frame in frames):
+                raise ValueError(f"The data hold only some of the rows of {name!r}. Pass them all.")
         fixed = set() if lifted is None else set(lifted.net.parameters())
         self.parameters = [p for p in parameters_of(trace, model) if p not in fixed]
         combinations = itertools.product(*plates.slices.values())

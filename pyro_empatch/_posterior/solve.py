@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._family import Affine, WhitenedComponents, Whitening, balanced_normals
+from .._family import Affine, WhitenedComponents, Whitening, balanced_normals, flatten
 from . import low_rank
 from .gaussian import MOST_STEPS, Fitted, ascend, fitting_draws, narrow, settle
 from .hierarchy import find_pooling, pooled
@@ -16,7 +16,7 @@ from .mixture import Approximation, least_gaussian, refine, split
 from .modes import masses, search, separate
 
 _MOST_DENSE = 512
-_GAUSSIAN_ENOUGH = 0.02
+_GAUSSIAN_ENOUGH = 0.012
 """Below this variance of the log importance weights, a mixture has nothing left to gain."""
 
 
@@ -143,3 +143,11 @@ def _allot(shares: Tensor, count: int) -> list[int]:
     counts = (shares * count).floor()
     counts[(shares * count - counts).argsort(descending=True)[: count - int(counts.sum())]] += 1
     return counts.long().tolist()
+
+
+def start_narrow(components: WhitenedComponents) -> None:
+    """Coordinates for ``SVI`` to work in, where none can be fitted."""
+    means = flatten(components.means(), components.mixture.num_components).detach()
+    affine = narrow(means[0].clone(), dense=False)
+    whitening = Whitening(affine, None, affine.log_det(), torch.tensor(False))
+    components.whiten(whitening.tensors(), torch.zeros_like(means))

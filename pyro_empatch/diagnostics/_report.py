@@ -30,6 +30,7 @@ _CURE = (
     "larger init_spread or a lower patch_lr also keeps them apart."
 )
 _NO_COLLAPSE = "No collapse found. That does not prove calibration."
+_BOOTSTRAP = " The bootstrap estimates how a point estimate would vary over resampled rows."
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,11 @@ def diagnose(
         fault = _CURE if collapsed else None
         if fault is None and lifted_in(model) is None:
             fault = misplaced(fit, fit.components, whole_data(fit, data, batch_size))
+        resampled = fit.components.resampled
+        otherwise = _NO_COLLAPSE + (_BOOTSTRAP if resampled and resampled.bootstrap else "")
         verdict: Verdict | None = "poor" if fault else None
         report = Report(
-            _spreads(moments), share, variation, count, collapsed, verdict, fault or _NO_COLLAPSE
+            _spreads(moments), share, variation, count, collapsed, verdict, fault or otherwise
         )
     if report.verdict not in (None, "good"):
         warnings.warn(report.advice, stacklevel=3)

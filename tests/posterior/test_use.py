@@ -119,3 +119,24 @@ def test_other_guides_need_epochs_but_no_data():
         fit(model, guide)
     fit(model, guide, epochs=50, progress=False)
     assert guide.median()["z"].item() == pytest.approx(2, abs=0.01)
+
+
+def test_a_batch_of_local_latents_cannot_be_fitted_but_svi_still_runs():
+    def plate(rows, y):
+        return pyro.plate("rows", 6, subsample=rows)
+
+    def model(rows, y):
+        with plate(rows, y):
+            pyro.sample("obs", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+    batch, guide = (
+        (torch.arange(3), torch.ones(3)),
+        EnsemblePatchGuide.posterior(model, create_plates=plate),
+    )
+    with pytest.raises(ValueError, match="only some of the rows of 'z'"):
+        fit(model, guide, batch)
+    assert abs(pyro.infer.Trace_ELBO().loss(model, guide, *batch)) < 100
+    with pytest.warns(UserWarning, match="not converged"):
+        guide.variance()
+    fit(model, guide, (torch.arange(6), torch.ones(6)))
+    torch.testing.assert_close(guide.variance()["z"], torch.full((6,), 0.5), atol=1e-3, rtol=0)

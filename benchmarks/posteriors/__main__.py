@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", default="", help="run the jobs whose names start with this")
     options = parser.parse_args()
-    os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "false"
+    os.environ["PJRT_NPROC"] = "8"  # With two threads, Pathfinder's linear algebra can deadlock.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     methods.ours(two_modes_model(0.5))  # Imports and first calls are no part of any timing.

@@ -1,7 +1,8 @@
 """Time and memory as the latents or the rows grow, each size in a process of its own."""
 
 import multiprocessing
-import resource
+import re
+from pathlib import Path
 from typing import Any
 
 import pyro
@@ -19,6 +20,11 @@ SIZES = {
 }
 
 
+def peak_kib() -> int:
+    """This process's own, where ``getrusage`` would start from its parent's."""
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def _measure(name: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     pyro.set_rng_seed(0)
@@ -29,9 +35,9 @@ def _measure(name: str) -> dict[str, Any]:
     else:
         data = grouped_data(groups, rows)
         case = Case(lambda b: grouped(b, data), ("mu", "tau", "beta", "sigma", "a"))
-    model, before = case.build(pyro_backend()), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    model, before = case.build(pyro_backend()), peak_kib()
     guide, seconds = ours(model)
-    grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    grown = (peak_kib() - before) / 1024
     found = {"seconds": seconds, "MiB": grown, "converged": "not" not in guide.summary()}
     if name in ("500 latents", "5,000 latents", "10,000 rows"):
         draws = guide_draws(model, guide, case.sites, 4000)

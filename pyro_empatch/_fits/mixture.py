@@ -37,6 +37,9 @@ class MixtureFit(Fit):
     def caveat(self) -> str | None:
         return self.state.caveat()
 
+    def learned(self) -> set[Tensor]:
+        return super().learned() | set(self.guide.buffers())  # A posterior's coordinates.
+
     def alternatives(self) -> list[tuple[Fit, int | None]]:
         if self.components.coupling != "joint" and self.components.num_slots != 1:
             return super().alternatives()

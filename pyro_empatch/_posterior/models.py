@@ -41,7 +41,7 @@ from .._model import (
 from .._network import Evaluation, module_mode
 from .joint import LogJoint, Values
 
-_PRIOR_STARTS = 8
+_PRIOR_STARTS = 24
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def search(joint: LogJoint, first: Affine, steps: int, generator: torch.Generato
     )
     near = 4 * torch.rand(_MOST_STARTS // 2, size, generator=generator, dtype=torch.float64) - 2
     others = [joint.start + sign * offset for offset in near for sign in (1, -1)]
-    drawn = joint.other_starts[: (count - 1) // 2]
+    drawn = _far_apart(joint.start, joint.other_starts, (count - 1) // 2)
     starts = [first, *map(narrow, [*drawn, *others])][:count]
     climbs = [Climb(start, draws, 1e-2) for start in starts]
     for _ in range(steps):
@@ -44,6 +44,15 @@ def search(joint: LogJoint, first: Affine, steps: int, generator: torch.Generato
         c.best for c in climbs[1:] if c.best.converged and c.best.elbo > lead.elbo - _NEGLIGIBLE
     ]
     return separate(joint, [lead, *rivals])
+
+
+def _far_apart(first: Tensor, points: Tensor, count: int) -> list[Tensor]:
+    """Up to ``count`` of the points, each as far as can be from those before it."""
+    points, chosen = points[points.isfinite().all(1)], [first]
+    for _ in range(min(count, len(points))):
+        gaps = (points[:, None] - torch.stack(chosen)) / (points - first).abs().mean(0).add(1e-30)
+        chosen.append(points[gaps.norm(dim=2).amin(1).argmax()])
+    return chosen[1:]
 
 
 def distinct(fits: list[Fitted]) -> list[int]:

@@ -23,7 +23,10 @@ _FEWEST_EFFECTIVE, _NEARLY_EQUAL = 400, 0.25
 _MOST_CHECKED = 100
 _ADVICE = {
     "good": "The draws are close to the posterior, unless it has a mode that the fit never found.",
-    "resample": "The draws are somewhat off. Correct them with to_arviz(..., resample=True).",
+    "resample": (
+        "The draws are off. to_arviz(..., resample=True) moves them towards the posterior, but "
+        "cannot restore a tail that no draw reaches: if tails matter, use NUTS."
+    ),
     "poor": (
         "The importance weights are too uneven to vouch for this posterior or to correct it, and "
         "its tails may be too light. Reparameterise the model, or check it against NUTS."
@@ -109,7 +112,11 @@ def misplaced(fit: Fit, components: Components, batches: list[Arguments]) -> str
     }
     if sum(own[0].numel() for own in means.values()) > _MOST_CHECKED:
         return None
-    with suppress(ValueError), log_joint(fit.model, components, batches) as joint:
+    # A model whose density cannot be had on its own terms is not checked.
+    with (
+        suppress(ValueError, NotImplementedError),
+        log_joint(fit.model, components, batches) as joint,
+    ):
         fitted = nearest_gaussian(joint)
         low, high = (
             flatten({k: end(own, 0) for k, own in means.items()}, 1)[0]

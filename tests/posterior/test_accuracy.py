@@ -108,7 +108,7 @@ def test_a_hierarchy_in_either_form_matches_quadrature(centred):
     assert evidence - 0.1 < bound < evidence + 0.01
 
 
-@pytest.mark.parametrize("share", [0.2, 0.5])
+@pytest.mark.parametrize("share", [0.2, 0.8])
 def test_separate_modes_get_components_by_their_mass(share):
     def model():
         parts = dist.Normal(torch.tensor([-4.0, 4.0]), torch.tensor([0.2, 0.6]))

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy import stats
 
 from benchmarks import uci
 from benchmarks.images import __main__ as images
 from benchmarks.images.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from benchmarks.images.data import batches, load_splits, shift_and_flip
 from benchmarks.images.scoring import metrics
+from benchmarks.posteriors import models, reference
 from benchmarks.results import Results
 from tutorials import imagenet
 
@@ -160,3 +162,10 @@ def test_uci_splits_fitted_side_by_side_each_learn_their_own_data(method, recipe
     splits = [((x[:60], y[:60]), (x[60:], y[60:])) for y in targets]
     clean, noisy = uci.baseline(method, recipe, splits, 150)
     assert clean["rmse"] < 0.4 and 0.7 < noisy["rmse"] < 2
+
+
+def test_the_distance_is_the_quantiles_gap_in_deviations():
+    exact = stats.norm.ppf(reference.LEVELS)[:, None] * [1, 10], np.array([1, 10])
+    draws = {"w": (np.random.randn(50_000, 2) + np.array([0, 0.5])) * [1, 10]}
+    case = models.Case(print, ("w",))
+    assert reference.distance(draws, case, exact) == pytest.approx(0.25, abs=0.015)

@@ -2,5 +2,4 @@
 
 from .ensemble import GuideEnsemble
 from .guide import EnsemblePatchGuide, state_of
-from .state import GuideState
 from .statements import Planned

@@ -2,6 +2,5 @@
 
 from .gaussian import nearest_gaussian
 from .importance import Importance, importance
-from .joint import LogJoint
 from .models import log_joint
 from .solve import solve, start_narrow

@@ -1,8 +1,8 @@
-"""The stages of a posterior's fit, each kept only if it raises the ELBO."""
+"""The stages of a posterior's fit, each dropped if it clearly lowers the ELBO."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ _GAUSSIAN_ENOUGH = 0.012
 
 
 class Stage(NamedTuple):
-    name: Literal["start", "gaussian", "pooled", "mixture"]
     elbo: float
     data_term: float
 
@@ -58,18 +57,15 @@ def solve(
         else balanced_normals(low_rank.DRAWS, size, generator)
     )
 
-    def assess(name: str, target: Target, each: Approximation | Affine) -> _Candidate:
+    usual = min(max(2**28 // joint.bytes_a_point, 128), 2048, 2**22 // size)
+
+    def assess(target: Target, each: Approximation | Affine, trials: int = usual) -> _Candidate:
         if isinstance(each, Affine):
             each = Approximation(each, draws.new_zeros(1, size))
-        trials = (
-            len(draws)
-            if name == "start"
-            else min(max(2**28 // joint.bytes_a_point, 128), 2048, 2**22 // size)
-        )
         u = each.draw(trials, torch.Generator().manual_seed(seed + 1))
         found = target(each.affine(u))
         log_weights = each.log_weights(u, found.log_prob)
-        stage = Stage(name, float(log_weights.mean()), float(found.data_term.nanmean()))  # type: ignore[arg-type]
+        stage = Stage(float(log_weights.mean()), float(found.data_term.nanmean()))
         return _Candidate(stage, each, u, found, log_weights)
 
     def climb(target: Target, start: Affine) -> Fitted:
@@ -84,7 +80,7 @@ def solve(
         return replace(fitted, converged=False) if joint.parameters else fitted
 
     first = narrow(joint.start, dense=dense)
-    stages = [assess("start", joint, first).stage]
+    stages = [assess(joint, first, len(draws)).stage]
     if dense:
         first = climb(joint, first).gaussian if joint.parameters else first
         rough = search(joint, first, limit, generator)
@@ -106,12 +102,12 @@ def solve(
         )
 
     target: Target = joint
-    best, pooling = assess("gaussian", joint, modes[0].gaussian), None
+    best, pooling = assess(joint, modes[0].gaussian), None
     stages.append(best.stage)
     curved = len(modes) == 1 and best.log_weights.var() > _GAUSSIAN_ENOUGH
     if curved and (found := find_pooling(joint, modes[0].gaussian, generator)) is not None:
         before, fitted = joint.get_params(), climb(pooled(joint, found), modes[0].gaussian)
-        other = assess("pooled", pooled(joint, found), fitted.gaussian)
+        other = assess(pooled(joint, found), fitted.gaussian)
         if other.stage.elbo > best.stage.elbo:
             best, pooling, target, modes = other, found, pooled(joint, found), [fitted]
             stages.append(best.stage)
@@ -127,7 +123,7 @@ def solve(
             mixture = refine(
                 target, mixture, min(limit, needed if joint.vectorised else needed // 3), generator
             )
-        other = assess("mixture", target, mixture)
+        other = assess(target, mixture)
         if len(modes) > 1 or other.stage.elbo > best.stage.elbo - 0.02:
             best = other
             stages.append(best.stage)

@@ -37,9 +37,9 @@ def fit_posterior(
     seed = shared_seed(join_processes(options.distributed, placement_of(fit.model).device))
     state_of(fit.guide).set_up(fit.guide, placement_of(fit.model)(batches[0]), {})
     state_of(fit.guide).declare(fit.guide)
-    if fit.lifted is not None:
-        fit.lifted.likelihood.temperature.fill_(1)
     with log_joint(fit.model, components, batches) as joint:
+        if fit.lifted is not None:  # Only now that the data have been accepted.
+            fit.lifted.likelihood.temperature.fill_(1)
         stages = solve(joint, components, seed, steps=options.epochs)
     if fit.module is not None:
         claim_entries(fit.module)

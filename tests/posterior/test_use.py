@@ -140,3 +140,13 @@ def test_a_batch_of_local_latents_cannot_be_fitted_but_svi_still_runs():
         guide.variance()
     fit(model, guide, (torch.arange(6), torch.ones(6)))
     torch.testing.assert_close(guide.variance()["z"], torch.full((6,), 0.5), atol=1e-3, rtol=0)
+
+
+def test_a_refused_fit_keeps_the_calibration_and_an_accepted_one_resets_it():
+    (x, y), model = classes(), lift(small_net(), "categorical", num_data=40, sites="output")
+    model.likelihood.temperature.fill_(2)
+    with pytest.raises(ValueError, match="out of range"):
+        posterior(model, x, y + 1)
+    assert model.likelihood.temperature == 2
+    posterior(model, x, y)
+    assert model.likelihood.temperature == 1

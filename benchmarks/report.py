@@ -8,11 +8,12 @@ import re
 from pathlib import Path
 
 from . import tables
+from .deep import tables as deep_tables
 from .images import tables as image_tables
 from .posteriors import tables as posterior_tables
 
 ROOT = Path(__file__).parent.parent
-TABLES = tables.TABLES | image_tables.TABLES | posterior_tables.TABLES
+TABLES = tables.TABLES | image_tables.TABLES | deep_tables.TABLES | posterior_tables.TABLES
 MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

@@ -13,8 +13,11 @@ from pyro.infer import ELBO
 from pyro.infer.autoguide import AutoGuide
 from pyro.nn import PyroModule
 from pyro.ops.einsum import torch_log
+from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import Message, effectful
+from pyro.poutine.substitute_messenger import SubstituteMessenger
 from torch import Tensor, nn
 from torch.distributions import constraints
 
@@ -78,6 +81,32 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor], alpha: float) -> None:
     torch._foreach_add_(list(targets), list(terms), alpha=alpha)
+
+
+def differences(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> Sequence[Tensor]:
+    if is_traced():
+        return [tensor - other for tensor, other in zip(tensors, others, strict=True)]
+    return torch._foreach_sub(list(tensors), list(others))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass, call this when the pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def supplied_values() -> dict[str, Tensor]:
+    """What the active ``replay``, ``condition`` and ``substitute`` handlers hold for sites."""
+    found: dict[str, Tensor] = {}
+    for handler in poutine.runtime._PYRO_STACK:
+        source = None
+        if isinstance(handler, ReplayMessenger):
+            source = handler.trace
+        elif isinstance(handler, ConditionMessenger | SubstituteMessenger):
+            source = handler.data
+        if isinstance(source, poutine.Trace):
+            source = {name: node.get("value") for name, node in source.nodes.items()}
+        found.update(source or {})
+    return found
 
 
 def stored_params() -> Table:

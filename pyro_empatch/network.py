@@ -10,7 +10,16 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ._data import Data, is_count
-from ._model import WEIGHT_KEY, LiftedModel, Likelihood, LikelihoodName, make_likelihood
+from ._model import (
+    WEIGHT_KEY,
+    Centre,
+    LiftedModel,
+    Likelihood,
+    LikelihoodName,
+    Priors,
+    make_likelihood,
+    make_prior,
+)
 from ._network import (
     InputGain,
     Output,
@@ -24,8 +33,6 @@ from ._network import (
 
 __all__ = ["InputGain", "LiftedModel", "Likelihood", "init_to_network", "lift"]
 
-_CHECKPOINTING = ("gradient_checkpointing", "grad_checkpointing")
-
 
 def lift(
     net: nn.Module,
@@ -34,12 +41,14 @@ def lift(
     num_data: int,
     sites: Sites = "patch",
     prior_scale: float = 1.0,
+    prior_centre: Centre = "auto",
+    prior: Priors = None,
     output: Output | None = None,
     class_dim: int = 1,
 ) -> LiftedModel:
     """Make a Pyro model, called as ``model(x, y=None)``, from a network.
 
-    The selected parameters become sample sites with a ``N(0, prior_scale²)`` prior. The others
+    The selected parameters become sample sites with a normal prior of ``prior_scale``. The others
     train in place as point estimates under the same prior, unless they are frozen.
 
     :param likelihood: ``"categorical"``, ``"bernoulli"``, ``"normal"``, ``"heteroscedastic"``,
@@ -47,6 +56,10 @@ def lift(
     :param num_data: the number of training rows, to which every minibatch is scaled.
     :param sites: ``"patch"``, ``"norm"``, ``"output"``, ``"all"``, a parameter's or module's name,
         a glob, a module type, a predicate ``(name[, parameter[, module]])``, or a list of these.
+    :param prior_centre: ``"zero"``, or ``"start"`` for the weights that the network has now. By
+        default a trained network and any embedding table are centred on their start.
+    :param prior: a distribution for every weight, or a mapping from what ``sites`` takes to
+        distributions, in which later entries win. It replaces the normal prior there.
     :param output: the output layer or layers, by name or as modules, where that is ambiguous.
     :param class_dim: the dimension of the network's output that holds the classes.
     """
@@ -58,11 +71,6 @@ def lift(
         raise ValueError(f"prior_scale must be positive and finite, not {prior_scale!r}.")
     if any(nn.parameter.is_lazy(p) for p in net.parameters()):
         raise ValueError("The network has lazy layers. Call it on a batch once, then lift it.")
-    if any(getattr(m, flag, False) is True for m in net.modules() for flag in _CHECKPOINTING):
-        raise ValueError(
-            "The network uses activation checkpointing, which would recompute its layers without "
-            "the sampled weights and give wrong gradients. Switch it off."
-        )
     selectors = as_selectors(sites)
     try:
         layers = find_output_layers(net, output)
@@ -80,7 +88,11 @@ def lift(
         names = []
     width = getattr(net.get_submodule(layers[0]), "out_features", 1) if len(layers) == 1 else 1
     head = make_likelihood(likelihood, width, class_dim)
-    return LiftedModel(net, head, weights, names, layers, int(num_data), float(prior_scale))
+    scale, usual = float(prior_scale), selectors == ["patch"]
+    own = make_prior(net, weights, names, scale, prior_centre, prior)
+    return LiftedModel(
+        net, head, weights, names, layers, int(num_data), scale, prior=own, is_usual=usual
+    )
 
 
 def init_to_network(site: Message | None = None) -> Tensor | Callable[[Message], object]:
@@ -93,4 +105,5 @@ def init_to_network(site: Message | None = None) -> Tensor | Callable[[Message],
     weight = site["infer"].get(WEIGHT_KEY)
     if weight is None:
         return init_to_median(site)
-    return weight.value.detach().clone(memory_format=torch.contiguous_format)
+    precise = torch.promote_types(weight.value.dtype, torch.float32)
+    return weight.value.detach().to(precise, copy=True, memory_format=torch.contiguous_format)

@@ -159,3 +159,20 @@ def test_pyros_sum_product_runs_under_vmap():
         found = torch.func.vmap(lambda row: torch_log.einsum("a,a->", row, row))(terms)
     torch.testing.assert_close(found, (2 * terms).logsumexp(1))
     assert torch_log.safe_log is pyro.ops.special.safe_log
+
+
+def test_the_values_that_handlers_hold_are_found():
+    data = line()
+    trace = poutine.trace(linear_model).get_trace(*data)
+    with poutine.replay(trace=trace), poutine.condition(data={"a": 1}), poutine.substitute(data={}):
+        found = foreign.supplied_values()
+    assert found["a"] == 1 and found["w"] is trace.nodes["w"]["value"]
+    assert not foreign.supplied_values()
+
+
+def test_a_callback_runs_when_the_backward_pass_has_ended():
+    x, seen = torch.ones(2, requires_grad=True), []
+    (y,) = foreign.differences([3 * x], [x])
+    y.register_hook(lambda _: foreign.after_backward(lambda: seen.append(x.grad.tolist())))
+    y.sum().backward()
+    assert seen == [[2, 2]]

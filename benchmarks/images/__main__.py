@@ -20,7 +20,7 @@ import torch
 from ..results import RESULTS, Results
 from . import methods
 from .data import DATASETS, load_splits
-from .grids import GRIDS, METHODS, TUNED, Options, configure, tuned_as
+from .grids import GRIDS, METHODS, TUNED, Options, tuned_as
 from .problem import NETWORKS, Problem
 from .scoring import score_test, score_validation
 
@@ -118,7 +118,7 @@ def main(argv: list[str] | None = None) -> None:
     jobs = {}
     for seed in range(args.seeds):
         for method in args.methods:
-            function, options = configure(method, chosen[source[method]])
+            function, options = TUNED[method], chosen[source[method]]
             jobs[f"test/{method}/{seed}"] = partial(tested, problem, function, seed, options)
     results.ensure_all(jobs)
 

@@ -9,7 +9,7 @@ from . import methods
 
 Options = dict[str, Any]
 
-ENSEMBLE, OURS, RETROFIT = "Deep ensemble of 5", "Ours (default)", "Ours, retrofit"
+ENSEMBLE, OURS = "Deep ensemble of 5", "Ours, no temperature"
 TUNED: dict[str, Callable[..., methods.Fitted]] = {
     "MAP": methods.point_estimate,
     "MAP, temperature": methods.temperature_scaling,
@@ -20,13 +20,7 @@ TUNED: dict[str, Callable[..., methods.Fitted]] = {
     ENSEMBLE: methods.deep_ensemble,
     OURS: methods.ensemble_patch,
 }
-VARIANTS: dict[str, Options] = {
-    "Ours, joint": {"coupling": "joint"},
-    "Ours, unit": {"coupling": "unit"},
-    "Ours, element": {"coupling": "element"},
-    "Ours, K=1": {"num_components": 1},
-}
-METHODS = [*TUNED, *VARIANTS, RETROFIT]
+METHODS = list(TUNED)
 
 
 def _every(**values: tuple[float, ...]) -> list[Options]:
@@ -42,11 +36,12 @@ GRIDS: dict[str, dict[str, list[Options]]] = {
         "AutoNormal, all weights": _every(lr=(3e-3, 1e-2, 2e-2), scale=(1e-6, 1e-4)),
         "AutoNormal, patch": _every(lr=(1e-2, 2e-2, 4e-2), scale=(1e-2, 1e-1)),
         ENSEMBLE: _every(lr=(1e-2, 2e-2, 4e-2, 8e-2)),
-        OURS: _every(lr=(1e-2, 2e-2, 4e-2, 8e-2)),
+        OURS: _every(lr=(2e-2, 4e-2)),
     },
     # For long runs. The ensemble has no grid here, and so takes MAP's rate.
     "short": {
-        **dict.fromkeys((*_FROM_MAP, OURS), _every(lr=(3e-3, 1e-2))),
+        **dict.fromkeys(_FROM_MAP, _every(lr=(3e-3, 1e-2))),
+        OURS: _every(lr=(1e-2,)),
         "MC dropout": _every(lr=(3e-3, 1e-2), block=(0.05,), head=(0.0,))
         + _every(lr=(3e-3,), block=(0.1,), head=(0.1,)),
         "AutoNormal, all weights": _every(lr=(1e-3, 3e-3), scale=(1e-6,)),
@@ -57,15 +52,4 @@ GRIDS: dict[str, dict[str, list[Options]]] = {
 
 def tuned_as(method: str, grid: dict[str, list[Options]]) -> str:
     """The method whose chosen settings ``method`` runs with."""
-    if method in grid:
-        return method
-    return OURS if method in VARIANTS else "MAP"
-
-
-def configure(method: str, chosen: Options) -> tuple[Callable[..., methods.Fitted], Options]:
-    """A method's function, and its options given the settings that tuning chose."""
-    if method in VARIANTS:
-        return methods.ensemble_patch, chosen | VARIANTS[method]
-    if method == RETROFIT:
-        return methods.retrofit, {"map_lr": chosen["lr"]}
-    return TUNED[method], chosen
+    return method if method in grid else "MAP"

@@ -1,6 +1,5 @@
 """The methods. Each trains on a problem and returns a function from images to log probabilities."""
 
-import copy
 import math
 import time
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from .problem import Problem
 from .scoring import LogProbs, metrics, run
 
 NUM_DRAWS = 30
-"""The library's default, which MC dropout gets too."""
+"""For MC dropout and AutoNormal. Ours draws each of its five components once."""
 
 
 @dataclass
@@ -165,8 +164,11 @@ def fit_cached(problem: Problem, key: str, model: Any, guide: Any, **options: An
         lambda path: save(path, model, guide),
         lambda path: load(path, model, guide),
     )
+    draws = getattr(guide, "num_components", NUM_DRAWS)
     replaced = sum(model.net.get_parameter(name).numel() for name in model.site_names)
-    return Fitted(predictor(model, guide), _count(model, guide) - replaced, seconds)
+    return Fitted(
+        predictor(model, guide, num_samples=draws), _count(model, guide) - replaced, seconds
+    )
 
 
 def auto_normal(problem: Problem, seed: int, lr: float, sites: str, scale: float) -> Fitted:
@@ -176,16 +178,10 @@ def auto_normal(problem: Problem, seed: int, lr: float, sites: str, scale: float
     return fit_cached(problem, f"normal,{seed},{lr},{sites},{scale}", model, guide, lr=lr)
 
 
-def ensemble_patch(problem: Problem, seed: int, lr: float, **options: Any) -> Fitted:
+def ensemble_patch(problem: Problem, seed: int, lr: float) -> Fitted:
+    """The default, less the temperature that it fits, since most baselines here have none."""
     torch.manual_seed(seed)
     model = lifted(problem, problem.build())
-    guide = EnsemblePatchGuide(model, **options)
-    return fit_cached(problem, f"patch,{seed},{lr},{list(options.values())}", model, guide, lr=lr)
-
-
-def retrofit(problem: Problem, seed: int, map_lr: float) -> Fitted:
-    """Three epochs on the patch alone, from the MAP network of the same seed."""
-    net, _ = plain_network(problem, seed, map_lr)
-    model = lifted(problem, copy.deepcopy(net).requires_grad_(False))
-    guide = EnsemblePatchGuide(model)
-    return fit_cached(problem, f"retrofit,{seed},{map_lr}", model, guide, epochs=3)
+    fitted = fit_cached(problem, f"patch,{seed},{lr}", model, EnsemblePatchGuide(model), lr=lr)
+    model.likelihood.temperature.fill_(1)
+    return fitted

@@ -1,6 +1,6 @@
 """Turning what users pass as data into checked tensors and batches."""
 
-from .batches import Arguments, Arrange, Batch, Batches, Shard, is_stream, open_batches
+from .batches import Arguments, Arrange, Batch, Batches, Shard, hold_out, is_stream, open_batches
 from .memory import require_memory
 from .processes import GLOBAL_STATE, from_each_process, join_processes, seeded, shared_seed
 from .tensors import (

@@ -188,6 +188,42 @@ def open_batches(
     return LoaderBatches(data, arrange, numbered=numbered)
 
 
+def hold_out(data: Data, arrange: Arrange, rows: int, count: int) -> tuple[Data, Data] | None:
+    """The data without ``count`` of their ``rows``, and those: the same ones every time.
+
+    None if the rows cannot be told apart, or are not that many.
+    """
+    order = torch.randperm(rows, generator=torch.Generator().manual_seed(0), device="cpu")
+    parts = order[count:].sort().values, order[:count]
+    if not is_stream(data):
+        args = arrange(data)
+        if count_rows(args) != rows:
+            return None
+        kept, held = (map_tensors(partial(_take, part), args) for part in parts)
+        return kept, held
+    if isinstance(data, Dataset):
+        if isinstance(data, IterableDataset) or not isinstance(data, Sized) or len(data) != rows:
+            return None
+        return loading.Subset(data, parts[0].tolist()), loading.Subset(data, parts[1].tolist())
+    sampler = _sampler_of(data)
+    plain = type(data) is DataLoader and type(data.batch_sampler) is loading.BatchSampler
+    if not plain or _rows_of(data) != rows or getattr(sampler, "replacement", False):
+        return None
+    if isinstance(sampler, loading.RandomSampler) and len(sampler) != rows:
+        return None
+    indices = getattr(sampler, "indices", range(rows))
+    kept, held = (
+        loading.Subset(data.dataset, [int(indices[i]) for i in part.tolist()]) for part in parts
+    )
+    shuffle = getattr(sampler, "shuffle", not isinstance(sampler, loading.SequentialSampler))
+    size, drops = data.batch_sampler.batch_size, data.batch_sampler.drop_last
+    alike = {"batch_size": size, "collate_fn": data.collate_fn}
+    return (
+        _rebuild(data, kept, shuffle=shuffle, drop_last=drops, **alike),
+        DataLoader(held, **alike),
+    )
+
+
 def _sampler_of(loader: Data) -> Sampler | None:
     return getattr(getattr(loader, "batch_sampler", None), "sampler", None)
 

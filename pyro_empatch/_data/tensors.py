@@ -84,6 +84,12 @@ class Placement:
     def __call__(self, nest: Data) -> Data:
         return map_tensors(self._move, nest)
 
+    @property
+    def precise(self) -> "Placement":
+        """The same in at least single precision, below which small steps are lost."""
+        coarse = self.dtype in (torch.bfloat16, torch.float16)
+        return Placement(self.device, torch.float32) if coarse else self
+
     def holds(self, tensor: Tensor) -> bool:
         return self.device is None or (tensor.device, tensor.dtype) == (self.device, self.dtype)
 

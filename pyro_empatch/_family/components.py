@@ -12,7 +12,7 @@ from .._foreign import Table, is_traced
 from .coupling import Coupling, Slots, assign_slots
 from .draw import Draw
 from .mixture import Mixture, select
-from .site import Marginal, Simulated, Site
+from .site import Marginal, Simulated, Site, factor_site
 
 Density = Literal["component", "mixture"]
 
@@ -33,12 +33,21 @@ class Resampled(NamedTuple):
     bootstrap: bool
 
 
+class Spread(NamedTuple):
+    """A spread that is left to the data: its level now and at first, and the rows held out."""
+
+    level: float
+    start: float
+    rows: str = ""
+
+
 @dataclass(eq=False)
 class Components:
     """The learned means are entries of ``table``, the owning module's own parameters.
 
     So whatever torch does to that module's parameters, it does to these. ``sites`` is empty
-    until the model has run, while ``keys`` and ``patch`` may have been loaded before.
+    until the model has run, while ``keys`` and ``patch`` may have been loaded before. ``shared``
+    are output matrices that the patch leaves out for their size.
     """
 
     table: Table
@@ -48,6 +57,8 @@ class Components:
     pin_zero: bool
     per_example: bool | None
     resampled: Resampled | None = None
+    spread: Spread | None = None
+    shared: list[str] = field(default_factory=list)
     keys: dict[str, str] = field(default_factory=dict)
     patch: list[str] = field(default_factory=list)
     sites: dict[str, Site] = field(default_factory=dict)
@@ -84,6 +95,9 @@ class Components:
     def adopt(self, learned: Mapping[str, Tensor], patch: Sequence[str]) -> None:
         """Take these means, keeping any parameter whose shape still fits."""
         self.patch = list(patch)
+        for name in self.keys.keys() - learned.keys():
+            if name in self.sites and self.sites[name].role == "factor":
+                del self.table[self.keys.pop(name)], self.sites[name]
         for name, value in learned.items():
             key = self.keys.setdefault(name, escape(name))
             own = self.table.get(key, value)
@@ -93,13 +107,30 @@ class Components:
                 with torch.inference_mode(False):
                     self.table[key] = nn.Parameter(value.detach().to(own, copy=True))
         if self.sites:
-            self.describe(self.sites)
+            new = {
+                k: factor_site(k, v.shape[1:]) for k, v in learned.items() if k not in self.sites
+            }
+            self.describe(self.sites | new)
 
     def describe(self, sites: dict[str, Site]) -> None:
         shapes = {name: sites[name].shape for name in self.patch}
         layers = {name: sites[name].layer for name in self.patch}
         self.slots, self.num_slots = assign_slots(self.coupling, shapes, layers)
         self.sites = sites
+
+    def carriers(self) -> list[str]:
+        """The sites that hold the spread: the factors, or else the gains, or else the patch."""
+        for roles in (("factor",), ("gain", "input")):
+            own = [name for name in self.patch if self.sites[name].role in roles]
+            if own:
+                return [name for name in own if not name.endswith("._right")]
+        return self.patch
+
+    def rescale(self, factor: float, names: Sequence[str]) -> None:
+        """Move the components ``factor`` times as far from their mean."""
+        learned = self.learned()
+        for means in (learned[name].detach() for name in names):
+            means.lerp_(self.mixture.moments(means)[0], 1 - factor)
 
     def draw(
         self, index: Tensor, *, noisy: bool = True, generator: torch.Generator | None = None

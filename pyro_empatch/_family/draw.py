@@ -58,29 +58,37 @@ class Draw:
 
 
 class RowDraws:
-    """The components of the rows in one pass of a network, drawn when a layer first asks."""
+    """The components of the rows in one pass of a network.
+
+    They are drawn before it, so that a layer which is run again takes the same random numbers.
+    """
 
     def __init__(self, draw: Draw, num_rows: int) -> None:
         self.draw, self.slots, self.num_rows = draw, draw.slots, num_rows
-        self._index: dict[int, Tensor] = {}
         self._by_row: dict[int, bool] = {}
+        device, pick = draw.index.device, draw.mixture.pick
+        counts = {slots.start: slots.count for slots in self.slots.values()}
+        self._index: dict[int, Tensor] = {}
+        if starts := sorted(start for start, count in counts.items() if count == 1):
+            picked = pick(stratified(num_rows, len(starts), device))  # A deep network has hundreds.
+            self._index.update(zip(starts, picked.split(1, 1), strict=True))
+        for slots in self.slots.values():
+            # A matrix with a draw for each element cannot differ by row.
+            if slots.start not in self._index and slots.count == slots.shape[0]:
+                uniform = torch.rand(num_rows, slots.count, device=device, dtype=torch.float32)
+                self._index[slots.start] = pick(uniform)
 
     def index(self, name: str) -> Tensor:
         """The component of each row and slot, [N, slots]."""
-        slots, device, pick = self.slots[name], self.draw.index.device, self.draw.mixture.pick
+        slots, device = self.slots[name], self.draw.index.device
         if slots.start not in self._index:
-            if slots.count == 1:  # Every such draw at once, since a deep network has hundreds.
-                starts = sorted({each.start for each in self.slots.values() if each.count == 1})
-                picked = pick(stratified(self.num_rows, len(starts), device))
-                self._index.update(zip(starts, picked.split(1, 1), strict=True))
-            else:
-                uniform = torch.rand(self.num_rows, slots.count, device=device, dtype=torch.float32)
-                self._index[slots.start] = pick(uniform)
+            uniform = torch.rand(self.num_rows, slots.count, device=device, dtype=torch.float32)
+            self._index[slots.start] = self.draw.mixture.pick(uniform)
         return self._index[slots.start]
 
     def joint_index(self) -> Tensor:
         """Under joint coupling, each row's component, or the step's if no layer drew by row."""
-        return self._index[0][:, 0] if self._index else self.draw.index[0]
+        return self._index[0][:, 0] if self._by_row.get(0) else self.draw.index[0]
 
     def table(self, name: str) -> Tensor:
         """Every component with the step's noise, [K, ...]."""

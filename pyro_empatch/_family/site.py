@@ -1,5 +1,6 @@
 """One latent, and its quantiles and moments in its own space."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +14,7 @@ from torch.distributions.transforms import IndependentTransform, Transform
 from .coupling import Slots
 from .mixture import Mixture, select
 
-Role = Literal["gain", "shift", "input", "output", "bias", "other"]
+Role = Literal["gain", "shift", "input", "output", "bias", "factor", "other"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,13 @@ class Site:
         terms = self.transform.log_abs_det_jacobian(free, value)
         extra = self.event_dim - self.transform.codomain.event_dim
         return terms.sum(tuple(range(-extra, 0))) if extra else terms
+
+
+def factor_site(name: str, shape: Sequence[int]) -> Site:
+    """A factor of a network's layer. Those of one layer share a draw, apart from its weights'."""
+    return Site(
+        name, tuple(shape), 0, len(shape), layer=f"{name.rpartition('.')[0]}._", role="factor"
+    )
 
 
 def support_of(prior: Distribution) -> Constraint:

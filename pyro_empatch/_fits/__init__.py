@@ -2,6 +2,7 @@
 
 from .draws import Draws, batches_for, require_targets, score_each, whole_data
 from .fit import Fit, Plan, Settings, Source
+from .held_out import HeldOut
 from .kinds import resolve
 from .running import Sample
 from .sharing import mark_fitted

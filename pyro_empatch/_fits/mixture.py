@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from .._data import GLOBAL_STATE, Arguments, Data
-from .._family import Components, Mixture, Resampled, WhitenedComponents, escape
+from .._family import Components, Mixture, Resampled, Spread, WhitenedComponents, escape
 from .._foreign import stored_params
 from .._guide import EnsemblePatchGuide, Planned, state_of
 from .._model import Model, bind, declare_model, is_customised, loaded_entries
+from .._network import split_factor
 from .fit import Fit, Plan, Settings, Source, Stream
 from .running import Predictor, Sample
 from .sharing import was_fitted
@@ -130,6 +131,8 @@ class MixtureFit(Fit):
             "patch": components.patch,
             "real_supports": self.state.real_supports,
             **{name: getattr(components, name) for name in _ADOPTED},
+            "shared": components.shared,
+            "spread": components.spread,
             "resampling_seed": seed,
             "bootstrapped": bootstrapped,
         }
@@ -146,8 +149,19 @@ class MixtureFit(Fit):
             )
         return state, {name: store[name] for name in names} | self.state.loaded_params
 
-    def expected(self, saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def as_first_released(self) -> Settings:
+        own, components = self.settings(), self.components
+        latents = [name for name in components.keys if not split_factor(name)]
+        patch = [name for name in latents if name in components.patch + components.shared]
+        return own | {"latents": latents, "patch": patch}
+
+    def expected(self, saved: Mapping[str, Tensor], own: Settings) -> Mapping[str, Tensor]:
         means = dict(self.guide.named_parameters())
+        for name, key in self.components.keys.items():
+            if name not in own["latents"]:
+                del means[key]
+            elif name in self.components.shared and name in own["patch"]:
+                means[key] = means[key].expand(own["num_components"], *means[key].shape[1:])
         return {k: v for k, v in saved.items() if not means or not k.startswith("[")} | means
 
     def restore(
@@ -156,6 +170,8 @@ class MixtureFit(Fit):
         components, seed = self.components, settings["resampling_seed"]
         vars(components).update({name: settings[name] for name in _ADOPTED})
         components.mixture = Mixture(settings["num_components"], None, settings["sigma"])
+        components.shared, spread = settings.get("shared", []), settings.get("spread")
+        components.spread = None if spread is None else Spread(*spread)
         components.adopt(
             {name: state[escape(name)] for name in settings["latents"]}, settings["patch"]
         )

@@ -21,7 +21,7 @@ from .._model import (
     runs_directly,
     undisturbed,
 )
-from .._network import Evaluation
+from .._network import Evaluation, split_factor
 from .._predictive import unwrap
 
 _MODEL_SEED = 2**40
@@ -56,8 +56,8 @@ class Predictor:
         self.evaluation: Evaluation | None = None
         if runs_directly(model):
             head = model.likelihood
-            if not self.place.holds(head.temperature):
-                head = copy.deepcopy(head).to(self.place.device, self.place.dtype)
+            if not (place := self.place.precise).holds(head.temperature):
+                head = copy.deepcopy(head).to(place.device, place.dtype)
             self.evaluation = Evaluation(network_of(model), model.net, head)
 
     def __call__(
@@ -67,7 +67,7 @@ class Predictor:
         if self.evaluation is None:
             return self._from_trace(sample, self.place(args), site)
         odd = self.evaluation.runner.network.shapes.keys() ^ sample.values.keys()
-        if odd:
+        if odd := {name for name in odd if not split_factor(name)}:
             raise ValueError(
                 f"The guide and the model disagree about the sites {sorted(odd)[:4]}. "
                 "Pass the model that the guide was made for."

@@ -43,7 +43,7 @@ from .._model import (
     signature_of,
     unique_name,
 )
-from .._network import Sites, has_own_sites
+from .._network import Gains, Sites, has_own_sites
 from .setup import Start
 from .state import GuideState
 from .statements import draw_components, sample_density, sample_site
@@ -67,8 +67,12 @@ class EnsemblePatchGuide(AutoGuide):
     :param init_loc_fn: called once for each component. By default a lifted network's own
         weights, or else the centre of the prior.
     :param init_spread: how far apart the components start, relative to each site's own size.
-        By default 0.3. With normalisation layers in the patch it is at most 0.45, and less for a
-        deep network, a frozen one, or plenty of data.
+        By default it starts at 0.3, less in a deep network,
+        and ``fit`` sets a lifted network's from data.
+    :param gains: give each linear and convolution layer of a lifted network gains on its
+        ``"inputs"``, its ``"outputs"`` or ``"both"``, as further sites; or ``None``. By default
+        on the inputs, unless the sites or ``init_spread`` are chosen or the coupling is joint.
+    :param rank: also give those layers' weight matrices components of this rank.
     :param per_example: in training, give each row of a batch its own component. By default,
         where a lifted network has BatchNorm.
     :param density: score the drawn ``"component"``, or the whole ``"mixture"``, which makes
@@ -91,13 +95,15 @@ class EnsemblePatchGuide(AutoGuide):
         per_example: bool | None = None,
         density: Density = "component",
         pin_zero: bool = False,
+        gains: Gains = "auto",
+        rank: int = 0,
     ) -> None:
         if init_spread is not None and not 0 <= init_spread < math.inf:
             raise ValueError(f"init_spread must be finite and not negative, not {init_spread!r}.")
         super().__init__(model, create_plates=create_plates)
         mixture, table = Mixture(num_components, weights, sigma), parameter_table(self)
         components = Components(table, mixture, coupling, density, pin_zero, per_example)
-        start = Start(sites, init_loc_fn, init_spread)
+        start = Start(sites, init_loc_fn, init_spread, gains, rank)
         self._state = GuideState(components, start, unique_name(type(self).__name__))
         self.register_state_dict_post_hook(_add_state)
         self.register_load_state_dict_pre_hook(_take_state)
@@ -211,12 +217,18 @@ class EnsemblePatchGuide(AutoGuide):
         """The patch's means, as ``{site: [K, ...]}``.
 
         They are the live parameters, unless they are constrained or the guide is a posterior.
+        An output matrix that is too wide to copy is the same K times, as a view.
         """
         components = self._ready((), {}, supports=constrained)
         centres, sites = components.centres(), components.sites if constrained else {}
-        return {
-            k: sites[k].constrain(centres[k]) if sites else centres[k] for k in components.patch
+        wide = {
+            k: centres[k].detach().expand(self.num_components, *centres[k].shape[1:])
+            for k in components.shared
         }
+        found = {
+            k: wide.get(k, v) for k, v in centres.items() if k in components.patch or k in wide
+        }
+        return {k: sites[k].constrain(v) for k, v in found.items()} if sites else found
 
     @torch.no_grad()
     def median(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:

@@ -1,16 +1,16 @@
 """From the guide's options and a survey of the model to its patch and first means."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from pyro.poutine.runtime import Message
 
-from .._data import require_memory
-from .._family import Components, Site
-from .._model import WEIGHT_KEY, LiftedModel, Model, bind
-from .._network import Sites, batch_norms, has_own_sites, select_sites
-from .start import default_spread, spreads, start_means
+from .._data import check_option, is_count, require_memory
+from .._family import Components, Site, Spread, factor_site
+from .._model import WEIGHT_KEY, LiftedModel, Model, network_of
+from .._network import Gains, Sites, batch_norms, list_factors, select_sites
+from .patch import default_patch, is_plainly_lifted, size_of, too_wide
+from .start import first_spread, spreads, start_factor, start_means
 from .survey import InitLoc, Nodes
 
 
@@ -21,48 +21,68 @@ class Start:
     sites: Sites | None = None
     init_loc_fn: InitLoc | None = None
     spread: float | None = None
+    gains: Gains = None
+    rank: int = 0
+
+    def __post_init__(self) -> None:
+        check_option("gains", self.gains, Gains)
+        if self.rank != 0 and not is_count(self.rank):
+            raise ValueError(f"rank must be a whole number, not {self.rank!r}.")
 
     def fill(
         self, components: Components, model: Model, sites: dict[str, Site], nodes: Nodes
     ) -> None:
-        patch, count = self._patch(model, nodes), components.mixture.num_components
-        first = next(iter(nodes.values()))["value"]
+        count, like = components.mixture.num_components, next(iter(nodes.values()))["value"]
+        if self.sites is None:
+            patch, usual = default_patch(model, nodes)
+        else:
+            weights = {name: node["infer"].get(WEIGHT_KEY) for name, node in nodes.items()}
+            patch, usual = select_sites(self.sites, weights), False
+        open_ended = count > 1 and not components.pin_zero and self.spread is None
+        factors = self._factors(model, usual and open_ended and components.coupling != "joint")
+        if isinstance(model, LiftedModel):
+            network_of(model).factors |= {name: site.shape for name, site in factors.items()}
+        sites, patch = sites | factors, [*patch, *factors]
+        if usual and count > 1 and isinstance(model, LiftedModel):
+            components.shared = too_wide(model, {k: size_of(sites[k]) for k in patch}, count - 1)
+            patch = [name for name in patch if name not in components.shared]
         require_memory(
-            4 * count * sum(math.prod(sites[name].shape) for name in patch) * first.element_size(),
+            4 * count * sum(size_of(sites[name]) for name in patch) * like.element_size(),
             f"{count:,} components, with gradients and Adam's state,",
             "Lower num_components, or patch less, as with sites='norm'.",
-            first.device,
+            like.device,
         )
-        spread = default_spread(model, sites, patch) if self.spread is None else self.spread
-        each, weights = spreads(sites, patch, spread), components.mixture.weights
-        weights = weights[int(components.pin_zero) :]
-        shares = dict.fromkeys(sites, torch.ones(1)) | dict.fromkeys(patch, weights / weights.sum())
+        spread = first_spread(sites, patch) if self.spread is None else self.spread
+        each, shares = spreads(sites, patch, spread), components.mixture.weights
+        shares = shares[int(components.pin_zero) :] / shares[int(components.pin_zero) :].sum()
         means = {
-            name: start_means(site, nodes[name], shares[name], self.init_loc_fn, each[name])
-            for name, site in sites.items()
+            name: start_means(
+                sites[name],
+                node,
+                shares if name in patch else torch.ones(1),
+                self.init_loc_fn,
+                each[name],
+            )
+            for name, node in nodes.items()
         }
-        components.per_example = _per_example(components, model, [nodes[name] for name in patch])
+        means |= {name: start_factor(sites[name], shares, spread, like) for name in factors}
+        own = [nodes[name] for name in patch if name in nodes]
+        components.per_example = _per_example(components, model, own)
+        measured = open_ended and is_plainly_lifted(model)
+        components.spread = Spread(spread, spread) if measured else None
         components.adopt(means, patch)
 
-    def _patch(self, model: Model, nodes: Nodes) -> list[str]:
-        weights = {name: node["infer"].get(WEIGHT_KEY) for name, node in nodes.items()}
-        if self.sites is not None:
-            return select_sites(self.sites, weights)
-        if (
-            not isinstance(model, LiftedModel)
-            or has_own_sites(model.net)
-            or None in weights.values()
-        ):
-            return list(nodes)
-        runner = bind(model)
-        if runner.points or all(weight.role == "other" for weight in weights.values()):
-            return list(nodes)
-        if not runner.network.output_layers and any(w.value.dim() > 1 for w in weights.values()):
+    def _factors(self, model: Model, by_default: bool) -> dict[str, Site]:
+        gains = ("inputs" if by_default else None) if self.gains == "auto" else self.gains
+        if gains is None and not self.rank:
+            return {}
+        shapes = list_factors(model.net, gains, self.rank) if is_plainly_lifted(model) else {}
+        if not shapes and (self.gains != "auto" or self.rank):
             raise ValueError(
-                "The network's output layer is ambiguous, so the patch is too. "
-                "Pass output= to lift, or sites= to the guide."
+                "gains and rank need a model made by lift, with a linear or convolution layer "
+                "after its first."
             )
-        return select_sites("patch", weights)
+        return {name: factor_site(name, shape) for name, shape in shapes.items()}
 
 
 def _per_example(components: Components, model: Model, patch: list[Message]) -> bool:

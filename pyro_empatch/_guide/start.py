@@ -10,38 +10,28 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from .._family import Site
-from .._model import WEIGHT_KEY, LiftedModel, Model, bind
+from .._model import WEIGHT_KEY
+from .._network import gain_offset
 from .survey import InitLoc, Nodes, describe, unconstrain
 
 _PRIOR_DRAWS = 25
 _SPREAD = 0.3
-_GAIN_SPREAD = 0.45
-_SHALLOW = 8
-_WEIGHTS_A_ROW = 8
-_FROZEN = 2 / 3
+_BUDGET = 1.0
+_BESIDE_FACTORS = 0.1
 
 
-def default_spread(model: Model, sites: Mapping[str, Site], patch: Collection[str]) -> float:
-    """Each normalisation layer adds its own noise, so a deep network gets less in each.
-
-    With few weights for each row there is less to overfit, and the spread falls as a posterior's.
-    A frozen backbone cannot learn to bear the noise, and gets less too.
-    """
-    depth = len(_layers_with_gains(sites, patch))
-    if not depth:
-        return _SPREAD
-    spread = _GAIN_SPREAD * min(_SHALLOW / depth, 1)
-    if isinstance(model, LiftedModel):
-        count, runner = sum(weight.numel() for weight in model.net.parameters()), bind(model)
-        spread *= math.sqrt(min(count / (_WEIGHTS_A_ROW * model.num_data), 1))
-        if runner.points and not runner.trainable_points() and len(patch) == len(sites):
-            spread *= _FROZEN
-    return spread
+def first_spread(sites: Mapping[str, Site], patch: Collection[str]) -> float:
+    """Where the data's say starts from. Layers' noises add, so they share one variance."""
+    noisy = {sites[name].layer for name in patch if sites[name].role == "factor"}
+    depth = len(noisy or _layers_with_gains(sites, patch))
+    return min(_SPREAD, _BUDGET / math.sqrt(depth)) if depth else _SPREAD
 
 
 def spreads(sites: Mapping[str, Site], patch: Collection[str], spread: float) -> dict[str, float]:
     """Each site's spread. Shifts get none where gains carry it, which costs less accuracy."""
     carried = _layers_with_gains(sites, patch)
+    if any(site.role == "factor" for site in sites.values()):
+        spread *= _BESIDE_FACTORS
     return {
         name: 0 if site.role == "shift" and site.layer in carried else spread
         for name, site in sites.items()
@@ -54,11 +44,11 @@ def _layers_with_gains(sites: Mapping[str, Site], patch: Collection[str]) -> set
 
 def start_value(init_loc_fn: InitLoc | None, node: Message) -> Tensor:
     """One constrained starting value, never sharing memory with the caller's tensors."""
-    weight = node["infer"].get(WEIGHT_KEY)
+    weight, prior, name = node["infer"].get(WEIGHT_KEY), node["fn"], node["name"]
+    like = _near_prior_centre(node) if weight is None else weight.value.detach()
+    like = like.to(torch.promote_types(like.dtype, torch.float32), copy=True)
     if init_loc_fn is None:
-        return _near_prior_centre(node) if weight is None else weight.value.detach().clone()
-    prior, name = node["fn"], node["name"]
-    like = _near_prior_centre(node) if weight is None else weight.value
+        return like
     value = torch.as_tensor(init_loc_fn(node)).detach().to(like, copy=True)
     if value.shape != like.shape:
         raise ValueError(
@@ -130,6 +120,17 @@ def start_means(
     return means + offsets * (spread * _unit_of_spread(site, node))
 
 
+def start_factor(site: Site, weights: Tensor, spread: float, like: Tensor) -> Tensor:
+    """Each kind changes a channel by about ``spread`` of a channel's size."""
+    means = like.new_zeros(len(weights), *site.shape)
+    if site.name.endswith("._right"):
+        return torch.randn_like(means) / math.sqrt(math.prod(site.shape))
+    if len(weights) == 1:
+        return means
+    offsets = _even_offsets(means)
+    return (offsets - torch.tensordot(weights.to(offsets), offsets, 1)) * spread
+
+
 def _random_offsets(means: Tensor) -> Tensor:
     """Their variance is 1 once they are centred."""
     return torch.randn_like(means) * math.sqrt(len(means) / (len(means) - 1))
@@ -152,7 +153,9 @@ def _unit_of_spread(site: Site, node: Message) -> Tensor | float:
     sibling = getattr(weight.module, "weight", None)
     sibling = sibling.detach() if isinstance(sibling, Tensor) else value
     if site.role in ("gain", "input"):
-        return value.abs()
+        offset = gain_offset(weight.module, site.name.rpartition(".")[2]) * (site.role == "gain")
+        gain = node["value"].detach() + offset
+        return 1.0 if site.transform is not None or not gain.any() else gain.abs()
     if site.role == "shift" and sibling.shape == value.shape:
         return sibling.abs()
     # A layer that starts at zero, such as a transformer's head, gets torch's usual scale.

@@ -18,10 +18,12 @@ from .._family import (
     Site,
     Stamp,
     WhitenedComponents,
+    factor_site,
     unescape,
 )
 from .._foreign import set_prototype, stored_params
 from .._model import declare, lifted_in, network_of, placement_of
+from .._network import split_factor
 from .._posterior import log_joint, solve, start_narrow
 from .collapse import caveat_on_spread
 from .setup import Start
@@ -90,10 +92,12 @@ class GuideState:
                 sites = {name: describe(node, points) for name, node in found.nodes.items()}
                 with seeded(0):
                     self.prior_scales = prior_scales(sites, found.nodes)
-                if known:
-                    _check_loaded(components.learned(), sites)
-                else:
+                if not known:
                     self.start.fill(components, guide.model, sites, found.nodes)
+                for name, means in components.learned().items():
+                    if name not in sites and split_factor(name):
+                        sites[name] = factor_site(name, means.shape[1:])
+                _check_loaded(components.learned(), sites)
             components.describe(sites)
             self.real_supports = all(site.transform is None for site in sites.values())
             self.param_names, self.loose_buffers = found.param_names, found.loose_buffers
@@ -109,7 +113,7 @@ class GuideState:
     def declare(self, guide: AutoGuide) -> None:
         """Follow a lifted network's device and type, and show the means to Pyro."""
         if (model := lifted_in(guide.model)) is not None:
-            placement_of(model).adopt(guide, self.components.like)
+            placement_of(model).precise.adopt(guide, self.components.like)
         declare(guide, self.prefix, self.components.learned())
 
     def is_declared(self) -> bool:

@@ -24,11 +24,11 @@ def summarise(components: Components, model: Model) -> str:
         return "\n".join([*lines, *_site_lines(shapes)])
     mixture, num_slots, learned = components.mixture, components.num_slots, components.learned()
     lifted = model if isinstance(model, LiftedModel) else None
-    num_weights = sum(math.prod(site.shape) for site in components.sites.values())
+    num_weights = sum(math.prod(s.shape) for s in components.sites.values() if s.role != "factor")
     num_weights += sum(p.numel() for p in bind(lifted).points.values()) if lifted else 0
     patched = [components.sites[name] for name in components.patch]
     sizes = [math.prod(site.shape) for site in patched]
-    extra = sum(learned[site.name][1:].numel() for site in patched)
+    extra = sum(learned[site.name][site.role != "factor" :].numel() for site in patched)
     count = mixture.num_components
     if lifted is None:
         penalty = "set by the model's own priors"

@@ -22,11 +22,12 @@ from .lifted import (
     declare_model,
     is_customised,
     network_of,
+    prior_of,
     runs_directly,
     trainable,
 )
 from .likelihoods import Likelihood, LikelihoodName, make_likelihood
-from .prior import half_squared_norm, weight_prior
+from .prior import Centre, Prior, Priors, make_prior
 from .store import claim_entries, declare, loaded_entries, undisturbed, unique_name
 from .traces import (
     data_nodes,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TypeGuard
 
 import pyro
+import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message, am_i_wrapped
@@ -12,11 +13,11 @@ from torch import Tensor, nn
 
 from .._data import Data, as_tensors, check_finite, count_rows
 from .._family import Draw, RowDraws
-from .._foreign import has_hooks, is_traced
+from .._foreign import has_hooks, is_traced, supplied_values
 from .._network import Network, Runner, Weight, has_own_sites, network_inputs
 from .likelihoods import Likelihood
 from .particles import Particles, split_particles
-from .prior import half_squared_norm, weight_prior
+from .prior import Prior
 from .store import declare, unique_name
 
 OBSERVED, POINT_PRIOR = "obs", "_point_prior"
@@ -38,13 +39,25 @@ class LiftedModel(nn.Module):
         output_layers: list[str],
         num_data: int,
         prior_scale: float,
+        *,
+        prior: Prior | None = None,
+        is_usual: bool = False,
     ) -> None:
         super().__init__()
         self.net, self.likelihood, self.site_names = net, likelihood, tuple(site_names)
-        self.num_data, self.prior_scale, self.training = num_data, prior_scale, net.training
-        self._network = Network([weights[name] for name in site_names], output_layers)
+        self.num_data, self.training = num_data, net.training
+        self._network = Network([weights[name] for name in site_names], output_layers, is_usual)
+        self._prior = prior or Prior(prior_scale, set(), {})
         self._prefix = unique_name("LiftedModel")
         bind(self, follow=True)
+
+    @property
+    def prior_scale(self) -> float:
+        return self._prior.scale
+
+    @prior_scale.setter
+    def prior_scale(self, scale: float) -> None:
+        self._prior.scale = scale
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
@@ -54,19 +67,24 @@ class LiftedModel(nn.Module):
         """Sample the sites, run the network, and observe or sample ``"obs"``."""
         runner, likelihood = bind(self, follow=True), self.likelihood
         declare_model(self, runner)
-        place, shapes = runner.placement, runner.network.shapes
+        place, shapes = runner.placement, runner.shapes(supplied_values())
         with _Listener() as heard:
             values = {
                 name: pyro.sample(
                     name,
-                    weight_prior(shape, place, self.prior_scale),
-                    infer={WEIGHT_KEY: runner.weight(name)},
+                    self._prior.of_site(name, shape, runner),
+                    infer={WEIGHT_KEY: runner.weight(name)} if name in runner.places else {},
                 )
                 for name, shape in shapes.items()
             }
+        if poutine.get_mask() is False:  # Predictive returns only sites that a bare run shows.
+            for name, size in runner.network.factors.items():
+                if name not in shapes:
+                    zeros = torch.zeros(size, dtype=place.precise.dtype, device=place.device)
+                    pyro.deterministic(name, zeros)
         if x is None:  # Lets a guide set itself up without data.
             return None
-        x, y = place(network_inputs(self.net, x)), place(as_tensors(y))
+        x, y = place(network_inputs(self.net, x)), place.precise(as_tensors(y))
         validate = poutine.util.is_validation_enabled() and not is_traced()
         if validate:
             check_finite((x, y))
@@ -90,7 +108,7 @@ class LiftedModel(nn.Module):
             y, scale = likelihood.targets(y, each[0]), self.num_data / num_rows
             points = runner.trainable_points()
             if points and am_i_wrapped() and poutine.get_mask() is not False:
-                pyro.factor(POINT_PRIOR, half_squared_norm(points) / -(self.prior_scale**2))
+                pyro.factor(POINT_PRIOR, -self._prior.penalty(points, runner))
         with pyro.plate("data", num_rows, dim=-1), poutine.scale(scale=scale):
             return pyro.sample(OBSERVED, distribution, obs=y, infer={ROWS_KEY: rows})
 
@@ -114,11 +132,15 @@ def network_of(model: LiftedModel) -> Network:
     return model._network
 
 
+def prior_of(model: LiftedModel) -> Prior:
+    return model._prior
+
+
 def bind(model: LiftedModel, *, follow: bool = False) -> Runner:
     """The network as it is now. With ``follow``, the likelihood takes its device and type."""
     runner = Runner(model._network, model.net)
     if follow:
-        runner.placement.adopt(likelihood := model.likelihood, likelihood.temperature)
+        runner.placement.precise.adopt(likelihood := model.likelihood, likelihood.temperature)
     return runner
 
 

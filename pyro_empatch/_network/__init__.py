@@ -1,10 +1,11 @@
 """A user's network: which of its weights are sites, and how to run it with other values."""
 
 from .evaluation import Evaluation
+from .factors import Gains, list_factors, split_factor
 from .input_gain import InputGain
 from .inputs import network_inputs
-from .layers import batch_norms, has_own_sites
+from .layers import batch_norms, gain_offset, has_own_sites, is_trained
 from .modes import module_mode
 from .network import Network, Runner
 from .output_layer import Output, find_output_layers
-from .selection import Sites, Weight, as_selectors, list_weights, select_sites
+from .selection import Selector, Sites, Weight, as_selectors, list_weights, select_sites

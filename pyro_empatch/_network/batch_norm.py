@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 _native_backward = torch.ops.aten.native_batch_norm_backward.default
+_WIDE, _WIDER = 49, 256
 
 
 def _statistics(
@@ -26,8 +27,11 @@ def _statistics(
         # Two plain reductions are several times faster than torch's CPU kernel. Their difference
         # loses digits when the mean dwarfs the spread, and then that kernel is used after all.
         planes = x.flatten(2)
-        mean = planes.sum(2).sum(0).div_(count)
-        square = torch.linalg.vector_norm(planes, dim=2).square_().sum(0).div_(count)
+        mean = planes.sum(0).sum(1).div_(count)
+        if _folds(x, _WIDE):
+            square = torch.linalg.vector_norm(planes, dim=2).square_().sum(0).div_(count)
+        else:
+            square = planes.square().sum(0).sum(1).div_(count)
         variance = torch.addcmul(square, mean, mean, value=-1)
         padded = variance + eps
         if square.div_(padded).abs_().max().item() < 100:
@@ -42,7 +46,7 @@ def _statistics(
 
 def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """x · scale + shift, where both are [N, C]."""
-    if _folds(x):
+    if _folds(x, _WIDER):
         scale, shift = scale.view(-1), shift.reshape(-1)
         zeros = torch.zeros_like(scale)  # As mean and variance; with eps = 1 they do nothing.
         folded = torch.native_batch_norm(_fold(x), scale, shift, zeros, zeros, False, 0, 1)[0]
@@ -52,20 +56,33 @@ def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 def _sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
     """Σ grad·x̂ and Σ grad over the positions, as [N, C]."""
-    if _folds(x) and grad.is_contiguous():
+    if _folds(x, _WIDE) and grad.is_contiguous():
         mean, invstd = (t.expand(x.shape[:2]).reshape(-1) for t in (mean, invstd))
         _, dot, total = _native_backward(
             _fold(grad), _fold(x), invstd, None, None, mean, invstd, True, 0, [False, True, True]
         )
         return dot.view(x.shape[:2]), total.view(x.shape[:2])
-    positions = list(range(2, x.dim()))
-    total = grad.sum(positions, dtype=mean.dtype)
-    centred = x - _spread(mean[None], x)
-    return centred.mul_(grad).sum(positions, dtype=mean.dtype) * invstd, total
+    centred = x - _plane(mean, x)
+    return _over_positions(centred.mul_(grad)) * invstd, _over_positions(grad)
 
 
-def _folds(x: Tensor) -> bool:
-    return x.is_contiguous() and x.is_cpu
+def _over_positions(x: Tensor) -> Tensor:
+    """Sums [N, C], in at least single precision. Torch reduces short rows faster as a product."""
+    if _folds(x) and x.element_size() >= 4:
+        rows = x.view(x.shape[0] * x.shape[1], -1)
+        return rows.mv(rows.new_ones(rows.shape[1])).view(x.shape[:2])
+    return x.sum(list(range(2, x.dim())), dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def _plane(channels: Tensor, x: Tensor) -> Tensor:
+    """A number for each channel, laid out like one example, which broadcasts fastest."""
+    own = _spread(channels[None], x)
+    return own.expand(1, *x.shape[1:]).contiguous() if _folds(x) and not _folds(x, _WIDE) else own
+
+
+def _folds(x: Tensor, positions: int = 1) -> bool:
+    """Torch's kernels pay for each channel, so folding needs enough ``positions`` in one."""
+    return x.is_contiguous() and x.is_cpu and x.shape[2:].numel() >= positions
 
 
 def _fold(x: Tensor) -> Tensor:
@@ -106,7 +123,29 @@ class PerExampleBatchNorm(torch.autograd.Function):
             factor = -x.shape[1] / x.numel()
             slope = (scale * grad_gain).sum(0).mul_(factor).mul_(invstd)
             offset = (scale * grad_shift).sum(0).mul_(factor)
-            zeros = torch.zeros_like(mean)
-            grad_x = torch.native_batch_norm(x, slope, offset, mean, zeros, False, 0, 1)[0]
+            if _folds(x) and not _folds(x, _WIDE):
+                offset = torch.addcmul(offset, slope, mean, value=-1)
+                grad_x = torch.addcmul(_plane(offset, x), x, _plane(slope, x))
+            else:
+                zeros = torch.zeros_like(mean)
+                grad_x = torch.native_batch_norm(x, slope, offset, mean, zeros, False, 0, 1)[0]
             grad_x.addcmul_(grad, _spread(scale, x))
         return grad_x, grad_gain, grad_shift, None, None, None, None
+
+
+class PerExampleScale(torch.autograd.Function):
+    """Contiguous ``x`` [N, C, ...] times gains [N, C]."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, x: Tensor, gain: Tensor) -> Tensor:
+        ctx.save_for_backward(x, gain)
+        return x * _spread(gain, x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, gain = ctx.saved_tensors  # type: ignore[attr-defined]
+        if _folds(x, _WIDE) and grad.is_contiguous():
+            zeros = gain.new_zeros(x.shape[1])
+            return grad * _spread(gain, x), _sums(grad, x, zeros, zeros + 1)[0]
+        return grad * _spread(gain, x), _over_positions(grad * x)

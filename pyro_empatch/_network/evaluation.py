@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from .._data import GLOBAL_STATE, Data
 from .._foreign import has_hooks, is_traced, own_attributes, shell_of
 from .modes import module_mode
-from .network import Network, Runner, call_with
+from .network import Network, Runner
+from .swaps import call_with
 
 _PLAIN_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -60,7 +61,7 @@ class Evaluation:
         if self._known is not None and self._known[0] is x:
             _, last, inputs, shape = self._known
             own = [name for name in runner.network.shapes if runner.weight(name).module is last]
-            swaps = [(runner.places[name][0], values[name]) for name in own]
+            swaps = [(runner.places[name][0], runner.cast(name, values[name])) for name in own]
             return call_with(last, swaps, inputs, {}).view(shape)
         layer = self._only_layer_of(varying)
         if layer is None or is_traced():

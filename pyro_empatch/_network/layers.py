@@ -1,12 +1,14 @@
 """Recognise kinds of layer by their type."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
+import torch
 from torch import Tensor, nn
 
-from .._foreign import BatchNorm, TrackingNorm, pyro_samples
+from .._foreign import BatchNorm, TrackingNorm, parameter_table, pyro_samples
 
 _NORM_CLASS = re.compile(r"(Layer|RMS|Rms|Group|Batch|Instance)Norm")
 
@@ -46,3 +48,24 @@ def lone_rows_allowed(layers: Sequence[BatchNorm]) -> Iterator[None]:
                 stack.callback(setattr, layer, "training", True)
                 stack.callback(layer.register_forward_pre_hook(check).remove)
         yield
+
+
+def is_trained(net: nn.Module) -> bool:
+    """Whether the gains or shifts of some normalisation layer have left their constant start."""
+    own = (p for m in net.modules() if is_norm(m) for p in m.parameters(recurse=False))
+    return any(not p.is_meta and bool((p != p.flatten()[:1]).any()) for p in own)
+
+
+def gain_offset(layer: nn.Module, attribute: str) -> float:
+    """1 for a normalisation layer that scales by ``1 + weight``, as Gemma's does, and else 0."""
+    weight = parameter_table(layer)[attribute]
+    if type(layer).__module__.startswith("torch.nn") or weight.dim() != 1:
+        return 0.0
+    size = len(weight)
+    zeros = {name: torch.zeros_like(own) for name, own in layer.named_parameters()}
+    zeros |= {name: own.clone() for name, own in layer.named_buffers()}
+    for shape in ((2, 2, size), (2, size, 2, 2)):
+        x = torch.arange(float(math.prod(shape))).sin().view(shape).to(weight)
+        with suppress(RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+            return float(torch.func.functional_call(layer, zeros, x).any())
+    return 0.0

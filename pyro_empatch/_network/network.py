@@ -1,6 +1,6 @@
 """``Network`` holds names. Bound to the modules that bear them now, it gives a ``Runner``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -11,24 +11,32 @@ from .._data import GLOBAL_STATE, Data, Placement, tensors_in
 from .._family import Draw, RowDraws
 from .._foreign import (
     BatchNorm,
-    Table,
     TrackingNorm,
     buffer_table,
+    is_traced,
     own_params_hidden,
     parameter_table,
 )
+from .factors import Factored, compose, factor_shape, split_factor, takes_factors
 from .inputs import call_arguments
 from .layers import lone_rows_allowed
 from .per_example import PerExample
 from .selection import Weight
-
-Place = tuple[Table, str]
+from .swaps import Place, Swaps, call_with, swap_again_in_backward
 
 
 class Network:
-    """``passes`` counts the runs that trained the running statistics."""
+    """``passes`` counts the runs that trained the running statistics.
 
-    def __init__(self, sites: Sequence[Weight], output_layers: Sequence[str]) -> None:
+    ``is_usual`` says that the sites are the default patch, and not the user's own choice.
+    ``factors`` are those that any guide has made for it.
+    """
+
+    def __init__(
+        self, sites: Sequence[Weight], output_layers: Sequence[str], is_usual: bool
+    ) -> None:
+        self.is_usual = is_usual
+        self.factors: dict[str, tuple[int, ...]] = {}
         self.shapes = {weight.name: weight.value.shape for weight in sites}
         self.roles = {weight.name: weight.role for weight in sites}
         self.aliases = {weight.name: weight.aliases for weight in sites}
@@ -67,8 +75,8 @@ class Runner:
     def batch_norms(self) -> list[BatchNorm]:
         return [layer for layer in self.norms.values() if isinstance(layer, BatchNorm)]
 
-    def trainable_points(self) -> list[Tensor]:
-        return [point for point in self.points.values() if point.requires_grad]
+    def trainable_points(self) -> dict[str, Tensor]:
+        return {name: point for name, point in self.points.items() if point.requires_grad}
 
     def buffers(self) -> dict[str, Tensor]:
         """The running statistics."""
@@ -95,42 +103,77 @@ class Runner:
         Those are tracked only for weights that are being trained, so that set-up runs,
         ``evaluate_loss`` and ``Predictive`` leave them alone.
         """
-        swaps = []
         if self.statistics and any(layer.training for layer in self.norms.values()):
             learning = not values or any(value.requires_grad for value in values.values())
             if not (learning and torch.is_grad_enabled()):
                 values = {name: t.clone() for name, t in self.buffers().items()} | dict(values)
             elif not torch.compiler.is_compiling():
                 self.network.passes += 1
-        for name, value in values.items():
-            if rows and name in rows:
-                value = PerExample.wrap(name, value, rows[name])
-            swaps += [(place, value) for place in self.places[name]]
-        args, kwargs = call_arguments(self.net, x)
-        lone = _num_rows(x) == 1
-        if not lone and not self.pyro_modules:
-            return call_with(self.net, swaps, args, kwargs)
+        swaps, (args, kwargs) = self._swaps(values, rows or {}), call_arguments(self.net, x)
         with ExitStack() as stack:
-            if lone:
+            if self.norms and _num_rows(x) == 1:
                 stack.enter_context(lone_rows_allowed(self.batch_norms))
             if self.pyro_modules:
                 stack.enter_context(GLOBAL_STATE)
                 stack.enter_context(own_params_hidden(self.pyro_modules))
-            return call_with(self.net, swaps, args, kwargs)
+            output = call_with(self.net, swaps, args, kwargs)
+        if swaps and torch.is_grad_enabled() and not is_traced():
+            swap_again_in_backward(self.net, swaps, output)
+        return output
 
+    def _swaps(self, values: Mapping[str, Tensor], rows: Mapping[str, RowDraws]) -> Swaps:
+        swaps: dict[tuple[int, str], tuple[Place, Tensor]] = {}
+        for name, value in values.items():
+            if name in self.places:
+                value = self.cast(name, value)
+                value = PerExample.wrap(name, value, rows[name]) if name in rows else value
+                for place in self.places[name]:
+                    swaps[id(place[0]), place[1]] = place, value
+        for layer, sites in self.factors_in(values).items():
+            table = parameter_table(self.modules[layer])
+            _, weight = swaps.get((id(table), "weight"), (None, table["weight"]))
+            own = {kind: values[site] for kind, site in sites.items()}
+            if all(site in rows for site in sites.values()):
+                plain = weight.shared if isinstance(weight, PerExample) else weight
+                weight = Factored.wrap(plain, weight, sites, own, rows[next(iter(sites.values()))])
+            else:
+                weight = compose(weight, own)
+            swaps[id(table), "weight"] = (table, "weight"), weight
+        return list(swaps.values())
 
-def call_with(
-    module: nn.Module, swaps: Sequence[tuple[Place, Tensor]], args: Data, kwargs: Data
-) -> Data:
-    """``torch.func.functional_call``, less its checks, which cost a small network's whole pass."""
-    originals = [table[key] for (table, key), _ in swaps]
-    try:
-        for (table, key), value in swaps:
-            table[key] = value
-        return module(*args, **kwargs)
-    finally:
-        for ((table, key), _), original in zip(swaps, originals, strict=True):
-            table[key] = original
+    def cast(self, name: str, value: Tensor) -> Tensor:
+        """A site's value in the type of the weight that it replaces, which may be coarser."""
+        table, key = self.places[name][0]
+        return value if value.dtype == table[key].dtype else value.to(table[key].dtype)
+
+    def factors_in(self, names: Iterable[str]) -> dict[str, dict[str, str]]:
+        """The factors among ``names``, by layer and kind."""
+        found: dict[str, dict[str, str]] = {}
+        for name in names:
+            if name not in self.places and (parts := split_factor(name)):
+                if not takes_factors(self.modules.get(parts[0])):
+                    raise ValueError(
+                        f"The layer {parts[0]!r} has changed since its site {name!r} was made. "
+                        "Change the network first, and then lift it and build the guide."
+                    )
+                found.setdefault(parts[0], {})[parts[1]] = name
+        return found
+
+    def shapes(self, supplied: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+        """The shape of each site: the network's own, and the factors that are ``supplied``."""
+        shapes = dict(self.network.shapes)
+        mine = [n for n in supplied if (split_factor(n) or (None,))[0] in self.modules]
+        for layer, sites in self.factors_in(mine).items():
+            rank = supplied[sites["left"]].shape[-1] if "left" in sites else 0
+            own = self.modules[layer]
+            shapes |= {site: factor_shape(own, kind, rank) for kind, site in sites.items()}
+        return shapes
+
+    @torch.no_grad()
+    def hold(self, values: Mapping[str, Tensor]) -> None:
+        """Write ``values`` into the network's own weights and statistics."""
+        for (table, key), value in self._swaps(values, {}):
+            table[key].copy_(value)
 
 
 def _places(modules: Mapping[str, nn.Module], *, buffers: bool = False) -> dict[str, Place]:

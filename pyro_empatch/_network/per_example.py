@@ -2,7 +2,7 @@
 
 A patched weight enters the network as a ``PerExample`` tensor. Torch hands every operation on it
 to ``__torch_function__``, where normalisation, linear and convolution layers are computed with
-each row's component. Data other operation sees the one draw that the whole batch shares.
+each row's component. Any other operation sees the one draw that the whole batch shares.
 """
 
 import inspect
@@ -15,7 +15,7 @@ from torch.nn import functional
 from .._data import Data, map_tensors, tensors_in
 from .._family import RowDraws
 from .._foreign import is_traced
-from .batch_norm import PerExampleBatchNorm
+from .batch_norm import PerExampleBatchNorm, PerExampleScale
 
 Rule = Callable[..., Tensor | None]
 
@@ -61,7 +61,7 @@ def _rows(weight: Tensor) -> Tensor:
     return weight.draws.rows(weight.site) if isinstance(weight, PerExample) else weight[None]
 
 
-def _is_batch(x: object, num_rows: int, weight_dim: int = 1) -> bool:
+def is_batch(x: object, num_rows: int, weight_dim: int = 1) -> bool:
     if not isinstance(x, Tensor) or isinstance(x, PerExample):
         return False
     return x.dim() > weight_dim and len(x) == num_rows
@@ -80,6 +80,21 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, last: bool
     return x if bias is None else x + aligned(bias)
 
 
+def scale_rows(x: Tensor, gains: Tensor, *, last: bool) -> Tensor:
+    """Multiply each row's features or channels by its own ``gains`` [N, C]."""
+    gains = gains.to(x.dtype)
+    if not last and x.is_cpu and x.is_contiguous() and x.element_size() >= 4 and not is_traced():
+        return PerExampleScale.apply(x, gains)
+    ones = (1,) * (x.dim() - 2)
+    return x * gains.view(len(gains), *ones, -1) if last else x * gains.view(*gains.shape, *ones)
+
+
+def shift_rows(x: Tensor, bias: Tensor, *, last: bool) -> Tensor:
+    if isinstance(bias, PerExample):
+        bias.draws.record(bias.site, True)
+    return _affine(x, None, bias, last=last)
+
+
 def _norm(function: Callable[..., Tensor], *, last: bool = False) -> Rule:
     """Normalise without the gain and shift, and then apply each row's."""
     names = list(inspect.signature(function).parameters)
@@ -87,10 +102,10 @@ def _norm(function: Callable[..., Tensor], *, last: bool = False) -> Rule:
     def rule(num_rows: int, *args: Data, **kwargs: Data) -> Tensor | None:
         given = dict(zip(names, args, strict=False)) | kwargs
         x, weight, bias = given["input"], given.pop("weight", None), given.pop("bias", None)
-        if not _is_batch(x, num_rows, len(given["normalized_shape"]) if last else 1):
+        if not is_batch(x, num_rows, len(given["normalized_shape"]) if last else 1):
             return None
         # BatchNorm's fused form pays off on images. A compiler is better given the plain one.
-        fused = given.get("training") and x.shape[2:].numel() >= 8 and not is_traced()
+        fused = given.get("training") and x.shape[2:].numel() >= 2 and not is_traced()
         if fused and weight is not None and bias is not None:
             pair = (
                 r if r.shape[0] > 1 else r.expand(num_rows, -1) for r in map(_rows, (weight, bias))
@@ -108,14 +123,14 @@ def _dense(layer: Callable[..., Tensor], *, last: bool) -> Rule:
     def rule(
         num_rows: int, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: object
     ) -> Tensor | None:
-        if not _is_batch(input, num_rows) or (args and args[-1] != 1):  # A grouped convolution.
+        if not is_batch(input, num_rows) or (args and args[-1] != 1):  # A grouped convolution.
             return None
         if not isinstance(weight, PerExample):
             return _affine(layer(input, weight, None, *args), None, bias, last=last)
         draws = weight.draws
         if any(size > 1 for size in draws.slots[weight.site].shape[1:]):
             return None  # Element coupling would need a copy of the weights for each row.
-        table, index = draws.table(weight.site), draws.index(weight.site)
+        table, index = draws.table(weight.site).to(weight.shared.dtype), draws.index(weight.site)
         axis = input.dim() - 1 if last else 1
         every = layer(input, table.flatten(0, 1), None, *args).unflatten(axis, table.shape[:2])
         shape = [num_rows] + [1] * (every.dim() - 1)
@@ -129,7 +144,7 @@ def _dense(layer: Callable[..., Tensor], *, last: bool) -> Rule:
 def _elementwise(*, multiply: bool) -> Rule:
     def rule(num_rows: int, first: Data, second: Data, **options: Data) -> Tensor | None:
         x, weight = (second, first) if isinstance(first, PerExample) else (first, second)
-        if options or not _is_batch(x, num_rows, _shared(weight).dim()):
+        if options or not is_batch(x, num_rows, _shared(weight).dim()):
             return None
         return _affine(x, *((weight, None) if multiply else (None, weight)), last=True)
 

@@ -32,6 +32,7 @@ from .._model import (
     parameters_of,
     placement_of,
     plate_depth,
+    prior_of,
     row_distribution,
     runs_directly,
     sample_nodes,
@@ -64,6 +65,7 @@ def log_joint(
                 for args in batches
             ]
             network = _Network(model, place(pairs), values)
+            stack.enter_context(pyro.validation_enabled(False))
             own = [p for p in model.likelihood.parameters() if p.requires_grad]
             yield LogJoint(network, None, sites, like, own, start)
             return
@@ -87,7 +89,8 @@ class _Network:
 
     def __init__(self, model: LiftedModel, batches: Sequence[Arguments], start: Values) -> None:
         runner = bind(model, follow=True)
-        self.place, self.scale, self.batches = runner.placement, model.prior_scale, batches
+        self.place, self.batches, prior = runner.placement, batches, prior_of(model)
+        self.priors = {name: prior.of_site(name, start[name].shape, runner) for name in start}
         self.factor = model.num_data / sum(len(y) for _, y in batches)
         self.runs = [Evaluation(runner.network, model.net, model.likelihood) for _ in batches]
         with torch.no_grad():
@@ -102,10 +105,8 @@ class _Network:
                 head.check_targets(y, distribution)
             log_prob = distribution.log_prob(head.targets(y, distribution))
             data_term = data_term + log_prob.sum(dtype=torch.float64) * self.factor
-        size = sum(value.double().square().sum() for value in values.values())
-        count = sum(value.numel() for value in values.values())
-        prior = -size / (2 * self.scale**2) - count * math.log(self.scale * math.sqrt(2 * math.pi))
-        return data_term + prior, data_term
+        priors = (self.priors[name].log_prob(value).double() for name, value in values.items())
+        return sum(priors, data_term), data_term
 
 
 class _Slice(NamedTuple):

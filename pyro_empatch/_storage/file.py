@@ -15,7 +15,7 @@ from torch import Tensor
 from .._fits import Settings
 
 FORMAT = "pyro-empatch"
-VERSION = 1
+VERSION = 2
 
 Location = str | os.PathLike[str]
 

@@ -5,14 +5,16 @@ from collections.abc import Callable, Mapping
 from torch import Tensor, nn
 
 from .._fits import Fit, Settings, mark_fitted
-from .._model import LiftedModel, bind
+from .._model import LiftedModel, bind, prior_of
 from .file import Location, fingerprint
 
 Tensors = dict[str, Tensor]
 _WRAPPED = "likelihood.function."
 
 
-def pack(fit: Fit, *, patch_only: bool = False) -> tuple[Tensors, Settings]:
+def pack(
+    fit: Fit, *, patch_only: bool = False, resumable: bool = False
+) -> tuple[Tensors, Settings]:
     """The live tensors, not copies, and the header that goes with them."""
     tensors: Tensors = {}
     fits = []
@@ -24,14 +26,18 @@ def pack(fit: Fit, *, patch_only: bool = False) -> tuple[Tensors, Settings]:
             )
         backbone = _backbone_fingerprint(module) if patch_only else None
         fits.append({"model": _model_settings(module), "guide": guide, "backbone": backbone})
-        parts = _model_state(module, patch_only), *member.tensors()
-        for section, own in zip(("model", "guide", "params"), parts, strict=True):
+        starts = prior_of(module).starts if resumable and isinstance(module, LiftedModel) else {}
+        parts = _model_state(module, patch_only), *member.tensors(), starts
+        for section, own in zip(("model", "guide", "params", "starts"), parts, strict=True):
             tensors |= {f"{number}/{section}/{name}": tensor for name, tensor in own.items()}
     weights = None if fit.member_weights is None else fit.member_weights.tolist()
     return tensors, {"fits": fits, "ensemble_weights": weights}
 
 
-def unpack(path: Location, fit: Fit, tensors: Tensors, header: Settings) -> None:
+def unpack(
+    path: Location, fit: Fit, tensors: Tensors, header: Settings, *, check: bool = True
+) -> None:
+    """Without ``check``, the tensors must be the fit's own from earlier."""
     members, weights = fit.members, header["ensemble_weights"]
     try:
         if len(members) != len(header["fits"]):
@@ -40,7 +46,7 @@ def unpack(path: Location, fit: Fit, tensors: Tensors, header: Settings) -> None
                 "To load an ensemble, gather as many freshly built guides."
             )
         steps = [
-            _prepare(member, _section(tensors, f"{number}/"), header["fits"][number])
+            _prepare(member, _section(tensors, f"{number}/"), header["fits"][number], check)
             for number, member in enumerate(members)
         ]
     except ValueError as error:
@@ -51,9 +57,11 @@ def unpack(path: Location, fit: Fit, tensors: Tensors, header: Settings) -> None
         fit.member_weights.copy_(fit.member_weights.new_tensor(weights))
 
 
-def _prepare(fit: Fit, tensors: Tensors, settings: Settings) -> Callable[[], None]:
+def _prepare(fit: Fit, tensors: Tensors, settings: Settings, check: bool) -> Callable[[], None]:
     """Check everything, change nothing, and return the function that loads."""
     module, own, patch_only = fit.module, fit.settings(), settings["backbone"] is not None
+    if "shared" not in settings["guide"]:
+        own = fit.as_first_released()
     state, guide_state, params = (_section(tensors, f"{s}/") for s in ("model", "guide", "params"))
     expected = _model_state(module, patch_only)
     fixed = ["kind", "likelihood", "class_dim", "sites"]
@@ -69,9 +77,10 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings) -> Callable[[], Non
         fixed = ["kind", "sites"]
     _same("model", _model_settings(module), settings["model"], fixed)
     patch = ["patch"] if own.get("patch") else []
-    _same("guide", own, settings["guide"], ["kind", "num_components", "pin_zero", *patch])
-    _same_shapes("model", expected, state)
-    _same_shapes("guide", fit.expected(guide_state), guide_state)
+    if check:
+        _same("guide", own, settings["guide"], ["kind", "num_components", "pin_zero", *patch])
+        _same_shapes("model", expected, state)
+        _same_shapes("guide", fit.expected(guide_state, own), guide_state)
     if patch_only and settings["backbone"] != _backbone_fingerprint(module):
         raise ValueError(
             "it holds a patch alone, and the network's other weights are not those it was trained "
@@ -83,6 +92,9 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings) -> Callable[[], Non
             module.load_state_dict(state, strict=False)
         if isinstance(module, LiftedModel):
             module.prior_scale = settings["model"].get("prior_scale", module.prior_scale)
+            prior = prior_of(module)
+            prior.centred = set(settings["model"].get("centred", ())) - prior.own.keys()
+            prior.starts = _section(tensors, "starts/")
         fit.restore(guide_state, params, settings["guide"])
         mark_fitted(fit.model, fit.guide)
 
@@ -121,6 +133,7 @@ def _model_settings(module: nn.Module | None) -> Settings:
         "sites": list(module.site_names),
         "num_data": module.num_data,
         "prior_scale": module.prior_scale,
+        "centred": sorted(prior_of(module).centred),
     }
 
 

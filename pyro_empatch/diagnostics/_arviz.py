@@ -155,7 +155,9 @@ def _posterior_sites(fit: Fit, sites: Sites | None, outcome: Outcome) -> list[st
         return [] if sites in ([], ()) else select_sites(sites, candidates)
     if runner and not has_own_sites(runner.net):
         if components is not None and components.mixture.num_components > 1:
-            return list(components.patch)
+            return [
+                name for name in components.keys if name in (*components.patch, *components.shared)
+            ]
         if not runner.points and runner.network.output_layers:
             return select_sites("patch", candidates)
     return list(candidates)

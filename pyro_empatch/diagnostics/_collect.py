@@ -20,10 +20,10 @@ from .._model import (
     data_nodes,
     is_enumerated,
     plate_depth,
+    prior_of,
     row_distribution,
     runs_directly,
     sample_nodes,
-    weight_prior,
 )
 from .._predictive import per_row
 
@@ -110,8 +110,9 @@ def _run_lifted(sample: Sample, args: Arguments, batch_size: int) -> Outcome:
     outcome = Outcome(dict(sample.values), {OBSERVED: torch.cat(simulated)})
     outcome.plates[OBSERVED], predictor = ["data"], sample.predictor
     assert isinstance(predictor.model, LiftedModel)
-    for name, value in predictor.place(dict(sample.values)).items():
-        prior = weight_prior(value.shape, predictor.place, predictor.model.prior_scale)
+    assert predictor.evaluation is not None
+    for name, value in predictor.place.precise(dict(sample.values)).items():
+        prior = prior_of(predictor.model).of_site(name, value.shape, predictor.evaluation.runner)
         outcome.log_prior[name] = prior.log_prob(value)
     if observed:
         outcome.log_likelihood[OBSERVED] = torch.cat(log_probs)

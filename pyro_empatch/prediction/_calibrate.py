@@ -1,20 +1,20 @@
-"""Fit one number after training: a temperature, or a factor on the noise scale."""
+"""Fit a temperature, or a factor on the noise scale, and perhaps the spread, after training."""
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Normal
 
-from .._data import Batches, Data, shared_seed
+from .._data import Batch, Batches, Data, shared_seed
 from .._family import row_weights
-from .._fits import Draws, Fit, Plan, Source, batches_for, require_targets, resolve
+from .._fits import Fit, HeldOut, Sample, Source, batches_for, mark_fitted, resolve
+from .._guide import state_of
 from .._model import Model, bind
-from .._predictive import class_log_probs, per_row, stacked_normals
 
-_LOG_WIDEST = math.log(1000)
+_LOG_WIDEST = math.log(10)
 
 
 @torch.no_grad()
@@ -25,6 +25,7 @@ def calibrate(
     *,
     out_of_bag: bool = False,
     coverage: float | None = None,
+    spread: bool = False,
     num_samples: int | None = None,
     batch_size: int | None = None,
 ) -> float:
@@ -32,12 +33,14 @@ def calibrate(
 
     For ``"normal"`` and ``"heteroscedastic"`` it multiplies the noise scale, which training rows
     make too small. For classes it is a temperature on every draw's logits. It is kept in
-    ``model.likelihood.temperature``, is saved with the model, and is reset by ``fit``.
+    ``model.likelihood.temperature``, is saved with the model, and is replaced by ``fit``.
 
     :param out_of_bag: ``data`` are the training rows of ``fit(..., bootstrap=True)``, in the same
         order. Each is predicted only by the components that gave it no weight.
     :param coverage: for regression, choose the factor at which central intervals of this
         probability hold that share of the targets. Outliers sway it less than the likelihood.
+    :param spread: first move the guide's components apart or together, up to tenfold, to where
+        they predict ``data`` best. That takes about ten passes over the data.
     """
     fit = resolve(model, guide)
     heads = list(dict.fromkeys(each.lifted.likelihood for each in fit.members if each.lifted))
@@ -50,79 +53,61 @@ def calibrate(
         raise ValueError("coverage is for regression, and must lie between 0 and 1, as in 0.9.")
     batches = batches_for(fit, data, batch_size)
     seed, count = _bags(fit, batches) if out_of_bag else (0, 0)
-    draws, parts = Draws(fit, num_samples or count or num_samples, Plan(shared_seed())), []
-    for batch in batches.epoch():
-        samples, each, targets = zip(*draws.distributions(batch.args), strict=True)
-        y = require_targets(targets[0])
-        weights = torch.tensor([s.weight for s in samples], device=y.device)[:, None]
-        weights = weights.expand(-1, len(y))
-        if out_of_bag and batch.rows is not None:
-            index = torch.stack([sample.index for sample in samples])
-            weights = weights * (row_weights(seed, count, index, batch.rows) == 0)
-        parts.append(_Rows(each, y, weights))
-    if not any(part.usable.any() for part in parts):
-        raise ValueError("No row is out of bag for any component. Use more components.")
 
-    factor = _likeliest(parts) if coverage is None else _covering(parts, coverage)
+    def unseen(samples: Sequence[Sample], batch: Batch) -> Tensor:
+        index = torch.stack([sample.index for sample in samples])  # type: ignore[misc]
+        return row_weights(seed, count, index, batch.rows) == 0  # type: ignore[arg-type]
+
+    allowed = unseen if out_of_bag else None
+    measure = partial(HeldOut, fit, batches, num_samples or count or None, shared_seed(), allowed)
+    if spread:
+        _rescale(fit, measure)
+    rows = measure()
+    if not rows.count:
+        raise ValueError("No row is out of bag for any component. Use more components.")
+    factor = rows.likeliest() if coverage is None else rows.covering(coverage)
     for head in heads:
         head.temperature.mul_(factor)
     return factor
 
 
-def _likeliest(parts: list["_Rows"]) -> float:
+def _rescale(fit: Fit, measure: Callable[[], HeldOut]) -> None:
+    """Search for the spread at which the best temperature does best, and leave the fit there."""
     from scipy.optimize import minimize_scalar
 
-    best = minimize_scalar(
-        lambda log_factor: sum(part.nll(math.exp(log_factor)) for part in parts),
-        bounds=(-_LOG_WIDEST, _LOG_WIDEST),
-        method="bounded",
-    )
-    return math.exp(best.x)
-
-
-def _covering(parts: list["_Rows"], coverage: float) -> float:
-    from scipy.optimize import bisect
-
-    def excess(log_factor: float) -> float:
-        levels = torch.cat([part.levels(math.exp(log_factor)) for part in parts])
-        return float((2 * levels - 1).abs().quantile(coverage)) - coverage
-
-    if excess(-_LOG_WIDEST) * excess(_LOG_WIDEST) > 0:
+    components = fit.components
+    if components is None or fit.posterior or components.pin_zero or len(fit.guide.weights) < 2:
+        raise TypeError("spread=True needs a plain EnsemblePatchGuide with several components.")
+    if state_of(fit.guide).statistics(fit.guide):
         raise ValueError(
-            f"No noise scale gives a coverage of {coverage}: the draws' disagreement alone covers "
-            "more, or the fit is far off. Leave coverage out, to maximise the likelihood."
+            "Each component has BatchNorm statistics of its own, which another spread would "
+            "outdate. Train with per_example=True, or leave spread out."
         )
-    return math.exp(bisect(excess, -_LOG_WIDEST, _LOG_WIDEST, xtol=1e-4))
+    learned = components.learned()
+    kept = {name: learned[name].detach().clone() for name in components.carriers()}
 
+    def move_to(log_factor: float) -> None:
+        for name, means in kept.items():
+            learned[name].detach().copy_(means)
+        if log_factor:
+            components.rescale(math.exp(log_factor), list(kept))
 
-class _Rows:
-    """Every draw's prediction for one batch, with each row's weights on the draws."""
+    def nll(log_factor: float) -> float:
+        move_to(log_factor)
+        rows = measure()
+        return rows.nll(rows.likeliest())
 
-    def __init__(self, each: Sequence[Distribution], y: Tensor, weights: Tensor) -> None:
-        self.y = y
-        self.usable = weights.sum(0) > 0
-        self.log_weights = (weights / weights.sum(0)).log()
-        self.logits = None
-        if normal := stacked_normals(each):
-            self.loc, self.scale = normal.loc, normal.scale
-        else:
-            self.logits = torch.stack([class_log_probs(d) for d in each])  # type: ignore[misc]
-
-    def levels(self, factor: float) -> Tensor:
-        """The predictive distribution function at each target."""
-        each = torch.special.ndtr((self.y - self.loc) / (self.scale * factor))
-        each = each.reshape(*self.log_weights.shape, -1) * self.log_weights.exp()[..., None]
-        return each.sum(0)[self.usable].flatten()
-
-    def nll(self, factor: float) -> float:
-        if self.logits is None:
-            normal = Normal(self.loc, self.scale * factor, validate_args=False)
-            terms = per_row(normal.log_prob(self.y), 1)
-        else:
-            labels = self.y.long().expand(self.logits.shape[:-1]).unsqueeze(-1)
-            terms = (self.logits / factor).log_softmax(-1).gather(-1, labels)
-        terms = terms.reshape(*self.log_weights.shape, -1) + self.log_weights[..., None]
-        return -float(terms.logsumexp(0)[self.usable].double().sum())
+    chosen = 0.0
+    try:
+        bounds, options = (-_LOG_WIDEST, _LOG_WIDEST), {"xatol": 0.1}
+        best = minimize_scalar(nll, bounds=bounds, method="bounded", options=options)
+        chosen = best.x if best.fun < nll(0.0) else 0.0
+    finally:
+        move_to(chosen)
+    if components.spread is not None:
+        level = components.spread.level * math.exp(chosen)
+        components.spread = components.spread._replace(level=level)
+    mark_fitted(fit.model, fit.guide)
 
 
 def _bags(fit: Fit, batches: Batches) -> tuple[int, int]:

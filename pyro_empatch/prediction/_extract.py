@@ -9,7 +9,8 @@ from torch import nn
 from .._data import GLOBAL_STATE, shared_seed
 from .._fits import Plan, Source, resolve
 from .._foreign import make_plain
-from .._model import LiftedModel
+from .._model import LiftedModel, network_of
+from .._network import Runner
 
 
 def sample_network(model: LiftedModel, guide: Source, *, component: int | None = None) -> nn.Module:
@@ -32,8 +33,5 @@ def sample_network(model: LiftedModel, guide: Source, *, component: int | None =
         for module in net.modules():
             if isinstance(module, PyroModule):
                 make_plain(module, sample.values)
-        for name in source.site_names:
-            net.get_parameter(name).copy_(sample.values[name])
-        for name, value in sample.statistics.items():
-            net.get_buffer(name).copy_(value)
+        Runner(network_of(source), net).hold({**sample.values, **sample.statistics})
     return net.eval()

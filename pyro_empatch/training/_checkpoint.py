@@ -2,13 +2,15 @@
 
 import random
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._data import Data
+from .._data import Data, seeded
 from .._fits import Fit, Settings
 from .._storage import Location, pack, read, remove_leftovers, unpack, write
 
@@ -23,7 +25,7 @@ class Checkpoint:
         self.recipe = recipe | fixed | {"prior_scale": settings["model"].get("prior_scale")}
 
     def write(self, state: Settings) -> None:
-        tensors, header = pack(self.fit)
+        tensors, header = pack(self.fit, resumable=True)
         header["training"] = {"recipe": self.recipe, "state": _encode(state, tensors)}
         write(self.path, tensors, header)
         remove_leftovers(self.path)
@@ -49,6 +51,25 @@ class Checkpoint:
         return _decode(header["training"]["state"], tensors)
 
 
+@contextmanager
+def loaded_first(path: Location | None, fit: Fit) -> Iterator[None]:
+    """Load a checkpoint's fit, whose sites may differ from a new one's, to build the run on it.
+
+    If the run is then refused, the fit goes back to what it was.
+    """
+    if path is None or not Path(path).is_file() or fit.lifted is None or not fit.components:
+        yield
+        return
+    tensors, header = pack(fit, resumable=True)
+    before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    unpack(path, fit, *read(path))
+    try:
+        yield
+    except BaseException:
+        unpack(path, fit, before, header, check=False)
+        raise
+
+
 def random_state(generator: torch.Generator | None) -> Settings:
     """Every generator that shuffling, drawing or augmentation is likely to use."""
     return {
@@ -68,6 +89,20 @@ def set_random_state(state: Settings, generator: torch.Generator | None) -> None
     np.random.set_state(state["numpy"])
     if generator is not None and state["loader"] is not None:
         generator.set_state(state["loader"])
+
+
+@contextmanager
+def randomness_kept(generator: torch.Generator | None, seed: int | None = None) -> Iterator[None]:
+    """What is drawn inside takes nothing from the run. With a ``seed`` it is the same each time."""
+    state = random_state(generator)
+    try:
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)
+        with nullcontext() if seed is None else seeded(seed):
+            yield
+    finally:
+        set_random_state(state, generator)
 
 
 def _encode(item: Data, tensors: dict[str, Tensor]) -> Data:

@@ -8,7 +8,7 @@ from .._data import Data, as_tensors, check_finite, count_rows
 from .._fits import Fit, resolve
 from .._foreign import is_traced, leave_out_of_ddp
 from .._guide import EnsemblePatchGuide, Planned, state_of
-from .._model import LiftedModel, bind, half_squared_norm, is_customised, network_of, weight_prior
+from .._model import LiftedModel, bind, is_customised, network_of, prior_of
 from .._network import Runner, has_own_sites, network_inputs
 from ._elbo import elbo_terms
 from ._resampling import Resampling, resampling_for
@@ -18,7 +18,8 @@ def is_reducible(fit: Fit) -> bool:
     """Whether the fit is a lifted network with a mixture over all of its sites."""
     if fit.lifted is None or fit.components is None or has_own_sites(fit.lifted.net):
         return False
-    return fit.posterior is None and tuple(fit.components.sites) == fit.lifted.site_names
+    own = tuple(name for name, site in fit.components.sites.items() if site.role != "factor")
+    return fit.posterior is None and own == fit.lifted.site_names
 
 
 class DirectLoss(nn.Module):
@@ -57,7 +58,7 @@ class DirectLoss(nn.Module):
 
     def forward(self, x: Data, y: Data, rows: Data = None) -> Tensor:
         model, runner = self.model, bind(self.model, follow=True)
-        runner.placement.adopt(self.guide, state_of(self.guide).components.like)
+        runner.placement.precise.adopt(self.guide, state_of(self.guide).components.like)
         x, y = runner.placement((network_inputs(model.net, x), as_tensors(y)))
         check = is_validation_enabled() and not is_traced()
         if check:
@@ -67,18 +68,13 @@ class DirectLoss(nn.Module):
         return loss + point_penalty(model, runner)
 
 
-def decay_of(model: LiftedModel) -> float:
-    """The weight decay that the prior amounts to, for a loss per datum."""
-    return 1 / (model.prior_scale**2 * model.num_data)
-
-
 def point_penalty(model: LiftedModel, runner: Runner) -> Tensor | float:
-    points = runner.trainable_points()
-    return half_squared_norm(points) * decay_of(model) if points else 0.0
+    return prior_of(model).penalty(runner.trainable_points(), runner) / model.num_data
 
 
 def must_be_called(model: LiftedModel, guide: EnsemblePatchGuide) -> bool:
-    return is_customised(model, LiftedModel) or is_customised(guide, EnsemblePatchGuide)
+    customised = is_customised(model, LiftedModel) or is_customised(guide, EnsemblePatchGuide)
+    return customised or prior_of(model).is_constrained()
 
 
 def reduced_terms(
@@ -112,10 +108,10 @@ def reduced_terms(
     if resampling is not None and resampling.bootstrap:
         weights = resampling.weights(draw, by_row, torch.as_tensor(rows))
     nll = likelihood.nll(output, y, weights)
+    prior = prior_of(model)
     if resampling is not None and resampling.anchor:
         for name in draw.means:
-            prior = weight_prior(values[name].shape, runner.placement, model.prior_scale)
-            values[name] = values[name] - resampling.offset(draw, name, prior)
-    flat = torch.cat([value.flatten() for value in values.values()])
-    loss = nll.add(flat.square().sum(), alpha=decay_of(model) / 2)
+            own_prior = prior.of_site(name, values[name].shape, runner)
+            values[name] = values[name] - resampling.offset(draw, name, own_prior)
+    loss = nll + prior.penalty(values, runner) / model.num_data
     return loss + draw.log_overlap().sum() / model.num_data if overlaps else loss, nll.detach()

@@ -12,12 +12,14 @@ from .._fits import Fit, batches_for, mark_fitted, resolve
 from .._model import Model, placement_of, with_targets
 from .._network import batch_norms
 from .._storage import Location
+from ._checkpoint import loaded_first
 from ._direct import is_reducible
 from ._history import History
+from ._holdout import split
 from ._objectives import DirectObjective, ElboObjective, Objective
 from ._options import Callback, Interval, OptimizerOption, Options, SchedulerOption
 from ._posterior import fit_posterior
-from ._resampling import resampling_for
+from ._resampling import Resampling, resampling_for
 from ._run import Run, check_num_data
 from ._updates import Updater
 
@@ -35,6 +37,7 @@ def fit(
     patch_lr: float | None = None,
     bootstrap: bool = False,
     anchor: bool = False,
+    holdout: Data = "auto",
     validation: Data = None,
     num_samples: int | None = None,
     patience: int | None = None,
@@ -63,12 +66,14 @@ def fit(
     :param lr: Adam's peak learning rate, 0.01 by default.
     :param batch_size: rows a process. By default 128 for a lifted model; a hand-written model
         gets the tuple whole. Its minibatches are scaled up, unless it does that itself.
-    :param patch_lr: the whole patch's learning rate. By default lr, unless a lifted network's other
-        weights train beside a mixture. Then gains drawn per example get at most 0.001, and any
-        other patch gets from lr in a short run to 0.3·lr in a long one.
+    :param patch_lr: the whole patch's learning rate. By default the sites that hold a lifted
+        network's spread learn more slowly than lr, so as to keep it.
     :param bootstrap: give each component its own fixed random weights on the rows. The spread then
         estimates how the fit would vary over resampled rows, which must be independent.
     :param anchor: centre each component's prior on its own draw from the prior.
+    :param holdout: rows that are not trained on, but set the temperature, and the spread unless
+        the guide has an ``init_spread``: a share of ``data``, other data, or ``None``. By default
+        3√N of N rows, between 50 and 1,000 and at most a tenth, if the spread is left to them.
     :param validation: data to ``evaluate`` after each epoch, with ``num_samples`` draws.
     :param patience: stop after so many epochs without a better validation NLL, and end with the
         best epoch's weights.
@@ -105,19 +110,8 @@ def _train(fit: Fit, data: Data, options: Options, epochs: int) -> History:
     if options.compile and not is_reducible(fit):
         raise ValueError("compile=True needs a lifted model with an EnsemblePatchGuide.")
     shard = join_processes(options.distributed, placement_of(fit.model).device)
-    batches = _open(fit, data, options, shard)
-    first = batches.first().args
-    resampling = resampling_for(fit, options.bootstrap, options.anchor, shard)
-    objective: Objective
-    if fit.lifted is not None and is_reducible(fit):
-        objective = DirectObjective(fit.lifted, fit.guide, first, resampling)
-    else:
-        objective = ElboObjective(fit, batches, first, resampling)
-    if batches.args is not None:
-        objective.check(batches.args)
-    steps = epochs * math.ceil(len(batches) / options.accumulate)
-    updater = Updater(objective, fit, options, steps)
-    run = Run(fit, options, epochs, batches, objective, updater, shard, shared_seed(shard))
+    with loaded_first(options.checkpoint, fit):
+        run, resampling = _assemble(fit, data, options, epochs, shard)
 
     # Nothing can be refused from here on.
     if resampling is not None:
@@ -131,7 +125,27 @@ def _train(fit: Fit, data: Data, options: Options, epochs: int) -> History:
         mark_fitted(fit.model, fit.guide)
 
 
-def _open(fit: Fit, data: Data, options: Options, shard: Shard) -> Batches:
+def _assemble(
+    fit: Fit, given: Data, options: Options, epochs: int, shard: Shard
+) -> tuple[Run, Resampling | None]:
+    data, holdout = split(fit, given, options, shard)
+    batches = _open(fit, data, options, shard, data is given)
+    first = batches.first().args
+    resampling = resampling_for(fit, options.bootstrap, options.anchor, shard)
+    objective: Objective
+    if fit.lifted is not None and is_reducible(fit):
+        objective = DirectObjective(fit.lifted, fit.guide, first, resampling)
+    else:
+        objective = ElboObjective(fit, batches, first, resampling)
+    if batches.args is not None:
+        objective.check(batches.args)
+    steps = epochs * math.ceil(len(batches) / options.accumulate)
+    updater = Updater(objective, fit, options, steps, holdout is not None)
+    seed = shared_seed(shard)
+    return Run(fit, options, epochs, batches, objective, updater, shard, seed, holdout), resampling
+
+
+def _open(fit: Fit, data: Data, options: Options, shard: Shard, whole: bool) -> Batches:
     if options.epochs != 1 and any(isinstance(d, Iterator) for d in (data, options.validation)):
         raise ValueError(
             "An iterator is exhausted after one epoch. Pass a DataLoader or a list of batches."
@@ -146,7 +160,7 @@ def _open(fit: Fit, data: Data, options: Options, shard: Shard) -> Batches:
         numbered=options.bootstrap,
         fewest_rows=2 if lifted and batch_norms(lifted.net) else 1,
     )
-    if lifted is not None and batches.num_rows is not None:
+    if lifted is not None and batches.num_rows is not None and whole:
         check_num_data(lifted, batches.num_rows)
     if shard.size > (batches.num_rows or shard.size):
         raise ValueError(f"{shard.size} processes cannot share {batches.num_rows} rows.")

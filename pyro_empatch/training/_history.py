@@ -17,6 +17,7 @@ class History:
 
     ``nll`` is the data term alone. ``loss`` adds the penalty; with a guide or model that needs
     the full ELBO, it includes that constant too. ``validation`` holds ``evaluate``'s results.
+    ``held_out`` counts the rows that set the temperature, and the ``spread`` after each epoch.
 
     A posterior guide has one entry for its start and one for each stage of its fit, no ``lr``, and
     says whether it ``converged``.
@@ -29,6 +30,8 @@ class History:
     best_epoch: int | None = None
     stopped_early: bool = False
     converged: bool | None = None
+    held_out: int = 0
+    spread: list[float] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -50,6 +53,8 @@ class History:
 
     def _columns(self) -> dict[str, list[float]]:
         columns = {"loss": self.loss, "nll": self.nll, "lr": self.lr}
+        if self.spread:
+            columns["spread"] = self.spread
         for name in self.validation[0] if self.validation else ():
             columns[f"val_{name}"] = [scores[name] for scores in self.validation]
         return columns

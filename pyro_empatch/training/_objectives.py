@@ -13,15 +13,15 @@ from .._model import (
     bind,
     claim_entries,
     declare_model,
-    half_squared_norm,
     is_data,
     placement_of,
+    prior_of,
     row_distribution,
     sample_nodes,
     trainable,
 )
 from .._network import module_mode
-from ._direct import decay_of, must_be_called, reduced_terms
+from ._direct import must_be_called, reduced_terms
 from ._elbo import elbo_terms, trace_once
 from ._resampling import Resampling
 
@@ -30,7 +30,8 @@ class Objective(nn.Module):
     """``objective(args, rows)`` gives the loss per datum, and its data term without gradient.
 
     Only what trains is registered, as ``DistributedDataParallel`` requires. ``decayed`` are
-    the parameters whose prior is left out of the loss, for the optimiser to apply as ``decay``.
+    the parameters whose normal prior is left out of the loss, for the optimiser to apply as
+    ``decay``.
     """
 
     def __init__(self, parameters: list[Tensor], decayed: list[Tensor], decay: float) -> None:
@@ -44,9 +45,12 @@ class Objective(nn.Module):
     def refresh(self) -> None:
         """Follow whatever a callback has done to the network."""
 
-    @torch.no_grad()
+    def centres(self) -> dict[Tensor, Tensor]:
+        """The prior's centre, for those of ``decayed`` where it is not zero."""
+        return {}
+
     def left_out(self) -> float:
-        return float(half_squared_norm(self.decayed)) * self.decay if self.decayed else 0.0
+        return 0.0
 
 
 class DirectObjective(Objective):
@@ -71,7 +75,12 @@ class DirectObjective(Objective):
         else:
             with torch.no_grad(), module_mode(model, training=False):
                 probe = model.likelihood(model.likelihood.tensor_of(runner({}, x)))
-        super().__init__(parameters, runner.trainable_points(), decay_of(model))
+        prior, points = prior_of(model), runner.trainable_points()
+        normal = {name: each for name, each in points.items() if name not in prior.own}
+        decay = 1 / (model.prior_scale**2 * model.num_data)
+        super().__init__(parameters, list(normal.values()), decay)
+        self._prior, self._normal = prior, normal
+        self._others = {name: each for name, each in points.items() if name in prior.own}
         self._pair, self._runner, self._resampling, self._probe = (
             (model, guide),
             runner,
@@ -89,8 +98,19 @@ class DirectObjective(Objective):
     def refresh(self) -> None:
         self._runner = bind(self._pair[0])
 
+    def centres(self) -> dict[Tensor, Tensor]:
+        prior, points = self._prior, self._normal.items()
+        return {each: prior.start_of(name, each) for name, each in points if name in prior.centred}
+
+    @torch.no_grad()
+    def left_out(self) -> float:
+        return float(self._prior.penalty(self._normal, self._runner)) / self._pair[0].num_data
+
     def forward(self, args: Arguments, rows: Tensor | None) -> tuple[Tensor, Tensor]:
-        return reduced_terms(*self._pair, self._runner, self._resampling, args[0], args[1], rows)
+        loss, nll = reduced_terms(*self._pair, self._runner, self._resampling, *args, rows)  # type: ignore[call-arg]
+        if self._others:
+            loss = loss + self._prior.penalty(self._others, self._runner) / self._pair[0].num_data
+        return loss, nll
 
 
 class ElboObjective(Objective):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal
 
 import torch
@@ -30,6 +31,7 @@ class Options:
     patch_lr: float | None
     bootstrap: bool
     anchor: bool
+    holdout: Data
     validation: Data
     num_samples: int | None
     patience: int | None
@@ -66,6 +68,12 @@ class Options:
         if isinstance(self.scheduler, str) and self.scheduler not in ("auto", "cosine"):
             raise ValueError(
                 f"scheduler must be 'cosine', None or a scheduler, not {self.scheduler!r}."
+            )
+        if isinstance(self.holdout, str | Real) and not (
+            self.holdout == "auto" if isinstance(self.holdout, str) else 0 <= float(self.holdout) < 1
+        ):
+            raise ValueError(
+                f"holdout must be 'auto', a share of the rows, data or None, not {self.holdout!r}."
             )
         if self.patience is not None and self.validation is None:
             raise ValueError("patience needs validation data to watch.")

@@ -16,8 +16,9 @@ from .._model import LiftedModel, bind, placement_of
 from .._network import module_mode
 from ..prediction import evaluate
 from ._backup import Backup
-from ._checkpoint import Checkpoint, random_state, set_random_state
+from ._checkpoint import Checkpoint, random_state, randomness_kept, set_random_state
 from ._history import Epoch, History
+from ._holdout import Holdout
 from ._objectives import Objective
 from ._options import Options
 from ._parallel import Team
@@ -35,6 +36,7 @@ class Run:
     updater: Updater
     shard: Shard
     seed: int
+    holdout: Holdout | None
 
     def __post_init__(self) -> None:
         model, options = self.fit.model, self.options
@@ -58,6 +60,7 @@ class Run:
             "rows": self.batches.num_rows,
             "batches": len(self.batches),
             "validation": self.options.validation is not None,
+            "holdout": self.holdout and self.holdout.name,
             "processes": self.shard.size,
             "optimizer": type(self.updater.optimizer).__name__,
             "scheduler": type(self.updater.scheduler).__name__,
@@ -73,6 +76,10 @@ class Run:
             unit="batch",
             disable=not (self.options.progress and self.team.leads),
         )
+        if self.holdout is not None:
+            history.held_out = self.holdout.batches.num_rows or 0
+            rows, may_stop = self.batches.num_rows or math.inf, self.options.patience is not None
+            self.holdout.plan(self.epochs, rows, may_stop=may_stop, begun=len(history) > 0)
         try:
             self._good.keep()
             with torch.enable_grad(), module_mode(self.fit.model, training=True):
@@ -88,6 +95,10 @@ class Run:
             if self.options.patience is not None:
                 self._best.restore()
             self._measure_statistics()
+            if self.holdout is not None:
+                self.holdout.finish()
+            if self._checkpoint is not None:  # So that loading it gives the fit that is returned.
+                self._write(self._checkpoint)
         finally:
             bar.close()
             self.updater.clear()  # SVI would add the last gradients to its first.
@@ -105,16 +116,29 @@ class Run:
             loss, nll = self._gradients(group, rows)
             if done == 0:
                 self._good.keep()  # These weights have just given a finite loss.
-            rate = self.updater.step((number + (done / steps if steps else 0)) / self.epochs)
+            progress = (number + (done / steps if steps else 0)) / self.epochs
+            rate = self.updater.step(progress)
             lr = rate if done == 0 else lr
             total_loss, total_nll = total_loss + loss * rows, total_nll + nll * rows
             seen, done = seen + rows, done + len(group)
+            if steps:
+                self._steer(nll, progress, (number + done / steps) / self.epochs)
             advance(len(group))
+        if not steps:
+            self._steer(total_nll / seen, number / self.epochs, (number + 1) / self.epochs)
         if self.batches.num_rows is None and self.fit.lifted is not None:
             check_num_data(self.fit.lifted, round(seen), slack=round(largest))
         self.history.loss.append(total_loss / seen + self.objective.left_out())
         self.history.nll.append(total_nll / seen)
         self.history.lr.append(lr)
+        if self.holdout is not None and self.fit.components and self.fit.components.spread:
+            self.history.spread.append(self.fit.components.spread.level)
+
+    def _steer(self, nll: float, before: float, after: float) -> None:
+        if self.holdout is not None and self.holdout.follow(nll, before, after):
+            self._require_finite_weights()
+            self._measure_statistics()
+            self.holdout.steer(after)
 
     def _gradients(self, group: list[Batch], rows: float) -> tuple[float, float]:
         """Accumulate one step's gradients, and return its loss and data term."""
@@ -175,7 +199,11 @@ class Run:
             self.objective.refresh()
             history.stopped_early |= any(from_each_process(any(stop), self.shard))
         last = history.stopped_early or len(history) == self.epochs
-        if self._checkpoint is not None and (last or len(history) % options.checkpoint_every == 0):
+        if (
+            self._checkpoint is not None
+            and not last
+            and len(history) % options.checkpoint_every == 0
+        ):
             self._require_finite_weights()
             if options.validation is None:
                 self._measure_statistics()
@@ -188,9 +216,10 @@ class Run:
 
     def _measure_statistics(self) -> None:
         if self.fit.lifted is not None and needs_own_statistics(self.fit):
-            state = random_state(self._generator)
-            tables = measure_statistics(self.fit.lifted, self.fit.guide, self.batches, self.seed)
-            set_random_state(state, self._generator)
+            with randomness_kept(self._generator):
+                tables = measure_statistics(
+                    self.fit.lifted, self.fit.guide, self.batches, self.seed
+                )
             self.team.agree(tables.values())
 
     def _write(self, checkpoint: Checkpoint) -> None:
@@ -201,6 +230,7 @@ class Run:
                 {
                     "history": asdict(self.history),
                     "seed": self.seed,
+                    "steering": self.holdout and [self.holdout.nll, self.holdout.excess],
                     "optimizer": self.updater.optimizer.state_dict(),
                     "scheduler": None if scheduler is None else scheduler.state_dict(),
                     "best": self._best.contents(),
@@ -216,6 +246,8 @@ class Run:
             self.updater.optimizer.load_state_dict(state["optimizer"])
             if self.updater.scheduler is not None:
                 self.updater.scheduler.load_state_dict(state["scheduler"])
+            if self.holdout is not None:
+                self.holdout.nll, self.holdout.excess = state["steering"]
             self._best.adopt(state["best"])
             set_random_state(state["random"][self.shard.rank], self._generator)
 

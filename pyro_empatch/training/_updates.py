@@ -10,12 +10,17 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from .._fits import Fit
 from .._foreign import add_each
 from .._model import bind
+from .._network import split_factor
+from ._common import CommonStep
 from ._direct import is_reducible
 from ._objectives import Objective
 from ._options import Groups, Options
 
 _DEFAULT_LR = 1e-2
 _GAIN_LR = 1e-3
+_APART, _UNSTEERED = 0.02, 0.2
+"""The share of the rate at which components that move together learn to differ. With no
+held-out rows to steer it, only training can narrow a spread that is too wide."""
 _SLOWEST_PATCH = 0.3
 _PATCH_TRAVEL = 3.5
 
@@ -23,10 +28,10 @@ _PATCH_TRAVEL = 3.5
 def _own_rate(fit: Fit, options: Options, lr: float, steps: int) -> tuple[set[Tensor], float]:
     """What learns at a rate of its own. Training pulls the components together, so slower is wider.
 
-    Drawn per example, the gains alone can hold the spread. They are about 1 in any network, so
-    one rate serves. A gain that starts at zero has no spread to keep, and far to go. Otherwise
-    the whole patch is slowed, but not in a run so short that it could not narrow the patch anyway:
-    Adam moves a weight about one rate a step. ``steps`` is 0 if unknown.
+    Drawn per example, the gains alone can hold the spread. They are about 1 in any network,
+    so one rate serves. A gain that starts at zero has far to go. Otherwise the whole patch is
+    slowed, but not in a run so short that it could not narrow the patch anyway: Adam moves a weight
+    about one rate a step. ``steps`` is 0 if unknown.
     """
     components = fit.components
     if components is None:
@@ -47,8 +52,22 @@ def _own_rate(fit: Fit, options: Options, lr: float, steps: int) -> tuple[set[Te
     return set(patch.values()), min(lr, max(_SLOWEST_PATCH * lr, steps and _PATCH_TRAVEL / steps))
 
 
+def _moves_together(fit: Fit, options: Options) -> dict[str, Tensor]:
+    """The patch, if its spread is left to the data and nothing says how its components differ."""
+    components = fit.components
+    if components is None or components.spread is None or isinstance(options.optimizer, Optimizer):
+        return {}
+    if all(map(split_factor, components.patch)):
+        return {}
+    if options.patch_lr is not None or options.resamples or components.density == "mixture":
+        return {}
+    return {name: components.learned()[name] for name in components.patch}
+
+
 class Updater:
-    def __init__(self, objective: Objective, fit: Fit, options: Options, steps: int) -> None:
+    def __init__(
+        self, objective: Objective, fit: Fit, options: Options, steps: int, steered: bool
+    ) -> None:
         self.parameters = list(objective.parameters())
         if not self.parameters:
             raise ValueError("Nothing in the model or guide can be trained.")
@@ -57,7 +76,14 @@ class Updater:
         lr = _DEFAULT_LR if options.lr is None else options.lr
         # Adam's own weight decay is the prior's gradient, at no cost; but it comes after clipping.
         self._decays_itself = optimizer is None and options.clip_norm is None
-        groups = self._groups(*_own_rate(fit, options, lr, steps))
+        self._common, patch = None, _moves_together(fit, options)
+        if patch:
+            # A factor's mean would only repeat what its layer's weight learns.
+            self._common = CommonStep([m for site, m in patch.items() if not split_factor(site)])
+            groups = self._groups(set(patch.values()))
+            groups.insert(-1, {"params": [self._common.parameter]})
+        else:
+            groups = self._groups(*_own_rate(fit, options, lr, steps))
         if optimizer is None:
             fused = all(p.device.type in ("cpu", "cuda") for p in self.parameters)
             # A component that is drawn once in K steps and must reach its own optimum gets there
@@ -67,6 +93,8 @@ class Updater:
         else:
             self.optimizer = optimizer if isinstance(optimizer, Optimizer) else optimizer(groups)
             self._check_covers(fit.guide)
+        if patch:
+            self.optimizer.param_groups[-1]["lr"] *= _APART if steered else _UNSTEERED
         self._peaks = [group["lr"] for group in self.optimizer.param_groups]
         self._cosine = scheduler == "cosine" or (scheduler == "auto" and optimizer is None)
         self.scheduler: LRScheduler | None = None
@@ -75,7 +103,7 @@ class Updater:
         on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         self._each_step = options.scheduler_interval == "step" and not on_plateau
 
-    def _groups(self, apart: set[Tensor], rate: float) -> Groups:
+    def _groups(self, apart: set[Tensor], rate: float | None = None) -> Groups:
         """The optimiser's parameter groups, with those in ``apart`` at their own ``rate``."""
         decayed = set(self._objective.decayed) if self._decays_itself else set()
         groups: Groups = [
@@ -84,7 +112,8 @@ class Updater:
                 "params": [p for p in self.parameters if p in decayed],
                 "weight_decay": self._objective.decay,
             },
-            {"params": [p for p in self.parameters if p in apart], "lr": rate},
+            {"params": [p for p in self.parameters if p in apart]}
+            | ({} if rate is None else {"lr": rate}),
         ]
         return [group for group in groups if group["params"]]
 
@@ -108,8 +137,7 @@ class Updater:
 
     def step(self, progress: float) -> float:
         """Update the weights, and return the rate used. ``progress`` runs from 0 to 1."""
-        if self._objective.decayed and not self._decays_itself:
-            self._add_decay(self._objective.decayed)
+        self._add_decay()
         if self._clip_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
         if self._cosine:
@@ -117,7 +145,11 @@ class Updater:
             for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
                 group["lr"] = peak * factor
         lr = self.lr
+        if self._common is not None:
+            self._common.gather()
         self.optimizer.step()
+        if self._common is not None:
+            self._common.share()
         if self.scheduler is not None and self._each_step:
             self.scheduler.step()
         return lr
@@ -129,8 +161,14 @@ class Updater:
             self.scheduler.step()
 
     @torch.no_grad()
-    def _add_decay(self, weights: list[Tensor]) -> None:
-        for weight in weights:
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-        add_each([w.grad for w in weights if w.grad is not None], weights, self._objective.decay)
+    def _add_decay(self) -> None:
+        """The prior's gradient, decay · (w − centre), less the part that Adam adds itself."""
+        weights, decay = self._objective.decayed, self._objective.decay
+        if weights and not self._decays_itself:
+            for weight in weights:
+                if weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+            add_each([w.grad for w in weights if w.grad is not None], weights, decay)
+        pairs = [(w.grad, c) for w, c in self._objective.centres().items() if w.grad is not None]
+        if pairs:
+            add_each([grad for grad, _ in pairs], [centre for _, centre in pairs], -decay)

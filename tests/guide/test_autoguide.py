@@ -290,8 +290,9 @@ def test_it_starts_around_the_networks_weights_and_separates_a_zero_head():
     net = small_net()
     nn.init.zeros_(net[3].weight)
     guide = EnsemblePatchGuide(lift(net, "categorical", num_data=9, sites="all"))
-    torch.testing.assert_close(guide.mean(), dict(net.named_parameters()))
-    assert list(guide.components()) == ["1.weight", "1.bias", "3.weight", "3.bias"]
+    start = dict(net.named_parameters()) | {"3._in_gain": torch.zeros(6)}
+    torch.testing.assert_close(guide.mean(), start)
+    assert list(guide.components()) == ["1.weight", "1.bias", "3.weight", "3.bias", "3._in_gain"]
     assert guide.variance()["3.weight"].mean() > 1e-3 > guide.variance()["0.weight"].max()
 
 
@@ -323,11 +324,11 @@ def test_a_pickled_guide_holds_no_data():
 def test_summary():
     text = str(classifier(num_components=4)[1])
     for fact in (
-        "4 sites, 33 of 63 weights",
+        "5 sites, 39 of 63 weights",
         "3.weight",
-        "overhead: 99 (157.14%)",
+        "overhead: 123 (195.24%)",
         "λ: 0.125",
-        "4^2 = 16",
+        "4^3 = 64",
     ):
         assert fact in text
 

@@ -180,10 +180,3 @@ def test_a_vector_serves_as_one_feature_and_a_pair_is_no_input():
     torch.testing.assert_close(predict(model, guide, x).mean, net(x[:, None])[:, 0])
     with pytest.raises(TypeError, match="inputs alone"):
         predict(model, guide, (x, x))
-
-
-def test_activation_checkpointing_is_refused():
-    net = small_net()
-    net.grad_checkpointing = True
-    with pytest.raises(ValueError, match="wrong gradients"):
-        lift(net, "categorical", num_data=9)

@@ -62,7 +62,7 @@ def test_a_hook_on_the_inputs_equals_changed_inputs(per_example):
 
 
 def test_hooks_see_every_step_even_if_a_callback_adds_them_and_change_no_rate():
-    (model, guide), calls = classifier(), []
+    (model, guide), calls = classifier(init_spread=0.3), []
 
     def add(epoch):
         if epoch.number == 0:

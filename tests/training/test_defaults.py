@@ -11,20 +11,10 @@ from pyro_empatch import EnsemblePatchGuide, lift
 from ..scenarios import classes, classifier, fit, small_net
 
 
-@pytest.mark.parametrize(
-    ("depth", "rows", "frozen", "expected"),
-    [
-        (2, 2, False, 0.45),
-        (24, 2, False, 0.15),
-        (2, 48, False, 0.225),  # 96 weights: a quarter of 8 for each row.
-        (2, 2, True, 0.3),
-    ],
-)
-def test_the_default_spread(depth, rows, frozen, expected):
-    norms = (nn.BatchNorm1d(4) for _ in range(depth))
-    net = nn.Sequential(nn.Linear(4, 4, bias=False), *norms, nn.Linear(4, 16, bias=False))
-    model = lift(net.requires_grad_(not frozen), "categorical", num_data=rows)
-    gains = EnsemblePatchGuide(model).components()["1.weight"]
+@pytest.mark.parametrize(("depth", "expected"), [(2, 0.3), (25, 0.2)])
+def test_the_first_spread_shares_one_variance_between_the_layers(depth, expected):
+    net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth + 1)))
+    gains = EnsemblePatchGuide(lift(net, "categorical", num_data=9)).components()["1._in_gain"]
     torch.testing.assert_close(gains.std(0, correction=0), torch.full((4,), expected))
 
 
@@ -70,14 +60,14 @@ def rates(model, guide, **options):
     [({}, [1e-3, 0.01, 0.01, 0.01]), ({"lr": 1e-4}, [1e-4] * 4), ({"patch_lr": 0.5}, [0.5] * 4)],
 )
 def test_drawn_per_example_only_the_gains_learn_slowly(options, expected):
-    assert rates(*classifier(), **options) == pytest.approx(expected)
+    assert rates(*classifier(init_spread=0.3), **options) == pytest.approx(expected)
 
 
 def test_gains_that_start_at_zero_learn_at_the_full_rate():
     net = small_net()
     nn.init.zeros_(net[1].weight)
     model = lift(net, "categorical", num_data=40)
-    assert rates(model, EnsemblePatchGuide(model)) == pytest.approx([0.01] * 4)
+    assert rates(model, EnsemblePatchGuide(model, init_spread=0.3)) == pytest.approx([0.01] * 4)
 
 
 def test_a_guide_that_was_built_on_a_wrapped_model_gets_the_same_rates():
@@ -89,10 +79,24 @@ def test_a_guide_that_was_built_on_a_wrapped_model_gets_the_same_rates():
 
 def test_a_retrofit_and_a_point_estimate_learn_at_the_full_rate():
     model = lift(small_net().requires_grad_(False), "categorical", num_data=40)
-    assert rates(model, EnsemblePatchGuide(model)) == pytest.approx([0.01] * 4)
+    assert rates(model, EnsemblePatchGuide(model, init_spread=0.3)) == pytest.approx([0.01] * 4)
     assert rates(*classifier(num_components=1)) == pytest.approx([0.01] * 4)
 
 
 @pytest.mark.parametrize(("epochs", "rate"), [(10, 0.01), (500, 0.007), (5000, 0.003)])
 def test_drawn_per_step_the_patch_learns_slowly_only_in_a_long_run(epochs, rate):
-    assert rates(*classifier(per_example=False), epochs=epochs) == pytest.approx([rate] * 4)
+    assert rates(*classifier(per_example=False, init_spread=0.3), epochs=epochs) == pytest.approx(
+        [rate] * 4
+    )
+
+
+def test_by_default_the_components_step_together_by_the_plain_networks_gradient():
+    model, (x, y) = lift(small_net(nn.LayerNorm), "categorical", num_data=40), classes()
+    guide = EnsemblePatchGuide(model, coupling="joint")
+    before = {name: means.detach().clone() for name, means in guide.components().items()}
+    fit(model, guide, (x, y), epochs=1, optimizer=lambda groups: torch.optim.SGD(groups, 0.5))
+    steps = before["3.bias"] - guide.components()["3.bias"].detach()
+    drawn = int(steps.norm(dim=1).argmax())
+    others = steps[torch.arange(5) != drawn]
+    torch.testing.assert_close(others, (steps[drawn] / 1.2).expand(4, 3))
+    assert others.abs().min() > 1e-4

@@ -64,7 +64,7 @@ def test_direct_gradient_is_trace_elbos_for_the_same_draw(coupling, per_example,
 @pytest.mark.parametrize("likelihood", ["normal", "heteroscedastic"])
 def test_a_step_of_fit_follows_that_gradient_and_spares_idle_components(likelihood):
     x, y = line()
-    model, guide = regressor(likelihood)
+    model, guide = regressor(likelihood, init_spread=0.3)
     old_model, old_guide = copy.deepcopy((model, guide))
     fit(model, guide, (x, y), epochs=1, optimizer=sgd(1.0))
     moved = map(torch.ne, guide.parameters(), old_guide.parameters())

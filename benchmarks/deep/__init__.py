@@ -1,0 +1,1 @@
+"""Deep and pretrained networks, with every option of ours at its default."""

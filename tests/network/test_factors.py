@@ -1,0 +1,167 @@
+"""Gains and low-rank components of a layer's matrix, against the same matrices in plain torch."""
+
+import copy
+
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import Predictive, Trace_ELBO
+from pyro.infer.autoguide import AutoNormal
+from torch import nn
+from torch.testing import assert_close
+
+from pyro_empatch import EnsemblePatchGuide, lift, predict
+from pyro_empatch.prediction import sample_network
+from pyro_empatch.training import DirectLoss
+
+from ..scenarios import choosing, classes, small_net
+
+KINDS = [{"gains": "inputs"}, {"gains": "outputs"}, {"gains": "both", "rank": 2}]
+
+
+def convolutional(size):
+    layers = nn.Conv2d(2, 3, 3, padding=1), nn.Tanh(), nn.Conv2d(3, 4, 3, padding=1), nn.Tanh()
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * size**2, 3))
+
+
+def by_hand(net, means, k):
+    """The weights of component k, written out with diagonal matrices."""
+    values = dict(net.named_parameters()) | {n: m[k] for n, m in means.items() if "._" not in n}
+    for layer in {name.partition("._")[0] for name in means if "._" in name}:
+        own = {n.partition("._")[2]: m[k] for n, m in means.items() if n.startswith(f"{layer}._")}
+        weight = values[f"{layer}.weight"]
+        before, after = torch.eye(weight.shape[1]), torch.eye(weight.shape[0])
+        if "left" in own:
+            before = before + own["left"] @ own["right"]
+        if "in_gain" in own:
+            before = before @ torch.diag(1 + own["in_gain"])
+        if "out_gain" in own:
+            after = torch.diag(1 + own["out_gain"])
+        values[f"{layer}.weight"] = torch.einsum("ao,oi...,ib->ab...", after, weight, before)
+    return values
+
+
+@pytest.mark.parametrize("size", [2, 7])
+@pytest.mark.parametrize("options", KINDS, ids=str)
+def test_each_row_gets_one_components_matrices_and_their_gradient(options, size):
+    net, x = convolutional(size), torch.randn(6, 2, size, size)
+    model = lift(net, "categorical", num_data=6)
+    guide = EnsemblePatchGuide(model, 3, coupling="joint", per_example=True, sigma=0, **options)
+    trace = poutine.trace(poutine.replay(model, poutine.trace(guide).get_trace(x))).get_trace(x)
+    found, means = trace.nodes["obs"]["fn"].logits, guide.components()
+    each = [torch.func.functional_call(net, by_hand(net, means, k), x) for k in range(3)]
+    each = torch.stack(each).log_softmax(-1)
+    own = (each - found).abs().amax(-1).argmin(0)
+    assert own.bincount().tolist() == [2, 2, 2]
+    expected, learned = each[own, torch.arange(6)], [*means.values(), net[2].weight]
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(out[:, 0].sum(), learned) for out in (found, expected)))
+
+
+@pytest.mark.parametrize("options", KINDS, ids=str)
+def test_predict_and_a_plain_copy_use_the_same_matrices(options):
+    net, x = convolutional(2), torch.randn(6, 2, 2, 2)
+    model = lift(net, "categorical", num_data=6)
+    guide = EnsemblePatchGuide(model, 3, coupling="joint", **options)
+    each = [
+        torch.func.functional_call(net, by_hand(net, guide.components(), k), x) for k in range(3)
+    ]
+    assert_close(sample_network(model, guide, component=1)(x), each[1])
+    expected = torch.stack(each).softmax(-1).mean(0)
+    assert_close(predict(model, guide, x).mean, expected)
+    drawn = Predictive(model.eval(), guide=guide, num_samples=1)(x)
+    values = {name: drawn[name].reshape(1, *m.shape[1:]) for name, m in guide.components().items()}
+    logits = poutine.trace(poutine.condition(model, {n: v[0] for n, v in values.items()}))
+    own = torch.func.functional_call(net, by_hand(net, values, 0), x).log_softmax(-1)
+    assert_close(logits.get_trace(x).nodes["obs"]["fn"].logits, own)
+
+
+def test_the_elbo_is_the_loss_plus_the_squared_means():
+    net, (x, y) = small_net(nn.LayerNorm), classes()
+    model = lift(net, "categorical", num_data=40, prior_scale=2)
+    guide = EnsemblePatchGuide(model, 3, coupling="joint", gains="both", rank=1)
+    means = guide.components()
+    learned = [*means.values(), net[0].weight]
+    logits = torch.func.functional_call(net, by_hand(net, means, 2), x)
+    size = sum(p.square().sum() for p in (*(m[2] for m in means.values()), net[0].weight))
+    expected = nn.functional.cross_entropy(logits, y, reduction="sum") + size / 8
+    found = Trace_ELBO().differentiable_loss(model, choosing(guide, [2]), x, y)
+    gradients = (torch.autograd.grad(loss, learned) for loss in (found, expected))
+    assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_a_model_has_factors_only_for_a_guide_that_supplies_them():
+    model, (x, y) = lift(small_net(), "categorical", num_data=40), classes()
+    guide = EnsemblePatchGuide(model)
+    assert list(guide.components()) == [*model.site_names, "3._in_gain"]
+    assert list(AutoNormal(model)(x, y)) == list(model.site_names)
+    for options in (
+        {"init_spread": 0.2},
+        {"gains": None},
+        {"coupling": "joint"},
+        {"sites": "norm"},
+    ):
+        assert set(EnsemblePatchGuide(model, **options).components()) <= set(model.site_names)
+
+
+def test_a_layer_whose_weight_is_read_by_its_parent_still_gets_its_factors():
+    class Reads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.fc = nn.Linear(4, 5), nn.Linear(5, 3)
+
+        def forward(self, x):
+            return self.first(x).to(self.fc.weight.dtype) @ self.fc.weight.T
+
+    model, data = lift(Reads(), "categorical", num_data=40, sites="first.bias"), classes()
+    guide = EnsemblePatchGuide(model, gains="inputs", per_example=True)
+    DirectLoss(model, guide)(*data).backward()
+    gains = guide.components()["fc._in_gain"]
+    assert (gains.grad - gains / 40 * gains.grad.any(1, keepdim=True)).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+def test_activation_checkpointing_leaves_the_gradients_as_they_are(norm, reentrant):
+    class Net(nn.Module):
+        saves = False
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.fc = nn.Linear(4, 6), nn.Linear(6, 3)
+            self.block = nn.Sequential(nn.Linear(6, 6), norm(6), nn.Dropout(0.3), nn.Tanh())
+
+        def forward(self, x):
+            run = torch.utils.checkpoint.checkpoint
+            x = self.first(x)
+            return self.fc(
+                run(self.block, x, use_reentrant=reentrant) if self.saves else self.block(x)
+            )
+
+    model, data = lift(Net(), "categorical", num_data=40), classes()
+    guide, own = EnsemblePatchGuide(model), dict(model.net.named_parameters())
+    loss = DirectLoss(model, guide)
+
+    def gradients():
+        torch.manual_seed(1)
+        loss.zero_grad()
+        (loss(*data) + loss(*data)).backward()  # Two draws wait for one backward pass.
+        return copy.deepcopy({n: p.grad for n, p in loss.named_parameters() if p.grad is not None})
+
+    expected, model.net.saves = gradients(), True
+    assert_close(gradients(), expected)
+    assert all(p is own[name] for name, p in model.net.named_parameters())
+
+
+def test_a_backward_pass_that_fails_leaves_the_network_its_own_weights():
+    model = lift(small_net(), "categorical", num_data=40)
+    own = dict(model.net.named_parameters())
+    own["0.weight"].register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        DirectLoss(model, EnsemblePatchGuide(model))(*classes()).backward()
+    assert all(p is own[name] for name, p in model.net.named_parameters())
+
+
+def test_factors_need_a_layer_to_act_on():
+    with pytest.raises(ValueError, match="after its first"):
+        EnsemblePatchGuide(lift(nn.Linear(4, 3), "categorical", num_data=9), gains="inputs")

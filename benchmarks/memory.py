@@ -7,17 +7,17 @@ A figure is the process's peak resident memory, less what it held before the net
 
 import argparse
 import os
-import resource
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from pyro.infer.autoguide import AutoNormal
 
-from models import CifarResNet, torchvision_resnet
-from pyro_empatch import EnsemblePatchGuide, fit, lift, predict
+from models import torchvision_resnet
+from pyro_empatch import EnsemblePatchGuide, fit, lift
 from pyro_empatch.network import init_to_network
 
 from .results import Results
@@ -27,7 +27,9 @@ BATCH = 16
 
 
 def peak() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """In MiB. Unlike getrusage's, this peak is not inherited from the parent process."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def training(depth: str, method: str) -> None:
@@ -40,12 +42,6 @@ def training(depth: str, method: str) -> None:
     guide: Any = EnsemblePatchGuide(model) if method == "ours" else None
     guide = guide or AutoNormal(model, init_loc_fn=init_to_network, init_scale=1e-3)
     fit(model, guide, (x, y), epochs=1, lr=1e-4, batch_size=BATCH, progress=False)
-
-
-def predicting(batches: str, draws: str) -> None:
-    model = lift(CifarResNet(8), "categorical", num_data=1)
-    stream = ([torch.randn(256, 3, 16, 16)] for _ in range(int(batches)))
-    predict(model, EnsemblePatchGuide(model), stream, num_samples=int(draws))
 
 
 def in_new_process(key: str) -> float:
@@ -64,12 +60,10 @@ def main() -> None:
 
         torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports much of torch.
         before = peak()
-        task, *arguments = key.split("/")
-        {"training": training, "predicting": predicting}[task](*arguments)
+        training(*key.split("/")[1:])
         print(peak() - before)
         return
     keys = [f"training/{d}/{m}" for d in (18, 50) for m in ("plain", "ours", "AutoNormal")]
-    keys += ["predicting/2/10", "predicting/2/100", "predicting/20/10"]
     Results("memory").ensure_all({key: partial(in_new_process, key) for key in keys})
 
 

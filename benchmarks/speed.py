@@ -119,6 +119,7 @@ def fit_steps(case: str, variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
                 times[name].append(marks[-1] - marks[-1 - steps])
 
         settings = {"epochs": rounds + 1, "lr": 1e-3, "batch_size": size, "progress": False}
+        settings["holdout"] = None
         fit(*pair(build(), len(x), **options), (x, y), callbacks=[between], **settings)
         own = ratios(times)
         found["seconds"] = own["seconds"] / steps
@@ -149,7 +150,7 @@ def svi_steps(case: str) -> dict[str, Any]:
             "AutoNormal, all weights": stock(normal, "all"),
             "bayesian-torch": bayesian_torch(copy.deepcopy(net), x, y, steps),
         }
-        return take_turns(tasks, 3 if case == LARGE_18 else rounds)
+        return take_turns(tasks, rounds)
 
 
 def bayesian_torch(net: nn.Module, x: torch.Tensor, y: torch.Tensor, steps: int) -> Task:
@@ -188,7 +189,9 @@ def loss_steps(case: str, variants: dict[str, dict[str, Any]], rounds: int) -> d
         return take_turns({name: task(**options) for name, options in variants.items()}, rounds)
 
 
-def prediction(case: str, passes: int, draws: int, rounds: int, **options: Any) -> dict[str, Any]:
+def prediction(
+    case: str, passes: int, draws: int | None, rounds: int, **options: Any
+) -> dict[str, Any]:
     """``predict`` with ``draws`` draws, against ``passes`` plain forward passes."""
     net, (x, _) = CASES[case][0]().eval(), make_data(case, 1)
     model, guide = pair(net, 50_000, **options)
@@ -198,36 +201,19 @@ def prediction(case: str, passes: int, draws: int, rounds: int, **options: Any) 
     )
 
 
-def scaling() -> dict[str, Any]:
-    model, guide = pair(CifarResNet(8), 50_000)
-    x = torch.randn(2560, 3, 16, 16)
-    tasks = {
-        "base": partial(predict, model, guide, x[:256], num_samples=5),
-        "ten times the draws": partial(predict, model, guide, x[:256], num_samples=50),
-        "ten times the data": partial(predict, model, guide, x, num_samples=5),
-    }
-    return take_turns(tasks, 5)
-
-
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
     compiling = {"eager": {}, "compiled": {"compiled": True}}
-    counts = {f"K={k}": {"sites": "norm", "num_components": k} for k in (5, 50)}
     jobs: dict[str, Task] = {
-        f"fit/{case}": partial(fit_steps, case, {"ours": {}}) for case in CASES
+        f"fit/{case}": partial(fit_steps, case, {"ours": {}, "lean": {"gains": None}})
+        for case in CASES
     }
-    jobs |= {f"svi/{case}": partial(svi_steps, case) for case in (MLP, SMALL_18, LARGE_18)}
+    jobs |= {f"svi/{case}": partial(svi_steps, case) for case in (MLP, SMALL_18)}
     jobs |= {
-        "components": partial(loss_steps, SMALL_18, counts, 11),
-        "predict/30 draws": partial(prediction, SMALL_18, 30, 30, 3),
-        "predict/joint": partial(prediction, SMALL_18, 5, 100, 7, coupling="joint"),
-        "predict/output": partial(prediction, LARGE_18, 1, 100, 5, sites="output"),
-        "predict/output, unit": partial(
-            prediction, LARGE_18, 1, 100, 5, sites="output", coupling="unit"
-        ),
-        "scaling": scaling,
+        "predict/default": partial(prediction, SMALL_18, 1, None, 7),
+        "predict/output": partial(prediction, LARGE_18, 1, 100, 3, sites="output"),
     }
     jobs |= {f"compile/{case}": partial(loss_steps, case, compiling, 9) for case in (MLP, RESNET_8)}
     Results("speed").ensure_all(jobs)

@@ -31,21 +31,6 @@ def uci(metric: str, digits: int) -> str:
     return table(["", *DATASETS], rows)
 
 
-def uci_patch() -> str:
-    results, recipe = Results("uci").read(), '{"likelihood": "normal", "prior_scale": 1.0'
-    patch = f'tune/Ours, default patch/{recipe}, "input_gain":'
-    keys = {
-        "MAP": f"tune/MAP/{recipe}}}",
-        "Default patch": f"{patch} false}}",
-        "Default patch with `InputGain`": f"{patch} true}}",
-    }
-    rows = [
-        [name, *(column([results[key]], n, "log_likelihood", digits=2) for n in DATASETS)]
-        for name, key in keys.items()
-    ]
-    return table(["", *DATASETS], rows)
-
-
 def ratio(key: str, name: str, over: str | None = None) -> str:
     found = Results("speed").read()[key]
     if over:
@@ -58,9 +43,8 @@ def cases(prefix: str) -> list[str]:
 
 
 def fit_speed() -> str:
-    results = Results("speed").read()
-    rows = [[k[4:], f"{1000 * results[k]['seconds']:.3g}", ratio(k, "ours")] for k in cases("fit")]
-    return table(["Network", "Plain step, ms", "`fit` step"], rows)
+    rows = [[key[4:], ratio(key, "ours"), ratio(key, "lean")] for key in cases("fit")]
+    return table(["Network", "Default", "`gains=None`"], rows)
 
 
 def svi_speed() -> str:
@@ -71,46 +55,17 @@ def svi_speed() -> str:
         "AutoNormal, all weights",
         "bayesian-torch",
     ]
-    rows = [
-        [key[4:], *(ratio(key, n, "plain") for n in names), ratio(key, "ours", names[1])]
-        for key in cases("svi")
-    ]
-    return table(["Network", "Ours", *names[1:], "Ours over AutoDelta"], rows)
+    rows = [[key[4:], *(ratio(key, n, "plain") for n in names)] for key in cases("svi")]
+    return table(["Network", "Ours", *names[1:]], rows)
 
 
 def other_speed() -> str:
     rows = [
-        ["Step at K=50, normalisation patch", "K=5", ratio("components", "K=50")],
-        ["`predict`, 30 draws", "30 passes", ratio("predict/30 draws", "ours")],
-        ["`predict`, joint, 100 draws asked", "5 passes", ratio("predict/joint", "ours")],
-        ["`predict`, output layer, 100 draws asked", "1 pass", ratio("predict/output", "ours")],
-        [
-            "The same with unit coupling: 100 distinct",
-            "1 pass",
-            ratio("predict/output, unit", "ours"),
-        ],
-        *(
-            [
-                f"`predict`, ten times the {what}",
-                "before",
-                ratio("scaling", f"ten times the {what}"),
-            ]
-            for what in ("draws", "data")
-        ),
-        *(
-            [f"Compiled step, {key[8:]}", "eager", ratio(key, "compiled")]
-            for key in cases("compile")
-        ),
+        ["Default `predict`, ResNet-18, 32 px", "1 pass", ratio("predict/default", "ours")],
+        ["`predict`, output layer alone, 100 draws", "1 pass", ratio("predict/output", "ours")],
+        *([f"Compiled step, {k[8:]}", "eager", ratio(k, "compiled")] for k in cases("compile")),
     ]
     return table(["Work", "Against", "Ratio"], rows)
-
-
-def release_speed() -> str:
-    results = Results("release").read()
-    networks = dict.fromkeys(key.rpartition("/")[0] for key in results if "/" in key)
-    work = ("fit", "DirectLoss", "SVI", "predict")
-    rows = [[n, *(f"{results[f'{n}/{w}']['ratio']['now']:.2f}" for w in work)] for n in networks]
-    return table(["Network", *(f"`{name}`" for name in work)], rows)
 
 
 def memory() -> str:
@@ -122,27 +77,12 @@ def memory() -> str:
     return table(["Peak MiB", "Plain torch", "Ours", "AutoNormal, all weights"], rows)
 
 
-def prediction_memory() -> str:
-    peaks = Results("memory").read()
-    keys = {
-        "2/10": "512 images, 10 draws",
-        "2/100": "Ten times the draws",
-        "20/10": "Ten times the data",
-    }
-    return table(
-        ["", *keys.values()], [["Peak MiB", *(f"{peaks[f'predicting/{k}']:.0f}" for k in keys)]]
-    )
-
-
 TABLES: dict[str, Callable[[], str]] = {
     "uci-log-likelihood": partial(uci, "log_likelihood", 2),
     "uci-rmse": partial(uci, "rmse", 2),
     "uci-coverage": partial(uci, "coverage", 3),
     **{
         function.__name__.replace("_", "-"): function
-        for function in (
-            *(uci_patch, release_speed),
-            *(fit_speed, svi_speed, other_speed, memory, prediction_memory),
-        )
+        for function in (fit_speed, svi_speed, other_speed, memory)
     },
 }

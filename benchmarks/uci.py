@@ -70,7 +70,7 @@ def standardise(train: Pair, test: Pair) -> tuple[Pair, Pair, float]:
 
 def network(recipe: Recipe, features: int) -> nn.Module:
     outputs = 2 if recipe["likelihood"] == "heteroscedastic" else 1
-    return mlp(features, 50, outputs, input_gain=recipe.get("input_gain", False))
+    return mlp(features, 50, outputs)
 
 
 def lifted(net: nn.Module, recipe: Recipe, rows: int, sites: str = "all") -> Any:
@@ -191,7 +191,7 @@ def main(argv: list[str] | None = None) -> None:
         return f"tune/{method}/{json.dumps(recipe)}"
 
     trials = [(method, recipe) for method in METHODS for recipe in RECIPES]
-    trials += [("Ours, default patch", RECIPES[1] | {"input_gain": gain}) for gain in (False, True)]
+
     tuned = results.ensure_all({key(*trial): partial(validate, *trial) for trial in trials})
 
     def worth(method: str, recipe: dict[str, Any]) -> float:

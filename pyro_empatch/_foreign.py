@@ -109,9 +109,17 @@ def supplied_values() -> dict[str, Tensor]:
     return found
 
 
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
+
+
 def stored_params() -> Table:
     """Pyro's global store: the unconstrained tensors by name."""
     return pyro.get_param_store()._params
+
+
+def constraint_table() -> dict[str, object]:
+    return pyro.get_param_store()._constraints
 
 
 def store_param(name: str, tensor: Tensor | None) -> None:
@@ -205,6 +213,12 @@ def is_deterministic(node: Message) -> bool:
     fn = node["fn"]
     masked = isinstance(fn, MaskedDistribution) and fn._mask is False
     return bool(node["infer"].get("_deterministic")) or (masked and isinstance(fn.base_dist, Delta))
+
+
+def mask_of(node: Message) -> Tensor | bool | None:
+    """A site's mask, from ``poutine.mask`` and from its distribution's ``mask`` together."""
+    own = node["fn"]._mask if isinstance(node["fn"], MaskedDistribution) else None
+    return node["mask"] if own is None else own if node["mask"] is None else own & node["mask"]
 
 
 def without_handlers(model: Callable[..., object]) -> Callable[..., object]:

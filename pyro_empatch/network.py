@@ -1,21 +1,23 @@
 """Networks as Pyro models."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from pyro.infer.autoguide import init_to_median
 from pyro.poutine.runtime import Message
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from ._data import Data, is_count
+from ._fits import inherit
 from ._model import (
     WEIGHT_KEY,
     Centre,
+    Described,
+    LabelOptions,
     LiftedModel,
     Likelihood,
-    LikelihoodName,
+    Loss,
     Priors,
     make_likelihood,
     make_prior,
@@ -28,15 +30,17 @@ from ._network import (
     find_output_layers,
     has_own_sites,
     list_weights,
+    predicts_tokens,
     select_sites,
 )
+from ._predictive import Weighted
 
-__all__ = ["InputGain", "LiftedModel", "Likelihood", "init_to_network", "lift"]
+__all__ = ["InputGain", "LiftedModel", "Likelihood", "Loss", "Weighted", "init_to_network", "lift"]
 
 
 def lift(
     net: nn.Module,
-    likelihood: LikelihoodName | Likelihood | Callable[[Data], Distribution],
+    likelihood: Described,
     *,
     num_data: int,
     sites: Sites = "patch",
@@ -44,7 +48,11 @@ def lift(
     prior_centre: Centre = "auto",
     prior: Priors = None,
     output: Output | None = None,
-    class_dim: int = 1,
+    class_dim: int | None = None,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    class_weight: Data = None,
+    pos_weight: Data = None,
 ) -> LiftedModel:
     """Make a Pyro model, called as ``model(x, y=None)``, from a network.
 
@@ -52,7 +60,9 @@ def lift(
     train in place as point estimates under the same prior, unless they are frozen.
 
     :param likelihood: ``"categorical"``, ``"bernoulli"``, ``"normal"``, ``"heteroscedastic"``,
-        a ``Likelihood``, or a function or module from the network's output to a distribution.
+        ``"student_t"``, ``"poisson"``, ``"negative_binomial"``, a ``Likelihood``, a function or
+        module from the network's output to a distribution, or a loss of the output and the
+        targets. For several heads, map the output's keys to these, or to pairs with a weight.
     :param num_data: the number of training rows, to which every minibatch is scaled.
     :param sites: ``"patch"``, ``"norm"``, ``"output"``, ``"all"``, a parameter's or module's name,
         a glob, a module type, a predicate ``(name[, parameter[, module]])``, or a list of these.
@@ -61,7 +71,10 @@ def lift(
     :param prior: a distribution for every weight, or a mapping from what ``sites`` takes to
         distributions, in which later entries win. It replaces the normal prior there.
     :param output: the output layer or layers, by name or as modules, where that is ambiguous.
-    :param class_dim: the dimension of the network's output that holds the classes.
+    :param class_dim: the dimension of the network's output that holds the classes: 1 by default,
+        and the last for Hugging Face's models of tokens.
+    :param ignore_index: the label that is left out of the loss and of every score.
+    :param label_smoothing: with ``class_weight`` and ``pos_weight``, as in torch's losses.
     """
     if not isinstance(net, nn.Module):
         raise TypeError(f"lift needs a torch.nn.Module, not a {type(net).__name__}.")
@@ -73,7 +86,7 @@ def lift(
         raise ValueError("The network has lazy layers. Call it on a batch once, then lift it.")
     selectors = as_selectors(sites)
     try:
-        layers = find_output_layers(net, output)
+        layers = find_output_layers(net, output, isinstance(likelihood, Mapping))
     except ValueError:
         if output is not None or "patch" in selectors or "output" in selectors:
             raise
@@ -86,13 +99,22 @@ def lift(
         if not nothing_left:
             raise
         names = []
-    width = getattr(net.get_submodule(layers[0]), "out_features", 1) if len(layers) == 1 else 1
-    head = make_likelihood(likelihood, width, class_dim)
+    if complex_sites := [name for name in names if weights[name].value.is_complex()]:
+        if not all(each in ("patch", "norm", "output", "all") for each in selectors):
+            raise ValueError(
+                f"{complex_sites[0]!r} is complex, so it can only be a point estimate."
+            )
+        names = [name for name in names if name not in complex_sites]
+    class_dim = (-1 if predicts_tokens(net) else 1) if class_dim is None else class_dim
+    options = LabelOptions(class_dim, ignore_index, label_smoothing, class_weight, pos_weight)
+    head = make_likelihood(likelihood, net, layers, options)
     scale, usual = float(prior_scale), selectors == ["patch"]
     own = make_prior(net, weights, names, scale, prior_centre, prior)
-    return LiftedModel(
+    model = LiftedModel(
         net, head, weights, names, layers, int(num_data), scale, prior=own, is_usual=usual
     )
+    inherit(model)
+    return model
 
 
 def init_to_network(site: Message | None = None) -> Tensor | Callable[[Message], object]:

@@ -6,14 +6,16 @@
 
 # %%
 import os
-from importlib.util import find_spec
 
+import lightning
 import torch
+import transformers
+from accelerate import Accelerator
 from sklearn.datasets import load_digits
 from torch.utils.data import DataLoader, TensorDataset
 
 from models import mlp
-from pyro_empatch import EnsemblePatchGuide, evaluate, lift
+from pyro_empatch import EnsemblePatchGuide, evaluate, lift, load, save
 from pyro_empatch.training import DirectLoss
 
 EPOCHS = 1 if os.environ.get("SHORT") else 10
@@ -42,41 +44,87 @@ for _ in range(EPOCHS):
 print("torch", evaluate(loss.model, loss.guide, test))
 
 # %% [markdown]
-# Accelerate, if it is installed.
+# Accelerate.
 
 # %%
-if find_spec("accelerate"):
-    from accelerate import Accelerator
-
-    accelerator, loss = Accelerator(), new_loss()
-    optimizer = torch.optim.Adam(loss.parameters(), 3e-3)
-    prepared, optimizer, batches = accelerator.prepare(loss, optimizer, train)
-    for _ in range(EPOCHS):
-        for inputs, labels in batches:
-            optimizer.zero_grad()
-            accelerator.backward(prepared(inputs, labels))
-            optimizer.step()
-    print("Accelerate", evaluate(loss.model, loss.guide, test))
+accelerator, loss = Accelerator(), new_loss()
+optimizer = torch.optim.Adam(loss.parameters(), 3e-3)
+prepared, optimizer, batches = accelerator.prepare(loss, optimizer, train)
+for _ in range(EPOCHS):
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        accelerator.backward(prepared(inputs, labels))
+        optimizer.step()
+print("Accelerate", evaluate(loss.model, loss.guide, test))
 
 # %% [markdown]
-# Lightning, if it is installed. On several devices, use the strategy
-# `"ddp_find_unused_parameters_true"`: the network's own copies of the patch get no gradient.
+# Lightning and Hugging Face's `Trainer`, on a small language model whose output layer is tied to
+# its embedding. On several devices, let DDP find unused parameters: the network's own copies of the
+# patch get no gradient.
 
 # %%
-if find_spec("lightning"):
-    import lightning
+counting = (torch.randint(16, (200, 1)) + torch.arange(8)) % 16
+rows = [{"input_ids": ids, "labels": ids} for ids in counting]
 
-    class Training(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.loss = new_loss()
 
-        def training_step(self, batch):
-            return self.loss(*batch)
+def language_loss() -> DirectLoss:
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    net = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, **sizes))
+    model = lift(net.train(), "categorical", num_data=len(rows))
+    return DirectLoss(model, EnsemblePatchGuide(model))
 
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), 3e-3)
 
-    training = Training()
-    lightning.Trainer(max_epochs=EPOCHS, barebones=True).fit(training, train)
-    print("Lightning", evaluate(training.loss.model, training.loss.guide, test))
+def report(name: str, path: str) -> None:
+    """From the saved file alone. Guessing would give an NLL of 2.77."""
+    fresh = language_loss()
+    load(path, fresh.model, fresh.guide)
+    scores = evaluate(fresh.model, fresh.guide, {"input_ids": counting, "labels": counting})
+    print(name, "learned" if scores["nll"] < 2.5 else "did not learn", scores)
+
+
+class Training(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.loss = language_loss()
+
+    def training_step(self, batch):
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 1e-2)
+
+    def on_train_end(self):
+        save("output/lightning.safetensors", self.loss.model, self.loss.guide)
+
+
+lightning.Trainer(max_epochs=EPOCHS, barebones=True).fit(Training(), DataLoader(rows, 8))
+report("Lightning", "output/lightning.safetensors")
+
+
+# %%
+class Trainer(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(inputs)
+
+    def save_model(self, output_dir=None, **_):
+        save(
+            f"{output_dir or self.args.output_dir}/fit.safetensors",
+            self.model.model,
+            self.model.guide,
+        )
+
+
+arguments = transformers.TrainingArguments(
+    "output/trainer",
+    num_train_epochs=EPOCHS,
+    learning_rate=2e-2,
+    remove_unused_columns=False,
+    dataloader_pin_memory=False,
+    save_total_limit=1,
+    disable_tqdm=True,
+    report_to="none",
+)
+trainer = Trainer(language_loss(), arguments, train_dataset=rows)
+trainer.train()
+trainer.save_model()
+report("Trainer", "output/trainer/fit.safetensors")

@@ -31,8 +31,8 @@ noisy = corrupt(test[0][:500], "gaussian_noise", 2), test[1][:500]
 
 
 def scores(model, guide):
-    clean = evaluate(model, guide, test, num_samples=15)
-    return clean | {"noisy nll": evaluate(model, guide, noisy, num_samples=15)["nll"]}
+    clean = evaluate(model, guide, test)
+    return clean | {"noisy nll": evaluate(model, guide, noisy)["nll"]}
 
 
 # %% [markdown]
@@ -51,12 +51,13 @@ table["with a temperature"] = scores(model, point)
 
 # %% [markdown]
 # The retrofit. Frozen weights outside the patch stay frozen; those inside it become sites.
-# BatchNorm's running statistics move to those of the mixture, so work on a copy.
+# BatchNorm's running statistics move to those of the mixture, so work on a copy. The network has
+# seen every training row, so other rows have to set the spread and the temperature.
 
 # %%
 model = lift(copy.deepcopy(trained).requires_grad_(False).train(), "categorical", num_data=3000)
 guide = EnsemblePatchGuide(model)
-fit(model, guide, train, epochs=3)
+fit(model, guide, train, epochs=3, holdout=held_out)
 table["retrofit"] = scores(model, guide)
 print(pd.DataFrame(table).T.round(3))
 

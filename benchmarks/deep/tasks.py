@@ -151,7 +151,7 @@ OURS, LEAN, RETROFIT = "Ours", "Ours, gains=None", "Ours, retrofit"
 _PAIR, _ALL = (PLAIN, OURS), (PLAIN, ENSEMBLE, PEER, OURS, LEAN)
 SETTINGS = {
     "fashion": Setting(fashion, 15, (0.04,), (*_ALL, RETROFIT)),
-    "resnet32-short": Setting(partial(from_scratch, depth=32), 15, (0.01,), _ALL),
+    "resnet32-short": Setting(partial(from_scratch, depth=32), 15, (0.01,), (*_PAIR, ENSEMBLE)),
     "resnet32-long": Setting(partial(from_scratch, depth=32), 30, (0.01,), (*_PAIR, ENSEMBLE)),
     "resnet110": Setting(partial(from_scratch, depth=110, rows=4000), 15, (0.003,), _PAIR),
     "minilm": Setting(pretrained_text, 4, (4e-4,), _PAIR, 32, pretrained=True),

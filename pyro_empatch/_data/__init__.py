@@ -1,8 +1,19 @@
 """Turning what users pass as data into checked tensors and batches."""
 
-from .batches import Arguments, Arrange, Batch, Batches, Shard, hold_out, is_stream, open_batches
+from .batches import Arguments, Arrange, Batch, Batches, hold_out, is_stream, open_batches
+from .digests import digest, fingerprint
+from .loaders import in_order
 from .memory import require_memory
-from .processes import GLOBAL_STATE, from_each_process, join_processes, seeded, shared_seed
+from .processes import (
+    GLOBAL_STATE,
+    Shard,
+    from_each_process,
+    generators,
+    join_processes,
+    seeded,
+    shared_seed,
+)
+from .tables import Columns
 from .tensors import (
     Data,
     Placement,
@@ -11,7 +22,10 @@ from .tensors import (
     check_option,
     count_rows,
     is_count,
+    is_graph,
+    is_opaque,
     lengths_in,
     map_tensors,
+    naming_nans,
     tensors_in,
 )

@@ -2,18 +2,26 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import data as loading
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from .tensors import Data, as_tensors, check_finite, count_rows, lengths_in, map_tensors, tensors_in
+from .loaders import rows_of, sampler_of, share, split_loader, with_row_numbers
+from .processes import Shard
+from .tensors import (
+    Data,
+    as_tensors,
+    count_rows,
+    is_opaque,
+    lengths_in,
+    map_tensors,
+    tensors_in,
+)
 
-_EVERY_ROW = (loading.SequentialSampler, loading.RandomSampler, DistributedSampler)
 Arguments = tuple[Data, ...]
 Arrange = Callable[[Data], Arguments]
 """Turns what the user gave, or what a loader yields, into the model's arguments."""
@@ -26,14 +34,6 @@ class Batch(NamedTuple):
     size: int
     even_size: float
     rows: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Shard:
-    """This process's place among those that share the data."""
-
-    rank: int = 0
-    size: int = 1
 
 
 class TensorBatches:
@@ -50,7 +50,6 @@ class TensorBatches:
         shard: Shard,
         fewest_rows: int = 1,
     ) -> None:
-        check_finite(args)
         self.args, self.shuffle, self.shard = args, shuffle, shard
         self.batched = batch_size is not None
         if batch_size is None:
@@ -78,9 +77,9 @@ class TensorBatches:
             return
         if self.shuffle:
             generator = torch.Generator().manual_seed(seed + number)
-            order = torch.randperm(self.num_rows, generator=generator)
+            order = torch.randperm(self.num_rows, generator=generator, device="cpu")
         else:
-            order = torch.arange(self.num_rows)
+            order = torch.arange(self.num_rows, device="cpu")
         rank, size = self.shard.rank, self.shard.size
         for chunk in order.split(self._sizes):
             rows = chunk if size == 1 else chunk[rank::size]
@@ -103,7 +102,7 @@ class LoaderBatches:
 
     def __init__(self, loader: Iterable[Data], arrange: Arrange, *, numbered: bool = False) -> None:
         self.loader, self._arrange, self._numbered = loader, arrange, numbered
-        self.num_rows, self.generator = _rows_of(loader), getattr(loader, "generator", None)
+        self.num_rows, self.generator = rows_of(loader), getattr(loader, "generator", None)
 
     def __len__(self) -> int:
         """The number of batches, or 0 where it cannot be known in advance."""
@@ -115,13 +114,16 @@ class LoaderBatches:
     def first(self) -> Batch:
         """The first batch, which an iterator will still give again."""
         if not isinstance(self.loader, Iterator):
-            return next(self.epoch())
+            batch, size = next(self.epoch()), getattr(self.loader, "batch_size", None)
+            if size is not None and batch.size > size:  # An item holds many rows, as graphs do.
+                self.num_rows = None
+            return batch
         head = list(itertools.islice(self.loader, 1))
         self.loader = itertools.chain(head, self.loader)
         return LoaderBatches(head, self._arrange).first()
 
     def epoch(self, number: int = 0, seed: int = 0) -> Iterator[Batch]:
-        sampler = _sampler_of(self.loader)
+        sampler = sampler_of(self.loader)
         if sampler is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(number)
         empty = True
@@ -129,8 +131,7 @@ class LoaderBatches:
             empty = False
             rows, content = item if self._numbered else (None, item)
             args = self._arrange(content)
-            check_finite(args)
-            count = count_rows(args)
+            count = _count(args)
             yield Batch(args, count, count, rows)
         if empty:
             raise ValueError(
@@ -139,21 +140,32 @@ class LoaderBatches:
             )
 
 
+def _count(args: Arguments) -> int:
+    """Inputs that are a nest need no common first dimension: the targets have the rows."""
+    if not args or isinstance(args[0], Tensor):
+        return count_rows(args)
+    return count_rows(args[-1]) if len(args) > 1 else max(lengths_in(args), default=1)
+
+
 Batches = TensorBatches | LoaderBatches
 
 
 def is_stream(data: Data) -> bool:
     """Whether ``data`` yields batches, as opposed to holding all the rows itself."""
     if isinstance(data, list):
-        return bool(data) and all(
-            isinstance(item, tuple | list | Mapping)
-            and not isinstance(as_tensors(item), Tensor)
-            and next(tensors_in(as_tensors(item)), None) is not None
-            for item in data
-        )
+        return bool(data) and all(map(_is_batch, data))
+    if is_opaque(data):
+        return True
     if isinstance(data, tuple | Mapping | Tensor | str) or hasattr(data, "__array__"):
         return False
     return isinstance(data, Dataset | Iterable)
+
+
+def _is_batch(item: Data) -> bool:
+    if is_opaque(item):
+        return True
+    own = as_tensors(item) if isinstance(item, tuple | list | Mapping) else None
+    return not isinstance(own, Tensor) and next(tensors_in(own), None) is not None
 
 
 def open_batches(
@@ -173,18 +185,15 @@ def open_batches(
         return TensorBatches(
             arrange(data), batch_size, shuffle=training, shard=shard, fewest_rows=fewest_rows
         )
+    data = [data] if is_opaque(data) else data
     if isinstance(data, Dataset):
         if isinstance(data, Sized) and not len(data):
             count_rows(())
         shuffle = training and not isinstance(data, IterableDataset)
         data = DataLoader(data, batch_size or 128, shuffle=shuffle)
     if shard.size > 1:
-        data = _share(data, shard, training)
-    if numbered:
-        loader = _indexable(data, "bootstrap=True")
-        pairs = loading.StackDataset(range(len(loader.dataset)), loader.dataset)  # type: ignore[arg-type]
-        collate = partial(_collate_numbered, loader.collate_fn)
-        data = _rebuild(loader, pairs, batch_sampler=loader.batch_sampler, collate_fn=collate)
+        data = share(data, shard, training)
+    data = with_row_numbers(data) if numbered else data
     return LoaderBatches(data, arrange, numbered=numbered)
 
 
@@ -205,75 +214,4 @@ def hold_out(data: Data, arrange: Arrange, rows: int, count: int) -> tuple[Data,
         if isinstance(data, IterableDataset) or not isinstance(data, Sized) or len(data) != rows:
             return None
         return loading.Subset(data, parts[0].tolist()), loading.Subset(data, parts[1].tolist())
-    sampler = _sampler_of(data)
-    plain = type(data) is DataLoader and type(data.batch_sampler) is loading.BatchSampler
-    if not plain or _rows_of(data) != rows or getattr(sampler, "replacement", False):
-        return None
-    if isinstance(sampler, loading.RandomSampler) and len(sampler) != rows:
-        return None
-    indices = getattr(sampler, "indices", range(rows))
-    kept, held = (
-        loading.Subset(data.dataset, [int(indices[i]) for i in part.tolist()]) for part in parts
-    )
-    shuffle = getattr(sampler, "shuffle", not isinstance(sampler, loading.SequentialSampler))
-    size, drops = data.batch_sampler.batch_size, data.batch_sampler.drop_last
-    alike = {"batch_size": size, "collate_fn": data.collate_fn}
-    return (
-        _rebuild(data, kept, shuffle=shuffle, drop_last=drops, **alike),
-        DataLoader(held, **alike),
-    )
-
-
-def _sampler_of(loader: Data) -> Sampler | None:
-    return getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-
-
-def _rows_of(loader: Data) -> int | None:
-    """The size of the data behind a loader, where its sampler makes that certain."""
-    sampler = _sampler_of(loader)
-    if isinstance(sampler, _EVERY_ROW):
-        return len(loader.dataset)
-    if isinstance(sampler, loading.SubsetRandomSampler):
-        return len(sampler)
-    return None
-
-
-def _indexable(data: Data, purpose: str) -> DataLoader:
-    if _sampler_of(data) is None or isinstance(data.dataset, IterableDataset):
-        raise TypeError(
-            f"{purpose} has to know which row is which. Pass tensors, or a batching DataLoader "
-            "over a data set that can be indexed."
-        )
-    return data
-
-
-def _share(data: Data, shard: Shard, training: bool) -> DataLoader:
-    """This process's part of a loader: padded to equal length for training, exact otherwise."""
-    loader = _indexable(data, "Sharing the data between processes")
-    sampler = _sampler_of(loader)
-    if training and isinstance(sampler, DistributedSampler):
-        return loader
-    if not isinstance(sampler, _EVERY_ROW):
-        raise TypeError(
-            f"A {type(sampler).__name__} cannot be shared between processes. "
-            "Use a DistributedSampler, or the DataLoader's own sampler over a Subset."
-        )
-    options = {"batch_size": loader.batch_size, "collate_fn": loader.collate_fn}
-    if training:
-        shuffle = isinstance(sampler, loading.RandomSampler)
-        share: Sampler = DistributedSampler(loader.dataset, shard.size, shard.rank, shuffle=shuffle)
-        return _rebuild(
-            loader, loader.dataset, sampler=share, drop_last=loader.drop_last, **options
-        )
-    rows = range(shard.rank, len(loader.dataset), shard.size)  # type: ignore[arg-type]
-    return _rebuild(loader, loading.Subset(loader.dataset, rows), **options)
-
-
-def _rebuild(loader: DataLoader, dataset: Dataset, **options: Data) -> DataLoader:
-    kept = ["num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"]
-    kept += ["generator", "prefetch_factor", "persistent_workers"]
-    return DataLoader(dataset, **{name: getattr(loader, name) for name in kept}, **options)
-
-
-def _collate_numbered(collate: Callable[[list[Data]], Data], items: list[tuple[int, Data]]) -> Data:
-    return torch.tensor([row for row, _ in items]), collate([item for _, item in items])
+    return split_loader(data, [part.tolist() for part in parts])

@@ -1,11 +1,13 @@
 """Refuse an allocation that cannot fit, before it is made."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUP = Path("/sys/fs/cgroup")
+_CONTAINER_LIMITS = (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes")
 
 
 def _capacity(device: torch.device | None) -> float:
@@ -15,10 +17,10 @@ def _capacity(device: torch.device | None) -> float:
         capacity = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):
         return float("inf")
-    try:
-        return min(capacity, int(_CONTAINER_LIMIT.read_text()))
-    except (OSError, ValueError):
-        return capacity
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            capacity = min(capacity, int(path.read_text()))
+    return capacity
 
 
 def require_memory(size: float, what: str, fix: str, device: torch.device | None = None) -> None:

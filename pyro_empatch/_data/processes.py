@@ -4,25 +4,47 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 import torch.distributed as distributed
 
-from .batches import Shard
+from .._foreign import mps_generator
 
 GLOBAL_STATE = threading.RLock()
 """Held while using what all threads share: torch's generators, and Pyro's handlers and store."""
 
 
+@dataclass(frozen=True)
+class Shard:
+    """This process's place among those that share the data."""
+
+    rank: int = 0
+    size: int = 1
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with GLOBAL_STATE, torch.random.fork_rng(devices=devices):
-        torch.default_generator.manual_seed(seed)
-        if devices:
-            torch.cuda.manual_seed(seed)
-        yield
+    with GLOBAL_STATE:
+        kept = {generator: generator.get_state() for generator in generators().values()}
+        try:
+            for generator in kept:
+                generator.manual_seed(seed)
+            yield
+        finally:
+            for generator, state in kept.items():
+                generator.set_state(state)
+
+
+def generators() -> dict[str, torch.Generator]:
+    """Torch's global generator on each device that may be in use."""
+    found = {"cpu": torch.default_generator}
+    if torch.cuda.is_initialized():
+        found |= {f"cuda:{i}": each for i, each in enumerate(torch.cuda.default_generators)}
+    if torch.backends.mps.is_available():
+        found["mps"] = mps_generator()
+    return found
 
 
 T = TypeVar("T")
@@ -35,7 +57,10 @@ def join_processes(enabled: bool, device: torch.device | None) -> Shard:
     if not distributed.is_initialized():
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return Shard()
-        distributed.init_process_group("nccl" if device and device.type == "cuda" else "gloo")
+        on_cuda = device is not None and device.type == "cuda"
+        if on_cuda:  # NCCL runs its collectives on the current device.
+            torch.cuda.set_device(device)
+        distributed.init_process_group("nccl" if on_cuda else "gloo")
     return Shard(distributed.get_rank(), distributed.get_world_size())
 
 
@@ -50,5 +75,5 @@ def from_each_process(item: T, shard: Shard) -> list[T]:
 def shared_seed(shard: Shard = Shard()) -> int:
     """A seed from the first process's global generator."""
     with GLOBAL_STATE:
-        seed = int(torch.randint(2**31, ()))
+        seed = int(torch.randint(2**31, (), device="cpu"))
     return from_each_process(seed, shard)[0]

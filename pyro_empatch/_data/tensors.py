@@ -1,27 +1,52 @@
 """Convert arrays, frames and nests of them to tensors, and check their values."""
 
+import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .memory import require_memory
 
 Data: TypeAlias = Any
 """What a user gives a model, or a network returns: tensors, arrays, frames or any nest of them."""
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+"""Torch can hardly compute with these."""
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Data) -> Data:
     """Apply ``function`` to each tensor in a nest of tuples, lists and mappings."""
     if isinstance(nest, Tensor):
         return function(nest)
+    if isinstance(nest, PackedSequence):  # Its other tensors are bookkeeping.
+        data = function(nest.data)
+        order = (None if each is None else each.to(data.device) for each in nest[2:])
+        return PackedSequence(data, nest.batch_sizes, *order)
     if isinstance(nest, (tuple, list)):
         items = [map_tensors(function, item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
     if isinstance(nest, Mapping):
         return {key: map_tensors(function, value) for key, value in nest.items()}
-    return nest
+    return copy.copy(nest).apply(function) if is_graph(nest) else nest
+
+
+def is_graph(item: object) -> bool:
+    """Whether this is a ``Data`` or ``Batch`` of PyTorch Geometric."""
+    return hasattr(type(item), "node_stores")
+
+
+def is_opaque(nest: Data) -> bool:
+    """Whether ``nest`` holds a batch that cannot be cut into rows."""
+    if isinstance(nest, PackedSequence) or is_graph(nest):
+        return True
+    items = nest.values() if isinstance(nest, Mapping) else nest if type(nest) is tuple else ()
+    return any(map(is_opaque, items))
 
 
 def tensors_in(nest: Data) -> Iterator[Tensor]:
@@ -32,18 +57,28 @@ def tensors_in(nest: Data) -> Iterator[Tensor]:
             yield from tensors_in(item)
     elif isinstance(nest, Mapping):
         yield from tensors_in(tuple(nest.values()))
+    elif is_graph(nest):
+        yield from tensors_in([value for key, value in nest.to_dict().items() if key != "y"])
 
 
 def as_tensors(nest: Data) -> Data:
     """Replace NumPy arrays, pandas objects and lists of numbers by tensors."""
     if isinstance(nest, Tensor):
-        return nest
+        return nest.long() if nest.dtype in _UNSIGNED else nest
+    if hasattr(nest, "toarray"):  # SciPy's sparse matrices.
+        require_memory(8 * math.prod(nest.shape), "The dense matrix", "Pass it in batches.")
+        return _from_array(nest.toarray())
+    if isinstance(nest, np.ma.MaskedArray):
+        masked = np.ma.is_masked(nest)
+        return _from_array(np.ma.filled(nest.astype(float), np.nan) if masked else nest.data)
     if isinstance(nest, Mapping):
         return {key: as_tensors(value) for key, value in nest.items()}
     if hasattr(nest, "to_numpy") or isinstance(nest, np.ndarray) or _is_number_list(nest):
         return _from_array(nest)
     if type(nest) in (tuple, list):
         return type(nest)(as_tensors(item) for item in nest)
+    if hasattr(nest, "_fields") and not isinstance(nest, PackedSequence):
+        return type(nest)(*map(as_tensors, nest))
     return nest
 
 
@@ -56,8 +91,15 @@ def _is_number_list(item: object) -> bool:
 
 
 def _from_array(source: Data) -> Tensor:
+    kinds = getattr(source, "dtypes", None)
+    for column, kind in kinds.items() if hasattr(kinds, "items") else ():  # type: ignore[union-attr]
+        if kind.kind in "mM" or str(kind).startswith("period"):
+            raise TypeError(
+                f"The column {column!r} holds dates or times. Encode it as numbers first, for "
+                "example as the days since its earliest date."
+            )
     array = np.asarray(source)
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biufc":
         try:
             if hasattr(source, "to_numpy"):
                 array = source.to_numpy(dtype=np.float64, na_value=np.nan)
@@ -71,7 +113,7 @@ def _from_array(source: Data) -> Tensor:
                 "numbers first, for example with pandas.factorize or pandas.get_dummies."
             ) from None
     native = array.dtype.newbyteorder("=")
-    return torch.from_numpy(np.require(array, dtype=native, requirements=["C", "W"]))
+    return as_tensors(torch.from_numpy(np.require(array, dtype=native, requirements=["C", "W"])))
 
 
 @dataclass(frozen=True)
@@ -101,6 +143,8 @@ class Placement:
 
     def _move(self, tensor: Tensor) -> Tensor:
         dtype = self.dtype if tensor.is_floating_point() else None
+        if tensor.is_complex() and self.dtype is not None:
+            dtype = torch.promote_types(self.dtype, torch.complex64)
         if tensor.device == self.device and dtype in (None, tensor.dtype):
             return tensor
         return tensor.to(device=self.device, dtype=dtype)
@@ -116,24 +160,37 @@ def count_rows(nest: Data) -> int:
     if len(set(lengths)) > 1:
         raise ValueError(
             f"The parts of the data have different lengths: {lengths}. "
-            "Give inputs and targets the same number of rows, along their first dimension."
+            "Give inputs and targets the same number of rows, with the batch first. Pass inputs "
+            "that have no such dimension, as sets do, in a list of batches."
         )
     if not lengths or not lengths[0]:
         raise ValueError("The data are empty. Pass tensors or arrays with at least one row.")
     return lengths[0]
 
 
-def check_finite(nest: Data) -> None:
+def check_finite(nest: Data, *, missing: bool = False) -> None:
+    """With ``missing``, NaN is allowed."""
     for tensor in tensors_in(nest):
         # The sum is a cheap first test that allocates nothing; it can also overflow.
         if tensor.is_floating_point() and not tensor.sum().isfinite():
-            bad = (~torch.atleast_1d(tensor).isfinite()).nonzero()
+            tensor = torch.atleast_1d(tensor)
+            bad = (tensor.isinf() if missing else ~tensor.isfinite()).nonzero()
             if len(bad):
                 raise ValueError(
                     f"The data hold {len(bad)} NaN or infinite value(s), the first at index "
                     f"{tuple(bad[0].tolist())} of a tensor of shape {tuple(tensor.shape)}. "
                     "Drop or impute them first."
                 )
+
+
+@contextmanager
+def naming_nans(nest: Data) -> Iterator[None]:
+    """If a model rejects a value, and ``nest`` holds a NaN, say where that is."""
+    try:
+        yield
+    except ValueError:
+        check_finite(nest)
+        raise
 
 
 def is_count(value: object) -> bool:

@@ -121,7 +121,9 @@ class Marginal:
     def _draws(self) -> Tensor:
         generator = torch.Generator().manual_seed(0)
         shape = self.slots.shape if self.slots else (1,) * (self.means.dim() - 1)
-        uniform = (torch.rand(_DRAWS, *shape, generator=generator).argsort(0) + 0.5) / _DRAWS
+        uniform = (
+            torch.rand(_DRAWS, *shape, generator=generator, device="cpu").argsort(0) + 0.5
+        ) / _DRAWS
         centres = select(self.means, self.mixture.pick(uniform.to(self.means.device)))
-        noise = torch.randn(centres.shape, generator=generator).to(centres)
+        noise = torch.randn(centres.shape, generator=generator, device="cpu").to(centres)
         return self.site.constrain(centres + self.mixture.sigma * noise)

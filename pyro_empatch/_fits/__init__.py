@@ -4,5 +4,6 @@ from .draws import Draws, batches_for, require_targets, score_each, whole_data
 from .fit import Fit, Plan, Settings, Source
 from .held_out import HeldOut
 from .kinds import resolve
+from .provenance import Provenance, provenance_of, remember
 from .running import Sample
-from .sharing import mark_fitted
+from .sharing import bequeath, inherit, mark_fitted

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 from torch.distributions import Distribution
 
 from .._data import (
@@ -12,14 +11,33 @@ from .._data import (
     Batches,
     Data,
     Shard,
+    check_finite,
+    in_order,
     is_stream,
     map_tensors,
     open_batches,
     tensors_in,
 )
-from .._model import lifted_in, placement_of, runs_directly, with_targets, without_targets
-from .._predictive import Prediction, Scores, average, join_scores, score_prediction
+from .._model import (
+    Likelihood,
+    Loss,
+    lifted_in,
+    placement_of,
+    runs_directly,
+    with_targets,
+    without_targets,
+)
+from .._predictive import (
+    Prediction,
+    Scores,
+    Targets,
+    average,
+    join_scores,
+    observed_only,
+    score_prediction,
+)
 from .fit import Fit, Plan
+from .provenance import provenance_of
 from .running import Sample
 
 DEFAULT_BATCH_SIZE = 256
@@ -32,20 +50,32 @@ class Draws:
             replace(plan, count=fit.usual_draws() if num_samples is None else num_samples)
         )
         lifted = lifted_in(fit.model)
-        self._likelihood = None if lifted is None else lifted.likelihood
+        self._heads = {} if lifted is None else lifted.likelihood.heads()
+
+    def head(self, site: str | None) -> Likelihood | None:
+        """A lifted model's likelihood at ``site``, or its first."""
+        return self._heads.get(site or next(iter(self._heads), ""))
+
+    def sites(self, args: Arguments) -> list[str]:
+        """A lifted model's heads that its network gives in evaluation."""
+        sample = next(self.stream(args, {}))
+        direct = sample.predictor.evaluation is not None
+        return list(sample.predictor.parts(sample, args) if direct else self._heads)
 
     def distributions(
         self, args: Arguments, site: str | None = None
-    ) -> Iterator[tuple[Sample, Distribution, Tensor | None]]:
+    ) -> Iterator[tuple[Sample, Distribution, Targets | None]]:
         """For one batch: each draw, its distribution, and the targets if there are any."""
-        args = self._place(args)
+        for member in self.fit.members:
+            provenance_of(member.guide).check_rows(args)
+        args = (*self._place(args[:1]), *self._place.precise(args[1:]))
         for number, sample in enumerate(self.stream(args, {})):
             yield sample, *sample.predictor(sample, args, site, check=number == 0)
 
     def predict(
         self, args: Arguments, site: str | None, keep_draws: bool = False
-    ) -> tuple[Prediction, Tensor | None]:
-        targets, likelihood = None, self._likelihood
+    ) -> tuple[Prediction, Targets | None]:
+        targets, head = None, self.head(site)
 
         def weighted() -> Iterator[tuple[float, Distribution]]:
             nonlocal targets
@@ -53,39 +83,59 @@ class Draws:
                 targets = y
                 yield sample.weight, distribution
 
-        class_dim = -1 if likelihood is None else likelihood.class_dim
-        prediction = average(weighted(), class_dim, keep_draws=keep_draws)
-        if likelihood is not None and likelihood.tempers and prediction.mean.isnan().any():
-            raise FloatingPointError(
-                "The network's output is NaN although the data are finite. Check its weights, "
-                "and the scale of the inputs."
-            )
+        prediction = average(
+            weighted(), -1 if head is None else head.class_dim, keep_draws=keep_draws
+        )
+        if (head is None or head.tempers) and prediction.mean.isnan().any():
+            check_finite(args[:1] if head else args)
+            if head is not None:
+                raise FloatingPointError(
+                    "The network's output is NaN although the data are finite. Check its weights, "
+                    "and the scale of the inputs."
+                )
         return prediction, targets
 
-    def score(self, args: Arguments, site: str | None) -> Scores:
+    def score(self, args: Arguments, site: str | None, only_density: bool = False) -> Scores:
+        head = self.head(site)
+        if isinstance(head, Loss):
+            each = [(s.weight, d, require_targets(y)) for s, d, y in self.distributions(args, site)]
+            rows = [w * head.log_likelihood(d, Targets(y.values)) for w, d, y in each]
+            return observed_only({"log_prob": torch.stack(rows).sum(0)}, each[0][2])
         prediction, y = self.predict(args, site)
-        scores = score_prediction if self._likelihood is None else self._likelihood.scores
-        return {k: v.flatten().cpu() for k, v in scores(prediction, require_targets(y)).items()}
+        targets = require_targets(y)
+        given = targets.marked()
+        if targets.soft and given.dim() > len(prediction.noise.shape):
+            given = given.movedim(-1, -1 if head is None else head.class_dim)
+        if only_density:
+            return observed_only({"log_prob": prediction.log_prob(given)}, targets)
+        scores = score_prediction if head is None else head.scores
+        return observed_only(scores(prediction, given), targets)
 
 
-def score_each(sources: Sequence[Draws], batches: Batches, site: str | None) -> list[Scores]:
+def score_each(
+    sources: Sequence[Draws], batches: Batches, site: str | None, only_density: bool = False
+) -> list[Scores]:
     """The data are read once, so the rows line up even if a loader shuffles them."""
-    parts = [[draws.score(batch.args, site) for draws in sources] for batch in batches.epoch()]
+    parts = [
+        [d.score(batch.args, site, only_density) for d in sources] for batch in batches.epoch()
+    ]
     return [join_scores([part[i] for part in parts]) for i in range(len(sources))]
 
 
 def batches_for(
     fit: Fit, data: Data, size: int | None, shard: Shard = Shard(), *, targets: bool = True
 ) -> Batches:
-    arrange = with_targets(fit.model) if targets else without_targets(fit.model, is_stream(data))
+    arrange = with_targets(fit.model, fit.columns)
+    if not targets:
+        arrange = without_targets(fit.model, is_stream(data), fit.columns)
     size = DEFAULT_BATCH_SIZE if size is None and fit.lifted else size
-    return open_batches(data, arrange, size, shard=shard)
+    return open_batches(in_order(data, ordered=not targets), arrange, size, shard=shard)
 
 
 def whole_data(fit: Fit, data: Data, batch_size: int | None) -> list[Arguments]:
     """All the data in memory: in batches for a lifted model, and as one for a hand-written one."""
     if fit.lifted is None and not is_stream(data):  # The model may mask NaNs itself.
-        return [with_targets(fit.model)(data)]
+        return [with_targets(fit.model, fit.columns)(data)]
     batches = [batch.args for batch in batches_for(fit, data, batch_size or 1024).epoch()]
     if runs_directly(fit.model) or len(batches) == 1:
         return batches
@@ -98,7 +148,7 @@ def whole_data(fit: Fit, data: Data, batch_size: int | None) -> list[Arguments]:
     return [map_tensors(lambda _: next(columns), batches[0])]
 
 
-def require_targets(y: Tensor | None) -> Tensor:
+def require_targets(y: Targets | None) -> Targets:
     if y is None:
         raise ValueError("The model observed nothing. Include the targets in the data.")
     return y

@@ -11,7 +11,7 @@ from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
-from .._data import Arguments, Data, is_count, seeded
+from .._data import Arguments, Columns, Data, is_count, seeded
 from .._family import Components, WhitenedComponents
 from .._foreign import rename_guide, without_handlers
 from .._model import (
@@ -19,7 +19,9 @@ from .._model import (
     Model,
     bind,
     claim_entries,
+    columns_of,
     lifted_in,
+    params_of,
     sample_nodes,
     undisturbed,
     unique_name,
@@ -92,6 +94,10 @@ class Fit:
             else lifted_in(getattr(self.guide, "model", inner))
         )
 
+    @property
+    def columns(self) -> Columns:
+        return columns_of(self.model, self.members[0].guide)
+
     def usual_draws(self, *, export: bool = False) -> int:
         """How many draws to predict with, or to export, by default."""
         if self.posterior is not None:
@@ -122,7 +128,7 @@ class Fit:
     def stream(self, plan: Plan) -> Stream:
         if isinstance(self.guide, nn.Module):
             warn_if_refitted(self.model, self.guide)
-        return partial(self.samples, plan, Predictor(self.model))
+        return partial(self.samples, plan, Predictor(self.model, params_of(self.guide)))
 
     def samples(
         self, plan: Plan, predictor: Predictor, args: Arguments, kwargs: Data
@@ -140,7 +146,8 @@ class Fit:
         args: Arguments,
         kwargs: Data,
     ) -> Sample:
-        with seeded(seed), undisturbed(self.model, self.guide), poutine.mask(mask=False):
+        unseen = undisturbed(self.model, self.guide)
+        with seeded(seed), unseen, predictor.params.in_store(), poutine.mask(mask=False):
             trace = poutine.trace(guide).get_trace(*args, **kwargs)
         values = {
             name: node["value"]

@@ -1,124 +1,166 @@
-"""What held-out rows say about a fit's confidence."""
+"""What held-out rows say about a fit's confidence. It holds one draw of one batch at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Normal
+from torch.distributions import Distribution
 
 from .._data import Batch, Batches
-from .._predictive import class_log_probs, per_row, stacked_normals
+from .._predictive import (
+    Targets,
+    cdf_of,
+    class_log_probs,
+    conformal_quantile,
+    leading,
+    per_row,
+    tempered,
+)
 from .draws import Draws, require_targets
 from .fit import Fit, Plan
 from .running import Sample
 
-_LOG_WIDEST = math.log(1000)
-RowWeights = Callable[[Sequence[Sample], Batch], Tensor]
+_GRID = np.sinh(np.linspace(-2.63, 2.63, 45))
+"""Logarithms of factors from 1/1000 to 1000, closest near 1."""
+Each = Iterator[tuple[Tensor, Distribution, Targets]]
+"""For one batch, each draw's weight on each row, and its distribution."""
 
 
+@dataclass
 class HeldOut:
-    """Every draw's prediction for some rows. A factor multiplies the present temperature."""
+    """``allowed`` says which rows a draw may predict. Factors multiply the present temperature."""
 
-    def __init__(
-        self,
-        fit: Fit,
-        batches: Batches,
-        num_samples: int | None,
-        seed: int,
-        allowed: RowWeights | None = None,
-    ) -> None:
-        draws, self.parts = Draws(fit, num_samples, Plan(seed)), []
-        for batch in batches.epoch():
-            samples, each, targets = zip(*draws.distributions(batch.args), strict=True)
-            y = require_targets(targets[0])
-            weights = torch.tensor([s.weight for s in samples], device=y.device)[:, None]
-            weights = weights.expand(-1, len(y))
-            weights = weights if allowed is None else weights * allowed(samples, batch)
-            self.parts.append(_Rows(each, y, weights))
-        self.count = sum(part.y[part.usable].numel() for part in self.parts)
+    fit: Fit
+    batches: Batches
+    num_samples: int | None
+    site: str | None = None
+    allowed: Callable[[Sample, Batch], Tensor] | None = None
 
-    def nll(self, factor: float) -> float:
-        """In all. One more label, a runner-up, keeps a few easy rows from promising certainty."""
-        return sum(part.nll(factor, 1 / (self.count + 1)) for part in self.parts)
+    def _passes(self) -> Iterator[Each]:
+        draws = Draws(self.fit, self.num_samples, Plan(0))
 
-    def single_nll(self) -> float:
-        """For one draw and one row on average, as training measures it."""
-        total = sum(float(part.each(1, part.y).mean(0).sum()) for part in self.parts)
-        return -total / sum(len(part.y) for part in self.parts)
+        def each(batch: Batch) -> Each:
+            for sample, distribution, y in draws.distributions(batch.args, self.site):
+                targets = require_targets(y)
+                weights = torch.full((len(targets.values),), sample.weight, device="cpu")
+                if self.allowed is not None:
+                    weights = weights * self.allowed(sample, batch).cpu()
+                yield weights.to(targets.values.device), distribution, targets
 
-    def likeliest(self) -> float:
+        return map(each, self.batches.epoch())
+
+    def likeliest(self) -> tuple[float, float]:
+        """The best factor, and the total NLL there.
+
+        One more label, a runner-up, keeps a few easy rows from promising certainty.
+        """
+        from scipy.interpolate import CubicSpline
         from scipy.optimize import minimize_scalar
 
-        best = minimize_scalar(
-            lambda log_factor: self.nll(math.exp(log_factor)),
-            bounds=(-_LOG_WIDEST, _LOG_WIDEST),
-            method="bounded",
-            options={"xatol": 1e-4},
+        totals = sum(
+            map(_profile, self._passes()),
+            torch.zeros(3, len(_GRID), dtype=torch.float64, device="cpu"),
         )
-        return math.exp(best.x)
+        own, rivals, (count, *_) = totals.numpy()
+        if not count:
+            raise ValueError("No row has a target and is out of bag for some component.")
+        nll = -own - rivals / (count + 1)
+        near = slice(max(int(nll.argmin()) - 3, 0), int(nll.argmin()) + 4)
+        curve, bounds = CubicSpline(_GRID[near], nll[near]), _GRID[near][[0, -1]]
+        best = minimize_scalar(curve, bounds=bounds, method="bounded")
+        return math.exp(best.x), float(best.fun)
 
-    def covering(self, coverage: float) -> float:
-        from scipy.optimize import bisect
-
-        def excess(log_factor: float) -> float:
-            levels = torch.cat([part.levels(math.exp(log_factor)) for part in self.parts])
-            return float((2 * levels - 1).abs().quantile(coverage)) - coverage
-
-        if excess(-_LOG_WIDEST) * excess(_LOG_WIDEST) > 0:
+    def covering(self, coverage: float) -> Tensor:
+        """For each output, the factor at which a new target is covered with that probability."""
+        needed = torch.cat([_least_factors(list(each), coverage) for each in self._passes()])
+        factors = conformal_quantile(needed, coverage)
+        if (factors.abs() > _GRID[-1] - 1e-3).any():
             raise ValueError(
                 f"No noise scale gives a coverage of {coverage}: the draws' disagreement alone "
                 "covers more, or the fit is far off. Leave coverage out, to maximise likelihood."
             )
-        return math.exp(bisect(excess, -_LOG_WIDEST, _LOG_WIDEST, xtol=1e-4))
+        return factors.exp().squeeze(0)
+
+    def single_nll(self) -> float:
+        """For one draw and one row on average, as training measures it."""
+        assert self.fit.lifted is not None
+        total = count = 0.0
+        for weights, distribution, y in (draw for each in self._passes() for draw in each):
+            total += float(
+                weights @ self.fit.lifted.likelihood.log_likelihood(distribution, y).float()
+            )
+            count += float(weights.sum())
+        return -total / count
 
     def recognised(self) -> float:
         """How often a target is likelier than another row's that differs. Chance is a half."""
         wins = losses = 0
-        for part in self.parts:
-            other = part.y[torch.randperm(len(part.y), device=part.y.device)]
-            gap = part.log_prob(1, part.y) - part.log_prob(1, other)
+        for _, distribution, y in (draw for each in self._passes() for draw in each):
+            order = torch.randperm(len(y.values), device=y.values.device)
+            other = Targets(
+                y.values[order], None if y.seen is None else y.seen[order], None, y.soft
+            )
+            gap = other.counted(y.counted(y.log_prob(distribution) - other.log_prob(distribution)))
             wins, losses = wins + int((gap > 0).sum()), losses + int((gap < 0).sum())
         return (wins + 5) / (wins + losses + 10)
 
 
-class _Rows:
-    """Every draw's prediction for one batch, with each row's weights on the draws."""
-
-    def __init__(self, each: Sequence[Distribution], y: Tensor, weights: Tensor) -> None:
-        self.y = y
-        self.usable = weights.sum(0) > 0
-        self.log_weights = (weights / weights.sum(0)).log()
-        self.logits = None
-        if normal := stacked_normals(each):
-            self.loc, self.scale = normal.loc, normal.scale
+def _profile(each: Each) -> Tensor:
+    """At each factor: the targets' total log density, the runners-up's, and how many there are."""
+    total = mass = picks = None
+    for weights, distribution, y in each:
+        log_probs = class_log_probs(distribution)
+        if log_probs is None:
+            terms = [per_row(y.log_prob(tempered(distribution, f))) for f in np.exp(_GRID).tolist()]
         else:
-            self.logits = torch.stack([class_log_probs(d) for d in each])  # type: ignore[misc]
-            others = self.logits.mean(0).scatter(-1, y.long().unsqueeze(-1), -math.inf)
-            self.rival = others.argmax(-1)
+            picks = _label_and_rival(log_probs, y) if picks is None and not y.soft else picks
+            cooled = ((log_probs / f).log_softmax(-1) for f in np.exp(_GRID).tolist())
+            terms = [own if picks is None else own.gather(-1, picks) for own in cooled]
+        term = torch.stack(terms) + leading(weights.log(), terms[0])
+        total = term if total is None else torch.logaddexp(total, term)
+        mass = weights if mass is None else mass + weights
+    assert total is not None and mass is not None
+    usable = leading(mass > 0, total[0])
+    total = (total - leading(mass.log(), total[0])).where(usable, 0)
+    counts = y.counted(torch.ones(distribution.batch_shape, device=mass.device))
+    if log_probs is None:
+        counts = counts.reshape(len(counts), -1).amax(1)
+        own, rivals = total, torch.zeros_like(total)
+    elif picks is None:
+        soft = (
+            y.values
+            if y.values.dim() == log_probs.dim()
+            else torch.stack([1 - y.values, y.values], -1)
+        )
+        own, rivals = (total * soft).sum(-1), torch.zeros_like(total[..., 0])
+    else:
+        own, rivals = total.unbind(-1)
+    counts = counts * leading(mass > 0, counts)
+    sums = [(part * counts).flatten(1).cpu().double().sum(1) for part in (own, rivals)]
+    return torch.stack([*sums, counts.sum().cpu().double().expand(len(_GRID))])
 
-    def levels(self, factor: float) -> Tensor:
-        """The predictive distribution function at each target."""
-        each = torch.special.ndtr((self.y - self.loc) / (self.scale * factor))
-        each = each.reshape(*self.log_weights.shape, -1) * self.log_weights.exp()[..., None]
-        return each.sum(0)[self.usable].flatten()
 
-    def each(self, factor: float, y: Tensor) -> Tensor:
-        """Log probabilities [draws, rows, targets]."""
-        if self.logits is None:
-            normal = Normal(self.loc, self.scale * factor, validate_args=False)
-            terms = per_row(normal.log_prob(y), 1)
-        else:
-            labels = y.long().expand(self.logits.shape[:-1]).unsqueeze(-1)
-            terms = (self.logits / factor).log_softmax(-1).gather(-1, labels)
-        return terms.reshape(*self.log_weights.shape, -1)
+def _label_and_rival(log_probs: Tensor, y: Targets) -> Tensor:
+    labels = y.values.long().unsqueeze(-1)
+    return torch.cat([labels, log_probs.scatter(-1, labels, -math.inf).argmax(-1, True)], -1)
 
-    def log_prob(self, factor: float, y: Tensor) -> Tensor:
-        terms = self.each(factor, y) + self.log_weights[..., None]
-        return terms.logsumexp(0)[self.usable].double()
 
-    def nll(self, factor: float, doubt: float) -> float:
-        total = -float(self.log_prob(factor, self.y).sum())
-        if self.logits is None:
-            return total
-        return total - doubt * float(self.log_prob(factor, self.rival).sum())
+def _least_factors(draws: list[tuple[Tensor, Distribution, Targets]], coverage: float) -> Tensor:
+    """The log factor from which each target lies in its interval: [targets, outputs], or NaN."""
+    y, mass = draws[0][2], sum(weights for weights, *_ in draws)
+    if y.weights is not None:
+        raise ValueError("coverage needs rows that count alike. Leave the row weights out.")
+    low, high = (torch.full_like(y.values, end) for end in (_GRID[0], _GRID[-1]))
+    for _ in range(22):
+        middle = (low + high) / 2
+        each = (
+            leading(w / mass, middle) * cdf_of(tempered(d, middle.exp()), y.values)
+            for w, d, _ in draws
+        )
+        inside = (2 * sum(each, torch.zeros_like(middle)) - 1).abs() <= coverage
+        low, high = torch.where(inside, low, middle), torch.where(inside, middle, high)
+    seen = leading(torch.as_tensor(mass) > 0, high) & (True if y.seen is None else y.seen)
+    return high.where(seen, torch.nan).reshape(-1, high.shape[-1] if high.dim() > 1 else 1)

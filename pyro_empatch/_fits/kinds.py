@@ -83,7 +83,8 @@ class EnsembleFit(Fit):
         return {tensor for member in self.members for tensor in member.learned()}
 
     def usual_draws(self, *, export: bool = False) -> int:
-        return max(member.usual_draws(export=export) for member in self.members)
+        each = [member.usual_draws(export=export) for member in self.members]
+        return max(each) if export else max(30, *each)
 
     def alternatives(self) -> list[tuple[Fit, int | None]]:
         return [(member, None) for member in self.members]
@@ -97,7 +98,9 @@ class EnsembleFit(Fit):
             counts = [math.ceil(plan.count * weight) for weight in weights]
         else:
             with seeded(plan.seed):
-                picks = Mixture(len(weights), weights, 0).pick(stratified(plan.count, 1)[:, 0])
+                picks = Mixture(len(weights), weights, 0).pick(
+                    stratified(plan.count, 1, torch.device("cpu"))[:, 0]
+                )
             counts = picks.bincount(minlength=len(weights)).tolist()
             weights = [count / plan.count for count in counts]
         streams = {

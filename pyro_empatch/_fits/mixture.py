@@ -10,11 +10,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._data import GLOBAL_STATE, Arguments, Data
+from .._data import GLOBAL_STATE, Arguments, Data, seeded
 from .._family import Components, Mixture, Resampled, Spread, WhitenedComponents, escape
 from .._foreign import stored_params
 from .._guide import EnsemblePatchGuide, Planned, state_of
-from .._model import Model, bind, declare_model, is_customised, loaded_entries
+from .._model import Model, bind, declare_model, is_customised, loaded_entries, params_of
 from .._network import split_factor
 from .fit import Fit, Plan, Settings, Source, Stream
 from .running import Predictor, Sample
@@ -22,6 +22,7 @@ from .sharing import was_fitted
 
 _PLAN_SIZE = 2**22
 _CACHE_SIZE = 2**22
+_FEWEST_DRAWS = 5
 _ADOPTED = ("coupling", "density", "per_example")
 
 
@@ -37,6 +38,14 @@ class MixtureFit(Fit):
 
     def caveat(self) -> str | None:
         return self.state.caveat()
+
+    def usual_draws(self, *, export: bool = False) -> int:
+        """A network's equally likely points are as well served by one balanced round as by many."""
+        mixture = self.components.mixture
+        even = bool((mixture.weights == mixture.weights[0]).all())
+        if export or not (self.lifted and even and mixture.is_atomic) or self.components.pin_zero:
+            return super().usual_draws(export=export)
+        return mixture.num_components * math.ceil(_FEWEST_DRAWS / mixture.num_components)
 
     def learned(self) -> set[Tensor]:
         return super().learned() | set(self.guide.buffers())  # A posterior's coordinates.
@@ -88,7 +97,8 @@ class MixtureFit(Fit):
     def samples(
         self, plan: Plan, predictor: Predictor, args: Arguments, kwargs: Data
     ) -> Iterator[Sample]:
-        self.state.set_up(self.guide, args, kwargs)
+        with seeded(plan.seed):
+            self.state.set_up(self.guide, args, kwargs)
         components, tables = self.components, self.state.statistics(self.guide)
         sites = components.sites
         device, is_point = components.like.device, components.mixture.is_atomic
@@ -138,7 +148,7 @@ class MixtureFit(Fit):
         }
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        state, store = self.guide.state_dict(), stored_params()
+        state, store = self.guide.state_dict(), stored_params() | params_of(self.guide).values
         state.pop("resampling", None)  # The header has it.
         names = [] if self.module is not None else self.state.param_names
         lost = [name for name in names if name not in store]
@@ -178,7 +188,7 @@ class MixtureFit(Fit):
         self.guide.load_state_dict(state)
         components.resampled = None if seed is None else Resampled(seed, settings["bootstrapped"])
         self.state.real_supports, self.state.loaded_params = settings["real_supports"], params
-        self.state.restore_params()
+        self.state.restore_params(self.guide)
 
 
 def _indices(components: Components, plan: Plan, noisy: bool) -> Iterator[tuple[Tensor, float]]:
@@ -187,17 +197,22 @@ def _indices(components: Components, plan: Plan, noisy: bool) -> Iterator[tuple[
     used = [k for k, weight in enumerate(weights) if weight > 0]
     if plan.component is not None:
         count = plan.count if noisy else 1
-        yield from [(torch.full((slots,), plan.component), 1 / count)] * count
+        yield from [(torch.full((slots,), plan.component, device="cpu"), 1 / count)] * count
     elif not noisy and slots * math.log(len(used)) <= math.log(plan.count) + 1e-9:
         for choice in itertools.product(used, repeat=slots if len(used) > 1 else 1):
-            yield torch.tensor(choice).expand(slots), math.prod(weights[k] for k in choice)
+            yield (
+                torch.tensor(choice, device="cpu").expand(slots),
+                math.prod(weights[k] for k in choice),
+            )
     else:
         generator = torch.Generator().manual_seed(plan.seed)
         block = len(used) * min(max(1, _PLAN_SIZE // (slots * len(used))), 1000)
         for start in range(0, plan.count, block):
             size = min(block, plan.count - start)
-            uniform = torch.rand(size, slots, generator=generator)
+            uniform = torch.rand(size, slots, generator=generator, device="cpu")
             if plan.balanced:  # A Latin hypercube: each slot meets each component in turn.
-                uniform = (uniform.argsort(0) + torch.rand(slots, generator=generator)) / size
+                uniform = (
+                    uniform.argsort(0) + torch.rand(slots, generator=generator, device="cpu")
+                ) / size
             for index in components.mixture.pick(uniform):
                 yield index, 1 / plan.count

@@ -1,30 +1,44 @@
 """Run a model on one draw, and return the distribution that it predicts."""
 
 import copy
-from collections.abc import Mapping
+import difflib
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
+import torch
 from pyro import poutine
+from pyro.distributions import MaskedDistribution
+from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.runtime import Message
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._data import Arguments, Data, lengths_in, seeded
+from .._data import Arguments, Data, lengths_in, naming_nans, seeded
+from .._foreign import mask_of
 from .._model import (
     OBSERVED,
+    FillMasked,
     Likelihood,
     Model,
+    OwnParams,
+    Part,
+    Scored,
     data_nodes,
+    lifted_in,
     network_of,
     placement_of,
     row_distribution,
     runs_directly,
+    sample_nodes,
     undisturbed,
+    warn_about_probabilities,
 )
 from .._network import Evaluation, split_factor
-from .._predictive import unwrap
+from .._predictive import Targets, unwrap
 
-_MODEL_SEED = 2**40
+_MODEL_SEED, _GIVEN = 2**40, "empatch_given"
 
 
 @dataclass(frozen=True)
@@ -51,8 +65,8 @@ class Sample:
 class Predictor:
     """Runs one model for the length of one call: a lifted network directly, if it can."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.place = model, placement_of(model)
+    def __init__(self, model: Model, params: OwnParams) -> None:
+        self.model, self.place, self.params = model, placement_of(model), params
         self.evaluation: Evaluation | None = None
         if runs_directly(model):
             head = model.likelihood
@@ -62,24 +76,46 @@ class Predictor:
 
     def __call__(
         self, sample: Sample, args: Arguments, site: str | None = None, *, check: bool = True
-    ) -> tuple[Distribution, Tensor | None]:
+    ) -> tuple[Distribution, Targets | None]:
         """The distribution over the targets with the rows first, and any targets given."""
         if self.evaluation is None:
             return self._from_trace(sample, self.place(args), site)
+        parts = self.parts(sample, args)
+        if site is not None and site not in parts:
+            raise ValueError(f"There is no site {site!r} to predict. The model has {list(parts)}.")
+        return self.read(parts[site or next(iter(parts))], check=check)
+
+    def parts(self, sample: Sample, args: Arguments) -> dict[str, Part]:
+        """For a lifted model that runs directly, each head's part of one pass."""
+        assert self.evaluation is not None
+        head, y = cast(Likelihood, self.evaluation.head), self.place.precise(args[1:] or (None,))[0]
+        return head.parts(self.output(sample, head.inputs(args[0], y), head.tensor_of), y)
+
+    def output(
+        self, sample: Sample, x: Data, read: Callable[[Data], Data] = lambda own: own
+    ) -> Data:
+        assert self.evaluation is not None
         odd = self.evaluation.runner.network.shapes.keys() ^ sample.values.keys()
         if odd := {name for name in odd if not split_factor(name)}:
             raise ValueError(
                 f"The guide and the model disagree about the sites {sorted(odd)[:4]}. "
                 "Pass the model that the guide was made for."
             )
-        values, (x, *y) = self.place({**sample.values, **sample.statistics}), self.place(args)
-        head = cast(Likelihood, self.evaluation.head)
+        values, varying = self.place({**sample.values, **sample.statistics}), sample.varying
         with self.evaluation.running():
-            varying = (*sample.varying, *sample.statistics)
-            distribution = head(self.evaluation(values, x, varying, head.tensor_of))
-            if y and check:
-                head.check_targets(y[0], distribution)
-            return unwrap(distribution), head.targets(y[0], distribution) if y else None
+            return self.evaluation(values, self.place(x), (*varying, *sample.statistics), read)
+
+    def read(self, part: Part, *, check: bool = True) -> tuple[Distribution, Targets | None]:
+        assert self.evaluation is not None
+        with self.evaluation.running():
+            distribution = part.head(part.output)
+            if check:
+                warn_about_probabilities(part)
+            if part.y is None:
+                return unwrap(distribution), None
+            if check:
+                part.head.check_targets(part.y, distribution)
+            return unwrap(distribution), part.head.targets(part.y, distribution)
 
     def trace(
         self,
@@ -94,11 +130,14 @@ class Predictor:
         model = self.model if observe else poutine.uncondition(self.model)
         model = model if depth is None else poutine.enum(model, -1 - depth)
         if sample.trace is None:
-            model = poutine.condition(model, dict(sample.values))
+            model = _Given(dict(sample.values))(model)
         else:
             model = poutine.replay(model, trace=sample.trace)
-        with seeded(sample.seed + _MODEL_SEED), undisturbed(self.model):
-            trace = poutine.trace(model).get_trace(*args, **kwargs)
+        alone = seeded(sample.seed + _MODEL_SEED)
+        with alone, undisturbed(self.model), self.params.in_store(), naming_nans((args, kwargs)):
+            trace = poutine.trace(FillMasked()(model)).get_trace(*args, **kwargs)
+        if sample.trace is None:
+            _check_names(sample.values, trace)
         lengths = lengths_in((args, kwargs))
         for node in data_nodes(trace, sample.values).values():
             for frame in node["cond_indep_stack"]:
@@ -112,15 +151,66 @@ class Predictor:
 
     def _from_trace(
         self, sample: Sample, args: Arguments, site: str | None
-    ) -> tuple[Distribution, Tensor | None]:
-        nodes = data_nodes(self.trace(sample, args, {}), sample.values)
+    ) -> tuple[Distribution, Targets | None]:
+        trace = self.trace(sample, args, {})
+        nodes = data_nodes(trace, sample.values)
+        if sample.trace is None and any(not n["is_observed"] for n in nodes.values()):
+            _warn_about_priors(nodes, site)
         if site is None and (len(nodes) == 1 or OBSERVED in nodes):
             site = OBSERVED if OBSERVED in nodes else next(iter(nodes))
+        site = next(iter(nodes)) if site is None and lifted_in(self.model) else site
         if site not in nodes:
             raise ValueError(
                 f"Say which site to predict with site=. The model's data sites are {list(nodes)}."
             )
         node = nodes[site]
-        if node["mask"] is not None:
-            raise ValueError(f"The site {site!r} is masked. Pass only the rows that are observed.")
-        return row_distribution(node), node["value"] if node["is_observed"] else None
+        if isinstance(node["fn"], Scored):
+            return row_distribution(node), node["fn"].targets
+        mask, fn = mask_of(node), node["fn"]
+        rows = row_distribution(
+            node | {"fn": fn.base_dist} if isinstance(fn, MaskedDistribution) else node
+        )
+        if not node["is_observed"]:
+            return rows, None
+        if mask is not None:
+            mask = torch.as_tensor(mask, device=node["value"].device)
+            extra = fn.event_dim - len(rows.event_shape)
+            mask = mask.view(mask.shape + (1,) * extra).expand(rows.batch_shape)
+        return rows, Targets(node["value"].expand(rows.batch_shape + rows.event_shape), mask)
+
+
+class _Given(ConditionMessenger):
+    """``poutine.condition``, but for deterministic and observed sites, which the model decides."""
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["name"] in self.data and not msg["is_observed"]:
+            msg["value"], msg["is_observed"] = self.data[msg["name"]], True
+            msg["infer"] = msg["infer"] | {_GIVEN: True}
+
+
+def _warn_about_priors(free: Mapping[str, Message], site: str | None) -> None:
+    """A global latent that the samples lack is drawn from its prior."""
+    names = list(free)
+    for name in names[: names.index(site or OBSERVED)] if (site or OBSERVED) in free else ():
+        if not free[name]["cond_indep_stack"]:
+            warnings.warn(
+                f"The samples lack {name!r}, so it is drawn from its prior.", stacklevel=2
+            )
+
+
+def _check_names(values: Mapping[str, Tensor], trace: poutine.Trace) -> None:
+    nodes = sample_nodes(trace)
+    for name, value in values.items():
+        if name not in nodes:
+            near = difflib.get_close_matches(name, list(nodes.keys() - values.keys()), n=1)
+            if near or not values.keys() & nodes.keys():
+                hint = f"Did you mean {near[0]!r}?" if near else f"It has {list(nodes)[:8]}."
+                raise ValueError(f"The model has no site {name!r}. {hint}")
+        elif nodes[name]["infer"].get(_GIVEN):
+            shape = nodes[name]["fn"].batch_shape + nodes[name]["fn"].event_shape
+            if [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
+                raise ValueError(
+                    f"A sample of {name!r} has shape {tuple(value.shape)}, but the site has "
+                    f"{tuple(shape)}. Samples have the draws first, with any chains joined. Leave "
+                    "out a latent that has a value for each row of other data."
+                )

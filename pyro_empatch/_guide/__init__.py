@@ -3,3 +3,4 @@
 from .ensemble import GuideEnsemble
 from .guide import EnsemblePatchGuide, state_of
 from .statements import Planned
+from .survey import given_subsamples

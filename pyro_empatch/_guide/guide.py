@@ -5,7 +5,7 @@ import math
 import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Self
 
 import pyro
@@ -46,9 +46,9 @@ from .._model import (
 from .._network import Gains, Sites, has_own_sites
 from .setup import Start
 from .state import GuideState
-from .statements import draw_components, sample_density, sample_site
+from .statements import SameRows, draw_components, sample_density, sample_site
 from .summary import as_table, summarise
-from .survey import InitLoc
+from .survey import InitLoc, given_subsamples
 
 
 class EnsemblePatchGuide(AutoGuide):
@@ -164,7 +164,8 @@ class EnsemblePatchGuide(AutoGuide):
     def forward(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
         """Draw every latent from q(θ) = Σ_k p_k N(M_k, σ²). Takes the model's arguments."""
         components = self._state.prepare(self, args, _without_rows(self.model, kwargs))
-        plates = create_plates(self, *args, **_without_rows(self.create_plates, kwargs))
+        with self._plates_of_the_model(args, kwargs):
+            plates = create_plates(self, *args, **_without_rows(self.create_plates, kwargs))
 
         # k ~ p. Uniform(0, 1) has log density 0, so the choice adds nothing to the ELBO.
         zero = components.like.new_zeros(components.num_slots, dtype=torch.float32)
@@ -182,6 +183,12 @@ class EnsemblePatchGuide(AutoGuide):
             sample_density(f"_{self._state.prefix}_latent", log_q)
         sites = components.sites
         return {name: sample_site(site, draw, plates, scored) for name, site in sites.items()}
+
+    def _plates_of_the_model(self, args: Arguments, kwargs: Data) -> AbstractContextManager[object]:
+        """Where the model chooses a plate's rows, the guide's plate takes the same."""
+        if not self._state.given_plates or self.create_plates is not None:
+            return nullcontext()
+        return SameRows(given_subsamples(self.model, args, _without_rows(self.model, kwargs)))
 
     @property
     def num_components(self) -> int:

@@ -10,7 +10,7 @@ from .._family import Components, Site, Spread, factor_site
 from .._model import WEIGHT_KEY, LiftedModel, Model, network_of
 from .._network import Gains, Sites, batch_norms, list_factors, select_sites
 from .patch import default_patch, is_plainly_lifted, size_of, too_wide
-from .start import first_spread, spreads, start_factor, start_means
+from .start import first_spread, inherit_means, spreads, start_factor, start_means
 from .survey import InitLoc, Nodes
 
 
@@ -66,6 +66,8 @@ class Start:
             for name, node in nodes.items()
         }
         means |= {name: start_factor(sites[name], shares, spread, like) for name in factors}
+        if isinstance(model, LiftedModel) and self.init_loc_fn is None:
+            inherit_means(means, network_of(model).inherited)
         own = [nodes[name] for name in patch if name in nodes]
         components.per_example = _per_example(components, model, own)
         measured = open_ended and is_plainly_lifted(model)

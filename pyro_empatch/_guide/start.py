@@ -131,6 +131,14 @@ def start_factor(site: Site, weights: Tensor, spread: float, like: Tensor) -> Te
     return (offsets - torch.tensordot(weights.to(offsets), offsets, 1)) * spread
 
 
+def inherit_means(means: dict[str, Tensor], earlier: Mapping[str, Tensor]) -> None:
+    """Go on from an earlier fit's components, or from their centre if their number differs."""
+    for name in means.keys() & earlier.keys():
+        own, old = means[name], earlier[name].to(means[name])
+        if own.shape[1:] == old.shape[1:]:
+            means[name] = old.clone() if own.shape == old.shape else own - own.mean(0) + old.mean(0)
+
+
 def _random_offsets(means: Tensor) -> Tensor:
     """Their variance is 1 once they are centred."""
     return torch.randn_like(means) * math.sqrt(len(means) / (len(means) - 1))
@@ -138,7 +146,7 @@ def _random_offsets(means: Tensor) -> Tensor:
 
 def _even_offsets(means: Tensor) -> Tensor:
     """The normal's quantiles, shuffled for each scalar: no channel is left calm or made wild."""
-    levels = torch.special.ndtri((torch.arange(len(means)) + 0.5) / len(means))
+    levels = torch.special.ndtri((torch.arange(len(means), device=means.device) + 0.5) / len(means))
     levels = (levels / levels.std(correction=0)).to(means)
     return levels[torch.rand(means.shape, device=means.device).argsort(0)]
 

@@ -22,7 +22,7 @@ from .._family import (
     unescape,
 )
 from .._foreign import set_prototype, stored_params
-from .._model import declare, lifted_in, network_of, placement_of
+from .._model import declare, lifted_in, network_of, params_of, placement_of
 from .._network import split_factor
 from .._posterior import log_joint, solve, start_narrow
 from .collapse import caveat_on_spread
@@ -35,7 +35,8 @@ from .survey import describe, survey
 class GuideState:
     """``param_names`` are the model's ``pyro.param``s, and ``loaded_params`` await their creation.
 
-    ``loose_buffers`` says that the model is a function which runs a module with buffers.
+    ``loose_buffers`` says that the model is a function which runs a module with buffers, and
+    ``given_plates`` are those of latents whose subsample the model chooses itself.
     """
 
     components: Components
@@ -44,6 +45,7 @@ class GuideState:
     param_names: list[str] = field(default_factory=list)
     loaded_params: dict[str, Tensor] = field(default_factory=dict)
     loose_buffers: bool = False
+    given_plates: tuple[str, ...] = ()
     real_supports: bool = False
     prior_scales: dict[str, float] = field(default_factory=dict)
     _measured: tuple[dict[str, Tensor], Stamp, int] | None = None
@@ -58,7 +60,7 @@ class GuideState:
             return components
         with torch.no_grad():
             start = partial(start_value, None)
-            found = survey(guide.model, start, args, kwargs, components.keys, enumerating=True)
+            found = survey(guide.model, start, args, kwargs, components.keys)
         if found.complete:  # SVI has come before fit.
             try:
                 with log_joint(guide.model, components, [args], kwargs) as joint:
@@ -80,11 +82,7 @@ class GuideState:
             components, init = self.components, self.start.init_loc_fn
             with torch.inference_mode(False), torch.no_grad():
                 known = components.keys or None
-                start, summed = (
-                    partial(start_value, init),
-                    isinstance(components, WhitenedComponents),
-                )
-                found = survey(guide.model, start, args, kwargs, known, enumerating=summed)
+                found = survey(guide.model, partial(start_value, init), args, kwargs, known)
                 if not found.nodes:
                     raise ValueError("The model has no latent sample site for the guide to fit.")
                 check_init_names(init, found.names)
@@ -101,14 +99,14 @@ class GuideState:
             components.describe(sites)
             self.real_supports = all(site.transform is None for site in sites.values())
             self.param_names, self.loose_buffers = found.param_names, found.loose_buffers
-            self.start = Start()
-            self.restore_params()
+            self.start, self.given_plates = Start(), found.given_plates
+            self.restore_params(guide)
             set_prototype(guide, found.nodes)
 
-    def restore_params(self) -> None:
-        store = stored_params()
-        for name in [name for name in self.loaded_params if name in store]:
-            store[name].detach().copy_(self.loaded_params.pop(name))
+    def restore_params(self, guide: AutoGuide) -> None:
+        names = [name for name in self.loaded_params if name in stored_params()]
+        if names:
+            params_of(guide).adopt({name: self.loaded_params.pop(name) for name in names})
 
     def declare(self, guide: AutoGuide) -> None:
         """Follow a lifted network's device and type, and show the means to Pyro."""

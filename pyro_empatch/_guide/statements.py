@@ -37,6 +37,16 @@ class Planned(Messenger):
             msg["value"] = replace(draw, statistics=self.statistics)
 
 
+@dataclass(eq=False)
+class SameRows(Messenger):
+    """Give the plates that are made inside it these ``rows``."""
+
+    rows: Mapping[str, Tensor]
+
+    def _pyro_sample(self, msg: Message) -> None:
+        msg["value"] = self.rows.get(msg["name"], msg["value"])
+
+
 def sample_density(name: str, log_q: Tensor) -> None:
     """An auxiliary site that holds the unconstrained latents' density, as in Pyro's autoguides."""
     point = Drawn(torch.zeros_like(log_q), log_q, validate_args=False)
@@ -72,7 +82,14 @@ class Drawn(dist.Delta):
         return super().rsample(torch.Size(sample_shape)) if sample_shape else self.v
 
     def log_prob(self, x: Tensor) -> Tensor:
-        return self.log_density.expand(self.batch_shape) if x is self.v else super().log_prob(x)
+        if x is self.v:
+            return self.log_density.expand(self.batch_shape)
+        if self.v.requires_grad and not x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "EnsemblePatchGuide learns through its draws, and not through its density at given "
+                "values, as ReweightedWakeSleep needs. Use Trace_ELBO."
+            )
+        return super().log_prob(x)
 
 
 @register_kl(Drawn, Distribution)

@@ -5,16 +5,19 @@ from dataclasses import dataclass
 
 import torch
 from pyro import poutine
-from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.infer.autoguide.initialization import InitMessenger, init_to_feasible
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import biject_to, transform_to
 from torch.distributions.transforms import identity_transform
 
-from .._data import Arguments, Data
+from .._data import Arguments, Data, seeded
 from .._family import Site, innermost, support_of
 from .._model import (
     OBSERVED,
+    ROWS_KEY,
     WEIGHT_KEY,
     LiftedModel,
     Model,
@@ -22,6 +25,7 @@ from .._model import (
     is_enumerated,
     sample_nodes,
     signature_of,
+    undisturbed,
 )
 from .._network import module_mode
 
@@ -41,6 +45,7 @@ class Survey:
     param_names: list[str]
     loose_buffers: bool
     complete: bool
+    given_plates: tuple[str, ...]
 
 
 def survey(
@@ -49,20 +54,17 @@ def survey(
     args: Arguments,
     kwargs: Data,
     known: Collection[str] | None,
-    *,
-    enumerating: bool,
 ) -> Survey:
     """Run the model once, unseen and in evaluation mode. ``known`` names the latents, if loaded."""
 
     def checked_start(node: Message) -> Tensor:
         return node["fn"].sample() if node["fn"].support.is_discrete else start(node)
 
-    with poutine.block(), module_mode(model, training=False) as modules:
+    with poutine.block(), module_mode(model, training=False) as modules, _Subsamples() as given:
         trace = poutine.trace(InitMessenger(checked_start)(model)).get_trace(*args, **kwargs)
     samples = sample_nodes(trace)
     nodes = {name: node for name, node in samples.items() if not node["is_observed"]}
-    if enumerating:
-        nodes = {name: node for name, node in nodes.items() if not is_enumerated(node)}
+    nodes = {name: node for name, node in nodes.items() if not is_enumerated(node)}
     free = len(nodes)
     if not any(map(is_data, samples.values())):
         nodes = _without_missing_data(nodes, known, _has_missing_argument(model, args, kwargs))
@@ -71,7 +73,7 @@ def survey(
             raise ValueError(
                 f"The latent {name!r} is discrete, and EnsemblePatchGuide needs continuous ones. "
                 "If it is data, pass it to the model. Otherwise mark it with infer={'enumerate': "
-                "'parallel'} for EnsemblePatchGuide.posterior, or hide it from any other guide "
+                "'parallel'}, for fit or TraceEnum_ELBO to sum it out, or hide it from the guide "
                 f"with poutine.block(model, hide=[{name!r}]): see "
                 "https://pyro.ai/examples/enumeration.html."
             )
@@ -82,8 +84,9 @@ def survey(
                     "autoguides do not support. Use `with pyro.plate(...)`."
                 )
     complete = len(nodes) == free and not (
-        isinstance(model, LiftedModel) and OBSERVED not in samples
+        isinstance(model, LiftedModel) and not model.likelihood.heads().keys() & samples.keys()
     )
+    plates = {frame.name for node in nodes.values() for frame in node["cond_indep_stack"]}
     buffers = any(True for module in modules for _ in module.buffers(recurse=False))
     return Survey(
         nodes,
@@ -91,7 +94,30 @@ def survey(
         list(trace.param_nodes),
         buffers and not isinstance(model, nn.Module),
         complete,
+        tuple(plates & given.rows.keys()),
     )
+
+
+class _Subsamples(Messenger):
+    """Notes the rows that the model gives its plates."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, Tensor] = {}
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if site_is_subsample(msg) and msg["value"] is not None:
+            self.rows[msg["name"]] = msg["value"]
+
+
+def given_subsamples(model: Model, args: Arguments, kwargs: Data) -> dict[str, Tensor]:
+    """The rows that the model gives its plates for these arguments."""
+    with torch.no_grad(), seeded(0), undisturbed(model), _Subsamples() as given:
+        InitMessenger(_feasible)(model)(*args, **kwargs)
+    return given.rows
+
+
+def _feasible(node: Message) -> Tensor:
+    return node["fn"].sample() if node["fn"].support.is_discrete else init_to_feasible(node)
 
 
 def _has_missing_argument(model: Model, args: Arguments, kwargs: Data) -> bool:
@@ -106,7 +132,7 @@ def _without_missing_data(nodes: Nodes, known: Collection[str] | None, missing: 
         return {name: node for name, node in nodes.items() if name in known}
     lifted = any(WEIGHT_KEY in node["infer"] for node in nodes.values())
     if OBSERVED in nodes or lifted:
-        return {name: node for name, node in nodes.items() if name != OBSERVED}
+        return {k: n for k, n in nodes.items() if k != OBSERVED and ROWS_KEY not in n["infer"]}
     if missing and nodes:
         raise ValueError(
             "The guide's first call left an argument as None and observed nothing, so "

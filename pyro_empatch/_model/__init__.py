@@ -3,17 +3,21 @@
 from .calling import (
     Model,
     accepts,
+    columns_of,
+    is_labelled,
     lifted_in,
     model_argument,
     placement_of,
     signature_of,
+    split_batch,
     with_missing_arguments,
     with_targets,
     without_targets,
 )
+from .heads import Loss, Outputs
+from .kinds import Described, LabelOptions, make_likelihood
 from .lifted import (
     DRAW_KEY,
-    OBSERVED,
     POINT_PRIOR,
     ROWS_KEY,
     WEIGHT_KEY,
@@ -23,11 +27,15 @@ from .lifted import (
     is_customised,
     network_of,
     prior_of,
+    read_pair,
     runs_directly,
     trainable,
 )
-from .likelihoods import Likelihood, LikelihoodName, make_likelihood
+from .likelihood import OBSERVED, Likelihood, Part, warn_about_probabilities
+from .masks import FillMasked
+from .own_params import OwnParams, params_of
 from .prior import Centre, Prior, Priors, make_prior
+from .scored import Scored
 from .store import claim_entries, declare, loaded_entries, undisturbed, unique_name
 from .traces import (
     data_nodes,

@@ -5,15 +5,28 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
-from .._data import Arguments, Arrange, Data, Placement, as_tensors, map_tensors
+from .._data import (
+    Arguments,
+    Arrange,
+    Columns,
+    Data,
+    Placement,
+    as_tensors,
+    check_finite,
+    is_graph,
+    map_tensors,
+    tensors_in,
+)
 from .._foreign import without_handlers
-from .._network import network_inputs
-from .lifted import LiftedModel
+from .._predictive import Weighted
+from .lifted import LiftedModel, lifted_columns, read_pair
 
 Model = Callable[..., object]
 
 _TARGET_KEYS = ("labels", "label", "y", "target", "targets")
+_WEIGHTS, _COLUMNS = "sample_weight", "_empatch_columns"
 
 
 def placement_of(model: Model) -> Placement:
@@ -30,46 +43,67 @@ def lifted_in(model: Model) -> LiftedModel | None:
     return inner if isinstance(inner, LiftedModel) else None
 
 
-def with_targets(model: Model) -> Arrange:
+def columns_of(model: Model, guide: object) -> Columns:
+    """A lifted model remembers its frames' columns. For any other, the guide does."""
+    if (lifted := lifted_in(model)) is not None:
+        return lifted_columns(lifted)
+    return (
+        vars(guide).setdefault(_COLUMNS, Columns()) if isinstance(guide, nn.Module) else Columns()
+    )
+
+
+def with_targets(model: Model, columns: Columns | None = None, *, learn: bool = False) -> Arrange:
     """For training and scoring: ``(x, y)`` for a lifted model, the whole tuple for another."""
 
     def arrange(item: Data) -> Arguments:
+        if learn and columns is not None:
+            columns.learn(item)
         if not isinstance(model, LiftedModel):
-            return _hand_written(model, item)
-        x, y = _split(item)
+            return _hand_written(model, (columns or Columns()).align(item))
+        x, y = split_batch(item)
         if y is None:
             raise ValueError(
                 "The data have no targets. Pass (x, y), or batches that are such pairs or "
                 f"mappings with one of the keys {_TARGET_KEYS}."
             )
-        y = as_tensors(y)
-        if not isinstance(y, Tensor):
+        x, y = read_pair(model, x, y, check=True, labels=is_labelled(item))
+        if next(tensors_in(y), None) is None:
             raise TypeError(f"The targets must be numbers in one array, not {y!r:.60}.")
-        return network_inputs(model.net, x), y
+        return x, y
 
     return arrange
 
 
-def without_targets(model: Model, streamed: bool) -> Arrange:
-    """For prediction. A loader's batches may hold targets, which are dropped."""
+def without_targets(model: Model, streamed: bool, columns: Columns | None = None) -> Arrange:
+    """For prediction. A loader's batches may hold targets, which only a decoder is shown."""
 
     def arrange(item: Data) -> Arguments:
         if not isinstance(model, LiftedModel):
-            return _hand_written(model, item)
-        x = _split(item)[0] if streamed or isinstance(item, Mapping) else item
-        return (network_inputs(model.net, x),)
+            return _hand_written(model, (columns or Columns()).align(item))
+        x, y = split_batch(item) if streamed or isinstance(item, Mapping) else (item, None)
+        x = read_pair(model, x, y if hasattr(model.net, "can_generate") else None, check=False)[0]
+        check_finite(x)
+        return (x,)
 
     return arrange
 
 
-def _split(item: Data) -> tuple[Data, Data]:
+def is_labelled(item: Data) -> bool:
+    return isinstance(item, Mapping) and "labels" in item
+
+
+def split_batch(item: Data) -> tuple[Data, Data]:
+    """The inputs, and the targets if there are any."""
     if isinstance(item, Mapping):
         key = next((key for key in _TARGET_KEYS if key in item), None)
-        inputs = {name: value for name, value in item.items() if name != key}
+        inputs = {name: value for name, value in item.items() if name not in (key, _WEIGHTS)}
         if key is None:
             return inputs, None
-        return (next(iter(inputs.values())) if len(inputs) == 1 else inputs), item[key]
-    if not isinstance(item, tuple | list) or not item:
+        y = Weighted(item[key], item[_WEIGHTS]) if _WEIGHTS in item else item[key]
+        return (next(iter(inputs.values())) if len(inputs) == 1 else inputs), y
+    if is_graph(item):
+        return item, getattr(item, "y", None)
+    if not isinstance(item, tuple | list) or not item or isinstance(item, PackedSequence):
         return item, None
     if len(item) == 1:
         return item[0], None
@@ -92,7 +126,8 @@ def model_argument(part: Data) -> Data:
     """Arrays become tensors of torch's default type; tensors and lists of sizes stay as given."""
     if isinstance(part, Mapping):
         return {key: model_argument(value) for key, value in part.items()}
-    if isinstance(part, Tensor) or not hasattr(part, "__array__") or not hasattr(part, "__len__"):
+    is_array = hasattr(part, "toarray") or (hasattr(part, "__array__") and hasattr(part, "__len__"))
+    if isinstance(part, Tensor) or not is_array:
         return part
     return map_tensors(Placement(None, torch.get_default_dtype()), as_tensors(part))
 

@@ -10,17 +10,29 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message, am_i_wrapped
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from .._data import Data, as_tensors, check_finite, count_rows
+from .._data import Columns, Data, as_tensors, check_finite, count_rows
 from .._family import Draw, RowDraws
 from .._foreign import has_hooks, is_traced, supplied_values
-from .._network import Network, Runner, Weight, has_own_sites, network_inputs
-from .likelihoods import Likelihood
+from .._network import (
+    Network,
+    Runner,
+    Weight,
+    by_name,
+    has_own_sites,
+    language_pair,
+    network_inputs,
+)
+from .._predictive import IGNORED, Weighted
+from .heads import Loss, Outputs
+from .likelihood import OBSERVED, Likelihood, Part
 from .particles import Particles, split_particles
 from .prior import Prior
+from .scored import Scored
 from .store import declare, unique_name
 
-OBSERVED, POINT_PRIOR = "obs", "_point_prior"
+POINT_PRIOR = "_point_prior"
 # Keys of a site's ``infer`` dict, through which models, guides and handlers tell each other:
 WEIGHT_KEY = "empatch_weight"  # the network's own weight at a latent,
 DRAW_KEY = "empatch_draw"  # the ``Draw`` that a latent's value is part of,
@@ -47,6 +59,7 @@ class LiftedModel(nn.Module):
         self.net, self.likelihood, self.site_names = net, likelihood, tuple(site_names)
         self.num_data, self.training = num_data, net.training
         self._network = Network([weights[name] for name in site_names], output_layers, is_usual)
+        self._columns = Columns()
         self._prior = prior or Prior(prior_scale, set(), {})
         self._prefix = unique_name("LiftedModel")
         bind(self, follow=True)
@@ -63,7 +76,7 @@ class LiftedModel(nn.Module):
         super().__setstate__(state)
         self._prefix = unique_name("LiftedModel")
 
-    def forward(self, x: Data, y: Data = None) -> Tensor | None:
+    def forward(self, x: Data, y: Data = None) -> Tensor | dict[str, Tensor] | None:
         """Sample the sites, run the network, and observe or sample ``"obs"``."""
         runner, likelihood = bind(self, follow=True), self.likelihood
         declare_model(self, runner)
@@ -84,36 +97,81 @@ class LiftedModel(nn.Module):
                     pyro.deterministic(name, zeros)
         if x is None:  # Lets a guide set itself up without data.
             return None
-        x, y = place(network_inputs(self.net, x)), place.precise(as_tensors(y))
+        if y is not None and torch.is_grad_enabled():
+            self._columns.learn((x, y))
         validate = poutine.util.is_validation_enabled() and not is_traced()
-        if validate:
-            check_finite((x, y))
-            if y is not None:
-                count_rows((x, y))
+        x, y = read_pair(self, x, y, check=validate)
+        x, y = place(x), place.precise(y)
 
         rows: dict[str, RowDraws] = {}
         statistics: dict[str, Tensor] = {}
         for draw, names in heard.sites.items():
             statistics |= draw.statistics
-            if own := runner.rows_of(draw, x):
+            if own := runner.rows_of(draw, x, y):
                 rows |= dict.fromkeys(names, own)
         particles, draws = split_particles(values, shapes)
-        outputs = (runner({**draw, **statistics}, x, rows) for draw in draws)
-        each = [likelihood(likelihood.tensor_of(output)) for output in outputs]
-        distribution = Particles(each, particles) if particles else each[0]
-        num_rows, scale = int(distribution.batch_shape[-1]), 1.0
-        if y is not None:
-            if validate:
-                likelihood.check_targets(y, each[0])
-            y, scale = likelihood.targets(y, each[0]), self.num_data / num_rows
-            points = runner.trainable_points()
-            if points and am_i_wrapped() and poutine.get_mask() is not False:
-                pyro.factor(POINT_PRIOR, -self._prior.penalty(points, runner))
-        with pyro.plate("data", num_rows, dim=-1), poutine.scale(scale=scale):
-            return pyro.sample(OBSERVED, distribution, obs=y, infer={ROWS_KEY: rows})
+        outputs = (runner({**draw, **statistics}, likelihood.inputs(x, y), rows) for draw in draws)
+        each = [likelihood.parts(likelihood.tensor_of(output), y) for output in outputs]
+        points = runner.trainable_points()
+        if y is not None and points and am_i_wrapped() and poutine.get_mask() is not False:
+            pyro.factor(POINT_PRIOR, -self._prior.penalty(points, runner))
+        sites = {
+            site: _observation([p[site] for p in each], particles, validate) for site in each[0]
+        }
+        num_rows, found = int(next(iter(sites.values()))[0].batch_shape[-1]), {}
+        with pyro.plate("data", num_rows, dim=-1):
+            for site, (distribution, value) in sites.items():
+                scale = 1.0 if y is None else each[0][site].share * self.num_data / num_rows
+                with poutine.scale(scale=scale):
+                    found[site] = pyro.sample(site, distribution, obs=value, infer={ROWS_KEY: rows})
+        return found.get(OBSERVED, found)
 
     def extra_repr(self) -> str:
         return f"{self.likelihood.name}, {len(self.site_names)} sites, num_data={self.num_data}"
+
+
+def read_pair(
+    model: LiftedModel, x: Data, y: Data, *, check: bool, labels: bool = False
+) -> tuple[Data, Data]:
+    """A user's inputs and targets as the network and the likelihood take them.
+
+    ``labels`` says that the targets came under that name, as Hugging Face's do.
+    """
+    x, y = model._columns.align((x, y))
+    x, y, likelihood = network_inputs(model.net, x), as_tensors(y), model.likelihood
+    if isinstance(likelihood, Loss) and likelihood.function is None:
+        x = by_name(model.net, x)
+    elif y is not None and not isinstance(likelihood, Loss):
+        ignore = IGNORED if likelihood.ignore_index is None else likelihood.ignore_index
+        x, own = language_pair(
+            model.net, x, y[0] if isinstance(y, Weighted) else y, ignore, labels=labels
+        )
+        y = Weighted(own, y.weights) if isinstance(y, Weighted) else own
+    if check:
+        check_finite((x, y.weights if isinstance(y, Weighted) else None))
+        check_finite(y, missing=True)
+        if y is not None and isinstance(x, Tensor):
+            count_rows((x, y))
+    return x, y
+
+
+def _observation(
+    parts: list[Part], particles: torch.Size, validate: bool
+) -> tuple[Distribution, Data]:
+    """One site's distribution and value, from its part of each particle's output."""
+    head, _, y, _ = parts[0]
+    each = [head(part.output) for part in parts]
+    distribution = Particles(each, particles) if particles else each[0]
+    if y is None:
+        return distribution, None
+    if validate:
+        head.check_targets(y, each[0])
+    targets = head.targets(y, each[0])
+    if targets.is_plain and not head.reshapes_loss and not isinstance(each[0], Outputs):
+        return distribution, targets.values
+    rows = torch.stack([head.log_likelihood(own, targets) for own in each]).view(*particles, -1)
+    scored = Scored(distribution, targets, rows)
+    return scored, scored.value
 
 
 class _Listener(Messenger):
@@ -130,6 +188,10 @@ class _Listener(Messenger):
 
 def network_of(model: LiftedModel) -> Network:
     return model._network
+
+
+def lifted_columns(model: LiftedModel) -> Columns:
+    return model._columns
 
 
 def prior_of(model: LiftedModel) -> Prior:

@@ -12,6 +12,8 @@ from torch.distributions import Distribution
 
 from .._foreign import is_deterministic
 from .._predictive import unwrap
+from .likelihood import OBSERVED
+from .scored import Scored
 
 
 def sample_nodes(trace: Trace) -> dict[str, Message]:
@@ -48,17 +50,30 @@ def parameters_of(trace: Trace, *owners: object) -> list[Tensor]:
 
 
 def data_nodes(trace: Trace, latents: Collection[str]) -> dict[str, Message]:
-    """The sites that observe data, or would if they were given any."""
+    """The sites that observe data, or would if they were given any.
+
+    A latent that ``condition`` has fixed is observed too, but comes before such a site.
+    """
     sites = {name: node for name, node in sample_nodes(trace).items() if name not in latents}
     observed = {name: node for name, node in sites.items() if is_data(node)}
     free = {
         k: node for k, node in sites.items() if not (node["is_observed"] or is_enumerated(node))
     }
-    return observed or free
+    if not observed or (OBSERVED in free and len(free) == 1):
+        return free
+    names = [name for name in sites if name in observed or name in free]
+    in_plates = any(node["cond_indep_stack"] for node in observed.values())
+    return (
+        free
+        if names[-1] in free and free[names[-1]]["cond_indep_stack"] and not in_plates
+        else observed
+    )
 
 
 def row_distribution(node: Message) -> Distribution:
     """A data site's distribution with one batch entry for each value, never broadcast to more."""
+    if isinstance(node["fn"], Scored):
+        return unwrap(node["fn"].predicted)
     base = unwrap(node["fn"])
     shape = node["value"].shape[: node["value"].dim() - len(base.event_shape)]
     pairs = zip_longest(reversed(shape), reversed(base.batch_shape), fillvalue=1)

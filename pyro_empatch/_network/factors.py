@@ -16,7 +16,7 @@ from torch.nn import functional
 from .._data import Data, map_tensors
 from .._family import RowDraws
 from .._foreign import parameter_table
-from .per_example import is_batch, scale_rows, shift_rows
+from .per_example import call_layer, is_batch, scale_rows, shift_rows
 
 Gains = Literal["auto", "inputs", "outputs", "both", None]
 _KINDS = ("in_gain", "out_gain", "left", "right")
@@ -132,8 +132,8 @@ class Factored(Tensor):
             mixed = flat @ rows["right"].to(x.dtype).mT @ rows["left"].to(x.dtype).mT
             x = x + (mixed if last else mixed.mT).reshape(x.shape)
         if "out_gain" not in rows:
-            return layer(x, self.own, bias, *rest)
-        y = scale_rows(layer(x, self.own, None, *rest), 1 + rows["out_gain"], last=last)
+            return call_layer(layer, x, self.own, bias, *rest)
+        y = scale_rows(call_layer(layer, x, self.own, None, *rest), 1 + rows["out_gain"], last=last)
         return y if bias is None else shift_rows(y, bias, last=last)
 
 

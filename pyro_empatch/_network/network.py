@@ -7,7 +7,7 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from .._data import GLOBAL_STATE, Data, Placement, tensors_in
+from .._data import GLOBAL_STATE, Data, Placement
 from .._family import Draw, RowDraws
 from .._foreign import (
     BatchNorm,
@@ -18,7 +18,7 @@ from .._foreign import (
     parameter_table,
 )
 from .factors import Factored, compose, factor_shape, split_factor, takes_factors
-from .inputs import call_arguments
+from .inputs import call_arguments, common_rows
 from .layers import lone_rows_allowed
 from .per_example import PerExample
 from .selection import Weight
@@ -29,13 +29,15 @@ class Network:
     """``passes`` counts the runs that trained the running statistics.
 
     ``is_usual`` says that the sites are the default patch, and not the user's own choice.
-    ``factors`` are those that any guide has made for it.
+    ``factors`` are those that any guide has made for it, and ``inherited`` are the means of an
+    earlier fit of the same network.
     """
 
     def __init__(
         self, sites: Sequence[Weight], output_layers: Sequence[str], is_usual: bool
     ) -> None:
         self.is_usual = is_usual
+        self.inherited: dict[str, Tensor] = {}
         self.factors: dict[str, tuple[int, ...]] = {}
         self.shapes = {weight.name: weight.value.shape for weight in sites}
         self.roles = {weight.name: weight.role for weight in sites}
@@ -91,9 +93,10 @@ class Runner:
         module = self.modules[site.rpartition(".")[0]]
         return Weight(site, module, self.network.roles[site], self.network.aliases[site])
 
-    def rows_of(self, draw: Draw, x: Data) -> RowDraws | None:
-        """The components of ``x``'s rows, if ``draw`` is to differ between them."""
-        return RowDraws(draw, _num_rows(x)) if draw.by_row and self.net.training else None
+    def rows_of(self, draw: Draw, x: Data, y: Data) -> RowDraws | None:
+        """The rows' components, if ``draw`` is to differ between them and they can be told."""
+        rows = common_rows((x, y)) if draw.by_row and self.net.training else None
+        return None if rows is None else RowDraws(draw, rows)
 
     def __call__(
         self, values: Mapping[str, Tensor], x: Data, rows: Mapping[str, RowDraws] | None = None
@@ -110,8 +113,9 @@ class Runner:
             elif not torch.compiler.is_compiling():
                 self.network.passes += 1
         swaps, (args, kwargs) = self._swaps(values, rows or {}), call_arguments(self.net, x)
+        lone = not torch.jit.is_tracing() and common_rows(x) == 1
         with ExitStack() as stack:
-            if self.norms and _num_rows(x) == 1:
+            if lone and self.norms:
                 stack.enter_context(lone_rows_allowed(self.batch_norms))
             if self.pyro_modules:
                 stack.enter_context(GLOBAL_STATE)
@@ -119,7 +123,8 @@ class Runner:
             output = call_with(self.net, swaps, args, kwargs)
         if swaps and torch.is_grad_enabled() and not is_traced():
             swap_again_in_backward(self.net, swaps, output)
-        return output
+        squeezed = lone and isinstance(output, Tensor) and output.shape[:1] != (1,)
+        return output[None] if squeezed else output
 
     def _swaps(self, values: Mapping[str, Tensor], rows: Mapping[str, RowDraws]) -> Swaps:
         swaps: dict[tuple[int, str], tuple[Place, Tensor]] = {}
@@ -184,10 +189,6 @@ def _places(modules: Mapping[str, nn.Module], *, buffers: bool = False) -> dict[
             if tensor is not None:
                 places[f"{layer}.{key}" if layer else key] = table, key
     return places
-
-
-def _num_rows(x: Data) -> int:
-    return (x if isinstance(x, Tensor) else next(tensors_in(x))).shape[0]
 
 
 def _changed(name: str, shape: torch.Size, now: Tensor | None) -> str:

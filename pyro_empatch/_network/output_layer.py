@@ -12,11 +12,12 @@ from .layers import is_norm
 
 _HEAD_NAMES = {"classifier", "fc", "head", "heads", "lm_head", "out", "output", "score"}
 _SHAPE_QUERIES = {"shape", "size", "dim", "ndim", "dtype", "device"}
+_RESHAPES = {"squeeze", "unsqueeze", "view", "reshape", "flatten", "contiguous", "identity"}
 
 Output = str | nn.Module | Sequence[str | nn.Module]
 
 
-def find_output_layers(net: nn.Module, output: Output | None) -> list[str]:
+def find_output_layers(net: nn.Module, output: Output | None, several: bool = False) -> list[str]:
     """The names of the output layers: those the user gave, else the only candidate."""
     modules = dict(net.named_modules())
     if output is not None:
@@ -28,7 +29,7 @@ def find_output_layers(net: nn.Module, output: Output | None) -> list[str]:
     found = _by_data_flow(net, candidates)
     if found is None:
         found = _by_convention(net, modules, candidates)
-    if len(found) != 1:
+    if len(found) != 1 and not (several and found):
         options = found or candidates[-4:]
         raise ValueError(
             f"The network's output layer is ambiguous: it could be any of {options}. "
@@ -72,14 +73,35 @@ class _LayerTracer(fx.Tracer):
         )
 
 
-def _by_data_flow(net: nn.Module, candidates: list[str]) -> list[str] | None:
-    """The layers nearest to the output in the traced graph; None if the code cannot be traced."""
+def _graph_of(net: nn.Module) -> fx.Graph | None:
+    """None if the code cannot be traced."""
     try:
         # Tracing runs the user's code and may set attributes, so it gets a shell of its own.
         shell = copy.deepcopy(net, {id(p): p for p in net.parameters()}).eval()
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            graph = _LayerTracer().trace(shell)
+            return _LayerTracer().trace(shell)
     except Exception:
+        return None
+
+
+def final_activation(net: nn.Module) -> str | None:
+    """The name of the last operation that gives the output its values, such as "softmax"."""
+    graph = _graph_of(net)
+    node = None if graph is None else list(graph.nodes)[-1].args[0]
+    while isinstance(node, fx.Node):
+        kind = (
+            type(net.get_submodule(str(node.target))) if node.op == "call_module" else node.target
+        )
+        name = str(getattr(kind, "__name__", kind)).lower()
+        if name not in _RESHAPES or not node.args:
+            return name
+        node = node.args[0]
+    return None
+
+
+def _by_data_flow(net: nn.Module, candidates: list[str]) -> list[str] | None:
+    """The layers nearest to the output in the traced graph."""
+    if (graph := _graph_of(net)) is None:
         return None
 
     def layers_of(node: fx.Node) -> list[str]:

@@ -89,6 +89,13 @@ def scale_rows(x: Tensor, gains: Tensor, *, last: bool) -> Tensor:
     return x * gains.view(len(gains), *ones, -1) if last else x * gains.view(*gains.shape, *ones)
 
 
+def call_layer(layer: Callable[..., Tensor], *args: Data) -> Tensor:
+    """Inside another ``__torch_function__``, where a compiler would not dispatch to this one."""
+    if any(isinstance(each, PerExample) for each in args):
+        return PerExample.__torch_function__(layer, (), args)
+    return layer(*args)
+
+
 def shift_rows(x: Tensor, bias: Tensor, *, last: bool) -> Tensor:
     if isinstance(bias, PerExample):
         bias.draws.record(bias.site, True)

@@ -18,10 +18,11 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
-from .._data import GLOBAL_STATE, Arguments, Data
+from .._data import GLOBAL_STATE, Arguments, Data, count_rows
 from .._family import Components, Site, flatten, support_of
 from .._foreign import vectorised_enumeration
 from .._model import (
+    FillMasked,
     LiftedModel,
     Likelihood,
     Model,
@@ -40,6 +41,7 @@ from .._model import (
     with_targets,
 )
 from .._network import Evaluation, module_mode
+from .._predictive import Targets
 from .joint import LogJoint, Values
 
 _PRIOR_STARTS = 24
@@ -91,7 +93,8 @@ class _Network:
         runner = bind(model, follow=True)
         self.place, self.batches, prior = runner.placement, batches, prior_of(model)
         self.priors = {name: prior.of_site(name, start[name].shape, runner) for name in start}
-        self.factor = model.num_data / sum(len(y) for _, y in batches)
+        self.factor = model.num_data / sum(count_rows(y) for _, y in batches)
+        self.targets: dict[tuple[Evaluation, str], Targets] = {}
         self.runs = [Evaluation(runner.network, model.net, model.likelihood) for _ in batches]
         with torch.no_grad():
             self(start, check=True)
@@ -100,11 +103,14 @@ class _Network:
         data_term = torch.zeros((), dtype=torch.float64, device=self.place.device)
         for run, (x, y) in zip(self.runs, self.batches, strict=True):
             head = cast(Likelihood, run.head)
-            distribution = head(run(values, x, tuple(values), head.tensor_of))
-            if check:
-                head.check_targets(y, distribution)
-            log_prob = distribution.log_prob(head.targets(y, distribution))
-            data_term = data_term + log_prob.sum(dtype=torch.float64) * self.factor
+            output = run(values, head.inputs(x, y), tuple(values), head.tensor_of)
+            for site, part in head.parts(output, y).items():
+                distribution = part.head(part.output)
+                if check:
+                    part.head.check_targets(part.y, distribution)
+                    self.targets[run, site] = part.head.targets(part.y, distribution)
+                rows = part.head.log_likelihood(distribution, self.targets[run, site])
+                data_term = data_term + rows.sum(dtype=torch.float64) * self.factor * part.share
         priors = (self.priors[name].log_prob(value).double() for name, value in values.items())
         return sum(priors, data_term), data_term
 
@@ -157,7 +163,7 @@ class _Program:
         self, model: Model, sites: Mapping[str, Site], args: Arguments, kwargs: Data, start: Values
     ) -> None:
         self.model, self.sites, self.args, self.kwargs, self.depth = (
-            model,
+            FillMasked()(model),
             sites,
             args,
             kwargs,

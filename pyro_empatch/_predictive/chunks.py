@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal
 
 from .._data import seeded
+from .targets import read_targets
 
 _SIMULATIONS = 4000
 
@@ -15,8 +16,8 @@ _SIMULATIONS = 4000
 def weighted_quantiles(values: Tensor, weights: Tensor, levels: Sequence[float]) -> Tensor:
     """Quantiles along the first dimension of ``values``, whose entries have ``weights``."""
     ordered, order = values.sort(0)
-    reached = weights.to(values.device)[order].cumsum(0)
-    positions = torch.stack([(reached < level - 1e-9).sum(0) for level in levels])
+    reached = weights[order.cpu()].cumsum(0)
+    positions = torch.stack([(reached < level - 1e-9).sum(0) for level in levels]).to(values.device)
     return ordered.gather(0, positions.clamp_max(len(values) - 1))
 
 
@@ -38,7 +39,8 @@ class Chunk:
 
     def __init__(self, distributions: Sequence[Distribution], weights: Tensor) -> None:
         self.weights = weights
-        self.num_rows = distributions[0].batch_shape[0]
+        self.first = distributions[0]
+        self.shape = self.first.batch_shape + self.first.event_shape
         self._normal = stacked_normals(distributions)
         self._others = distributions if self._normal is None else ()
 
@@ -52,7 +54,7 @@ class Chunk:
         return mean, self._average(variances), self._average((means - mean).square())
 
     def log_prob(self, y: Tensor) -> Tensor:
-        each = per_row(self._each(lambda d: d.log_prob(y)), 1)
+        each = per_row(self._each(read_targets(y, self.first).log_prob), 1)
         return (each + self.weights.log().to(each)[:, None]).logsumexp(0)
 
     def cdf(self, y: Tensor) -> Tensor:
@@ -69,7 +71,7 @@ class Chunk:
 
     def _bisect(self, normal: Normal, level: float) -> Tensor:
         """The mixture's quantile lies between the smallest and largest of its parts'."""
-        z = float(torch.special.ndtri(torch.tensor(level, dtype=torch.float64)))
+        z = float(torch.special.ndtri(torch.tensor(level, dtype=torch.float64, device="cpu")))
         low, high = torch.aminmax(normal.loc + z * normal.scale, dim=0)
         for _ in range(2 - round(math.log2(torch.finfo(low.dtype).eps))):
             middle = (low + high) / 2

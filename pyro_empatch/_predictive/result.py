@@ -2,16 +2,25 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Distribution
+from torch.distributions import Bernoulli, Categorical, Distribution, Normal
 from torch.nn import functional
 
-from .._data import Data, Placement, as_tensors, check_finite
+from .._data import Columns, Data, Placement, as_tensors, check_finite
 from .chunks import Chunk, weighted_quantiles
-from .targets import check_labels, reshape_targets
+from .targets import (
+    IGNORED,
+    Targets,
+    check_labels,
+    check_probabilities,
+    expectation,
+    is_soft,
+    read_targets,
+    split_weights,
+)
 
 
 class Prediction:
@@ -27,6 +36,8 @@ class Prediction:
     disagreement: Tensor
     num_draws: int
     _caveat: str | None = None
+    _columns: Columns | None = None
+    _ignore: int | None = IGNORED
 
     @property
     def uncertainty(self) -> Tensor:
@@ -34,16 +45,23 @@ class Prediction:
         return self.noise + self.disagreement
 
     def log_prob(self, y: Data) -> Tensor:
-        """The log predictive density of each row; for classes, of each label."""
+        """The log predictive density of each row, or for classes of each label; 0 if missing."""
         raise NotImplementedError
 
-    def interval(self, prob: float = 0.9) -> tuple[Tensor, Tensor]:
-        """Ends of the central interval: for the target, or for each class's probability."""
-        if not 0 < prob < 1:
-            raise ValueError(f"prob must lie between 0 and 1, as in 0.9, not {prob!r}.")
+    def read(self, y: Data) -> Targets:
+        """``y`` as ``values`` in the prediction's shape, and which of them are ``seen``."""
+        raise NotImplementedError
+
+    def interval(self, prob: float | Sequence[float] = 0.9) -> tuple[Tensor, Tensor]:
+        """Ends of the central interval: for the target, or for each class's probability.
+
+        Several levels make a first dimension.
+        """
+        levels, several = levels_of(prob)
         if self._caveat is not None:
             warnings.warn(self._caveat, stacklevel=2)
-        lower, upper = self._quantiles([(1 - prob) / 2, (1 + prob) / 2])
+        ends = self._quantiles([(1 + sign * level) / 2 for sign in (-1, 1) for level in levels])
+        lower, upper = ends.chunk(2) if several else ends
         return lower, upper
 
     def cdf(self, y: Data) -> Tensor:
@@ -53,20 +71,29 @@ class Prediction:
     def _quantiles(self, levels: list[float]) -> Tensor:
         raise NotImplementedError
 
+    def _given(self, y: Data) -> Data:
+        y = as_tensors((self._columns or Columns()).align(y))
+        check_finite(y, missing=True)
+        place = Placement(self.noise.device, self.noise.dtype)
+        return place(torch.as_tensor(y) if isinstance(y, int | float) else y)
+
     def __repr__(self) -> str:
         return f"Prediction(shape={tuple(self.mean.shape)}, num_draws={self.num_draws})"
 
 
-def _targets(y: Data, shape: torch.Size, like: Tensor) -> Tensor:
-    y = as_tensors(y)
-    check_finite(y)
-    return Placement(like.device, like.dtype)(reshape_targets(torch.as_tensor(y), shape))
+def levels_of(prob: float | Sequence[float]) -> tuple[list[float], bool]:
+    """The levels, and whether they came as a sequence."""
+    given = torch.as_tensor(prob, dtype=torch.float64, device="cpu")
+    if given.dim() > 1 or not given.numel() or not ((given > 0) & (given < 1)).all():
+        raise ValueError(f"prob must lie between 0 and 1, as in 0.9 or [0.5, 0.9], not {prob!r}.")
+    return given.flatten().tolist(), given.dim() == 1
 
 
 class ClassPrediction(Prediction):
     """Holds running sums, so that its size does not grow with the number of draws.
 
     ``class_dim`` is where ``mean`` keeps its classes; None stands for a Bernoulli's one number.
+    ``log_probs`` has them last.
     """
 
     def __init__(
@@ -77,7 +104,7 @@ class ClassPrediction(Prediction):
         draws: Tensor | None,
         class_dim: int | None,
     ) -> None:
-        self._log_probs, self._weights, self._draws = log_probs, weights, draws
+        self.log_probs, self._weights, self._draws = log_probs, weights, draws
         self._class_dim = class_dim
         probs = log_probs.exp()
         self.mean = self._laid_out(probs)
@@ -85,10 +112,38 @@ class ClassPrediction(Prediction):
         self.disagreement = (torch.special.entr(probs).sum(-1) - noise).clamp_min(0)
         self.num_draws = len(weights)
 
+    @property
+    def is_binary(self) -> bool:
+        return self._class_dim is None
+
+    def read(self, y: Data) -> Targets:
+        y, logits, dim = self._given(y), self.log_probs, self._class_dim
+        if dim is None:
+            return read_targets(
+                y, Bernoulli(logits=logits[..., 1], validate_args=False), self._ignore
+            )
+        labels = split_weights(y, len(logits))[0]
+        if isinstance(labels, Tensor) and not is_soft(labels, logits, dim):
+            check_labels(labels.where(labels != IGNORED, 0), logits.shape[-1], self._ignore)
+            if labels is y and self._ignore is not None:
+                y = y.where(y != IGNORED, self._ignore) if y.is_signed() else y
+        shaped = Categorical(logits=logits.new_zeros(1, 1), validate_args=False).expand(
+            logits.shape[:-1]
+        )
+        shaped.logits = logits
+        return read_targets(y, shaped, IGNORED if self._ignore is None else self._ignore, dim)
+
     def log_prob(self, y: Data) -> Tensor:
-        labels = _targets(y, self._log_probs.shape[:-1], self._log_probs)
-        check_labels(labels, self._log_probs.shape[-1])
-        return self._log_probs.gather(-1, labels.long().unsqueeze(-1)).squeeze(-1)
+        targets = self.read(y)
+        own = targets.values
+        if self.is_binary:
+            check_probabilities(own, None, None)
+            terms = expectation(torch.stack([1 - own, own], -1), self.log_probs)
+        elif targets.soft:
+            terms = expectation(own, self.log_probs)
+        else:
+            terms = self.log_probs.gather(-1, own.unsqueeze(-1)).squeeze(-1)
+        return terms if targets.seen is None else terms.where(targets.seen, 0)
 
     def _laid_out(self, probs: Tensor) -> Tensor:
         return probs[..., 1] if self._class_dim is None else probs.movedim(-1, self._class_dim)
@@ -108,20 +163,36 @@ class DensityPrediction(Prediction):
         self._chunks = chunks
         self.num_draws = len(chunks[0].weights)
         moments = zip(*(chunk.moments() for chunk in chunks), strict=True)
-        self.mean, self.noise, self.disagreement = map(torch.cat, moments)
+        self.mean, self.noise, self.disagreement = map(padded, moments)
 
     def log_prob(self, y: Data) -> Tensor:
         return torch.cat([chunk.log_prob(part) for chunk, part in self._split(y)])
 
-    def cdf(self, y: Data) -> Tensor:
-        return torch.cat([chunk.cdf(part) for chunk, part in self._split(y)])
+    def read(self, y: Data) -> Targets:
+        return read_targets(self._given(y), Normal(self.mean, 1.0, validate_args=False))
 
-    def _split(self, y: Data) -> Iterable[tuple[Chunk, Tensor]]:
-        y = _targets(y, self.mean.shape, self.mean).to(self.mean.dtype)
-        return zip(self._chunks, y.split([c.num_rows for c in self._chunks]), strict=True)
+    def cdf(self, y: Data) -> Tensor:
+        return padded([chunk.cdf(part) for chunk, part in self._split(y)])
+
+    def _split(self, y: Data) -> Iterator[tuple[Chunk, Tensor]]:
+        parts = self.read(y).marked().split([chunk.shape[0] for chunk in self._chunks])
+        for chunk, part in zip(self._chunks, parts, strict=True):
+            yield chunk, part[tuple(map(slice, chunk.shape))]
 
     def _quantiles(self, levels: list[float]) -> Tensor:
-        return torch.cat([chunk.quantiles(levels) for chunk in self._chunks], 1)
+        return padded([chunk.quantiles(levels) for chunk in self._chunks], 1)
+
+
+def padded(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Batches joined along ``dim``. Those of shorter sequences or smaller images end in NaN."""
+    sizes = [max(own) for own in zip(*(part.shape[dim + 1 :] for part in parts), strict=True)]
+    whole = []
+    for part in parts:
+        lacking = [size - own for size, own in zip(sizes, part.shape[dim + 1 :], strict=True)]
+        widths = [width for each in reversed(lacking) for width in (0, each)]
+        mark = torch.nan if part.is_floating_point() else IGNORED
+        whole.append(functional.pad(part, widths, value=mark) if any(lacking) else part)
+    return torch.cat(whole, dim)
 
 
 def class_log_probs(distribution: Distribution) -> Tensor | None:
@@ -155,7 +226,7 @@ def average(
         entropy = torch.special.entr(probs).sum(-1) * weight
         total = term if total is None else torch.logaddexp(total, term)
         noise = entropy if noise is None else noise + entropy
-    masses = torch.tensor(weights, dtype=torch.float64)
+    masses = torch.tensor(weights, dtype=torch.float64, device="cpu")
     if total is None or noise is None:
         return DensityPrediction([Chunk(densities, masses)])
     binary = isinstance(distribution, Bernoulli)
@@ -163,10 +234,12 @@ def average(
     return ClassPrediction(total, noise, masses, every, None if binary else class_dim)
 
 
-def concatenate(parts: Sequence[Prediction], caveat: str | None) -> Prediction:
+def concatenate(
+    parts: Sequence[Prediction], caveat: str | None, columns: Columns, ignore: int | None
+) -> Prediction:
     """One prediction for all the batches, whose intervals warn with ``caveat``."""
     whole = _joined(parts)
-    whole._caveat = caveat
+    whole._caveat, whole._columns, whole._ignore = caveat, columns, ignore
     return whole
 
 
@@ -179,9 +252,9 @@ def _joined(parts: Sequence[Prediction]) -> Prediction:
         return DensityPrediction([chunk for own in chunks for chunk in own])
     draws = [part._draws for part in classes if part._draws is not None]
     return ClassPrediction(
-        torch.cat([part._log_probs for part in classes]),
-        torch.cat([part.noise for part in classes]),
+        padded([part.log_probs for part in classes]),
+        padded([part.noise for part in classes]),
         classes[0]._weights,
-        torch.cat(draws, 1) if draws else None,
+        padded(draws, 1) if draws else None,
         classes[0]._class_dim,
     )

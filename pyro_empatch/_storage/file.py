@@ -1,17 +1,19 @@
 """The container: named tensors and a JSON header, written atomically and checked on reading."""
 
 import glob
-import hashlib
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
+from .._data import fingerprint
 from .._fits import Settings
 
 FORMAT = "pyro-empatch"
@@ -20,22 +22,22 @@ VERSION = 2
 Location = str | os.PathLike[str]
 
 
-def fingerprint(tensors: Mapping[str, Tensor], header: str = "") -> str:
-    """SHA-256 of the header, then each tensor's name, type, shape and bytes, in name order."""
-    digest = hashlib.sha256(header.encode())
-    for name in sorted(tensors):
-        tensor = tensors[name].detach().cpu()
-        digest.update(f"{name}|{tensor.dtype}|{tuple(tensor.shape)}".encode())
-        flat = tensor.clone(memory_format=torch.contiguous_format).view(-1)
-        digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def located(path: Location) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def require_writable(path: Location) -> Path:
+    target = located(path)
+    if target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file inside it.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=target.parent).close()
+    return target
 
 
 def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> None:
     """Replace ``path`` in one step, so that a reader sees the old file or the new one."""
-    target = Path(path).resolve()
-    if target.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file inside it.")
+    target = require_writable(path)
     plain = {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
@@ -43,37 +45,36 @@ def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> No
     text = json.dumps(header)
     metadata = {"format": FORMAT, "version": str(VERSION), "header": text}
     metadata["sha256"] = fingerprint(plain, text)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
+        if not _is_running(leftover.suffixes[-2][1:]):  # Its writer was killed.
+            leftover.unlink(missing_ok=True)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors would leave the file private to its owner.
-        save_file(plain, partial, metadata)
-        partial.chmod(mode)
-        with partial.open("rb+") as file:
+        with partial.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            file.write(save(plain, metadata))
+            file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def remove_leftovers(path: Location) -> None:
-    """Delete what a process that was killed while writing ``path`` left beside it."""
-    target = Path(path).resolve()
-    for partial in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
-        partial.unlink(missing_ok=True)
+def _is_running(pid: str) -> bool:
+    return pid.isdecimal() and Path("/proc", pid).exists()
 
 
 def read(path: Location) -> tuple[dict[str, Tensor], Settings]:
-    if not Path(path).is_file():
+    if not located(path).is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
     try:
-        with safe_open(Path(path), "pt") as file:
+        with safe_open(located(path), "pt") as file:
             metadata = file.metadata() or {}
             _check_origin(path, metadata)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
-        with Path(path).open("rb") as raw:
+        with located(path).open("rb") as raw:
             start = raw.read(9)
         if len(start) < 9 or start.endswith(b"{"):
             cause = "is truncated or damaged. Copy it again, or use an earlier file"

@@ -1,12 +1,14 @@
 """A fit as named tensors and a header, and the way back."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 
 from torch import Tensor, nn
 
-from .._fits import Fit, Settings, mark_fitted
-from .._model import LiftedModel, bind, prior_of
-from .file import Location, fingerprint
+from .._data import fingerprint
+from .._fits import Fit, Provenance, Settings, mark_fitted, provenance_of, remember
+from .._model import LiftedModel, Likelihood, bind, prior_of
+from .file import Location
 
 Tensors = dict[str, Tensor]
 _WRAPPED = "likelihood.function."
@@ -25,7 +27,10 @@ def pack(
                 "The guide has no state yet. Train it, or call it once, before saving."
             )
         backbone = _backbone_fingerprint(module) if patch_only else None
-        fits.append({"model": _model_settings(module), "guide": guide, "backbone": backbone})
+        data = {"columns": member.columns.known, "rows": asdict(provenance_of(member.guide))}
+        fits.append(
+            {"model": _model_settings(module), "guide": guide, "backbone": backbone, "data": data}
+        )
         starts = prior_of(module).starts if resumable and isinstance(module, LiftedModel) else {}
         parts = _model_state(module, patch_only), *member.tensors(), starts
         for section, own in zip(("model", "guide", "params", "starts"), parts, strict=True):
@@ -75,6 +80,12 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings, check: bool) -> Cal
         del state["likelihood.temperature"]
         state = {name.replace(_WRAPPED, "likelihood."): t for name, t in state.items()}
         fixed = ["kind", "sites"]
+    for name, own_tensor in expected.items():
+        if name.startswith("likelihood.") and name in state:
+            if name.endswith("temperature"):  # There may be one for each output.
+                expected[name] = state[name]
+            elif state[name].shape == (1,):  # The first release gave all channels one noise.
+                state[name] = state[name].expand_as(own_tensor)
     _same("model", _model_settings(module), settings["model"], fixed)
     patch = ["patch"] if own.get("patch") else []
     if check:
@@ -88,6 +99,14 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings, check: bool) -> Cal
         )
 
     def restore() -> None:
+        if isinstance(module, LiftedModel):
+            for name, head in module.likelihood.named_modules(prefix="likelihood"):
+                if isinstance(head, Likelihood) and f"{name}.temperature" in state:
+                    head.temperature = state[f"{name}.temperature"].to(head.temperature, copy=True)
+            module.likelihood.takes_probabilities = settings["model"].get("probabilities", False)
+        data = settings.get("data", {"columns": [], "rows": {}})
+        fit.columns.known = data["columns"]
+        remember(fit.guide, Provenance(**data["rows"]))
         if module is not None:
             module.load_state_dict(state, strict=False)
         if isinstance(module, LiftedModel):
@@ -133,6 +152,7 @@ def _model_settings(module: nn.Module | None) -> Settings:
         "sites": list(module.site_names),
         "num_data": module.num_data,
         "prior_scale": module.prior_scale,
+        "probabilities": likelihood.takes_probabilities,
         "centred": sorted(prior_of(module).centred),
     }
 

@@ -2,11 +2,13 @@
 
 from ._arviz import to_arviz
 from ._compare import compare
+from ._decisions import risk_coverage, unfamiliar_auroc
 from ._plots import (
     plot_bands,
     plot_coverage,
     plot_marginals,
     plot_reliability,
+    plot_risk_coverage,
     plot_severity,
     plot_uncertainty,
 )
@@ -21,8 +23,11 @@ __all__ = [
     "plot_coverage",
     "plot_marginals",
     "plot_reliability",
+    "plot_risk_coverage",
     "plot_severity",
     "plot_uncertainty",
     "resample",
+    "risk_coverage",
     "to_arviz",
+    "unfamiliar_auroc",
 ]

@@ -18,13 +18,14 @@ from .._data import (
     shared_seed,
     tensors_in,
 )
-from .._fits import Fit, Plan, Sample, Source, resolve
+from .._fits import Fit, Plan, Sample, Source, provenance_of, resolve
 from .._model import (
     LiftedModel,
     Model,
     bind,
     model_argument,
     signature_of,
+    split_batch,
     with_missing_arguments,
     with_targets,
     without_targets,
@@ -76,8 +77,8 @@ def to_arviz(
     :param coords: labels for named dimensions.
     :param batch_size: the rows that a lifted network is run on at a time.
     """
-    args, kwargs = _arguments(model, args, kwargs)
     fit = resolve(model, guide)
+    args, kwargs = _arguments(model, *fit.columns.align((args, kwargs)))
     if num_samples is None:
         room = _USUAL_SCALARS // max(lengths_in((args, kwargs)), default=1)
         num_samples = min(fit.usual_draws(export=True), max(room, 200))
@@ -87,8 +88,9 @@ def to_arviz(
     groups: dict[str, Arrays] = defaultdict(dict)
     new = None
     if predictions is not None:
-        new = with_missing_arguments(model, without_targets(model, False)(predictions))
+        new = with_missing_arguments(model, without_targets(model, False, fit.columns)(predictions))
         check_finite(new)
+        provenance_of(fit.guide).check_rows(new)
 
     networks = set()
     for number, sample in enumerate(source.stream(plan)(args, kwargs)):
@@ -139,7 +141,9 @@ def _arguments(model: Model, args: Arguments, kwargs: Data) -> tuple[Arguments, 
     if isinstance(model, LiftedModel):
         given = signature_of(model).bind(*args, **kwargs).arguments
         x, y = given["x"], given.get("y")
-        args = without_targets(model, False)(x) if y is None else with_targets(model)((x, y))
+        whole = x if y is None else (x, y)
+        labelled = y is not None or (isinstance(x, Mapping) and split_batch(x)[1] is not None)
+        args = with_targets(model)(whole) if labelled else without_targets(model, False)(x)
         return args, {}
     return tuple(map(model_argument, args)), model_argument(kwargs)
 

@@ -1,6 +1,7 @@
 """Run a model on draws, and keep the arrays that ArviZ's groups are made of."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -14,9 +15,10 @@ from .._data import Arguments, Data, open_batches
 from .._fits import Sample
 from .._foreign import is_deterministic
 from .._model import (
-    OBSERVED,
     LiftedModel,
     Model,
+    Outputs,
+    Scored,
     data_nodes,
     is_enumerated,
     plate_depth,
@@ -25,7 +27,7 @@ from .._model import (
     runs_directly,
     sample_nodes,
 )
-from .._predictive import per_row
+from .._predictive import Targets, padded, per_row
 
 
 @dataclass
@@ -59,6 +61,11 @@ def run_draw(sample: Sample, args: Arguments, kwargs: Data, batch_size: int) -> 
             outcome.simulated[name] = node["value"]
             continue
         value, rows = node["value"], row_distribution(node)
+        if isinstance(node["fn"], Scored):
+            y = node["fn"].targets
+            outcome.observed[name], outcome.simulated[name] = y.marked(), rows.sample()
+            outcome.log_likelihood[name] = _observed_rows(y.log_prob(rows), y)
+            continue
         outcome.observed[name] = value
         outcome.simulated[name] = rows.sample().reshape(value.shape)
         # An event that spans the rows is split into them, since the likelihood is pointwise.
@@ -100,24 +107,32 @@ def _summed_out(
 
 
 def _run_lifted(sample: Sample, args: Arguments, batch_size: int) -> Outcome:
-    simulated, log_probs, observed = [], [], []
+    predictor, outcome = sample.predictor, Outcome(dict(sample.values))
+    found: defaultdict[tuple[str, str], list[Tensor]] = defaultdict(list)
     for batch in open_batches(args, tuple, batch_size).epoch():
-        distribution, y = sample.predictor(sample, batch.args)
-        simulated.append(distribution.sample())
-        if y is not None:
-            log_probs.append(per_row(distribution.log_prob(y)))
-            observed.append(y)
-    outcome = Outcome(dict(sample.values), {OBSERVED: torch.cat(simulated)})
-    outcome.plates[OBSERVED], predictor = ["data"], sample.predictor
+        for site, part in predictor.parts(sample, batch.args).items():
+            distribution, y = predictor.read(part)
+            found["simulated", site].append(distribution.sample())
+            if y is not None:
+                found["observed", site].append(y.marked())
+                if not isinstance(distribution, Outputs):
+                    found["log_likelihood", site].append(
+                        _observed_rows(y.log_prob(distribution), y)
+                    )
+    for (group, site), parts in found.items():
+        getattr(outcome, group)[site], outcome.plates[site] = padded(parts), ["data"]
     assert isinstance(predictor.model, LiftedModel)
     assert predictor.evaluation is not None
     for name, value in predictor.place.precise(dict(sample.values)).items():
         prior = prior_of(predictor.model).of_site(name, value.shape, predictor.evaluation.runner)
         outcome.log_prior[name] = prior.log_prob(value)
-    if observed:
-        outcome.log_likelihood[OBSERVED] = torch.cat(log_probs)
-        outcome.observed[OBSERVED] = torch.cat(observed)
     return outcome
+
+
+def _observed_rows(terms: Tensor, y: Targets) -> Tensor:
+    """The pointwise log-likelihood, without the rows that have no target and so are no data."""
+    rows = per_row(y.counted(terms))
+    return rows if y.seen is None else rows[y.seen.reshape(len(rows), -1).any(1)]
 
 
 def _plates(node: Message) -> list[str | None]:

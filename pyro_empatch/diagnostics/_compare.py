@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .._data import Data, shared_seed
+from .._data import Data
 from .._fits import Draws, Plan, Source, batches_for, resolve, score_each
 from .._model import Model
-from .._predictive import stacking_weights, summarise
+from .._predictive import paired_log_probs, stacking_weights, summarise
 
 if TYPE_CHECKING:
     import pandas
@@ -37,14 +37,10 @@ def compare(
     if not isinstance(fits, Mapping) or not fits:
         raise TypeError("compare needs a mapping from names to fits, as in {'ours': guide}.")
     own_fits = [resolve(*(fit if isinstance(fit, tuple) else (None, fit))) for fit in fits.values()]
-    plan, lead = Plan(shared_seed()), next((fit for fit in own_fits if fit.lifted), own_fits[0])
+    plan, lead = Plan(0), next((fit for fit in own_fits if fit.lifted), own_fits[0])
     sources = [Draws(fit, num_samples, plan) for fit in own_fits]
     scores = score_each(sources, batches_for(lead, data, batch_size), site)
-    if len({each["log_prob"].shape for each in scores}) > 1:
-        raise ValueError(
-            "The fits score different numbers of data points, so they cannot be paired."
-        )
-    log_probs = torch.stack([each["log_prob"] for each in scores]).double()
+    log_probs = paired_log_probs(scores)
     differences = log_probs - log_probs[log_probs.sum(1).argmax()]
     root = math.sqrt(log_probs.shape[1])
     rows = [

@@ -1,20 +1,27 @@
 """Plots. Each takes one prediction or a mapping of named ones, and returns what it drew on."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from .._data import Data, as_tensors, check_option
-from .._predictive import ECE_BINS, ClassPrediction, Prediction, score_prediction, summarise
+from .._predictive import (
+    ECE_BINS,
+    ClassPrediction,
+    Prediction,
+    observed_only,
+    score_prediction,
+    summarise,
+)
+from ._decisions import Part, risk_coverage
 from ._groups import Exported, is_arviz_1, to_numpy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Part = Literal["uncertainty", "noise", "disagreement"]
 Predictions = Prediction | Mapping[str, Prediction]
 
 
@@ -41,7 +48,7 @@ def plot_reliability(
     ax = _axes(ax, xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1.03), ylim=(-0.03, 1.03))
     ax.plot([0, 1], [0, 1], color="grey", linestyle=":", linewidth=1)
     for name, prediction in _named(predictions, classes=True).items():
-        scores = {k: v.flatten() for k, v in score_prediction(prediction, as_tensors(y)).items()}
+        scores = observed_only(score_prediction(prediction, y), prediction.read(y))
         confidence, correct = to_numpy(scores["confidence"]), to_numpy(scores["correct"])
         member = np.minimum((confidence * bins).astype(int), bins - 1)
         count = np.bincount(member)
@@ -53,6 +60,19 @@ def plot_reliability(
         (line,) = ax.plot(centre, accuracy, linewidth=1, label=label)
         sizes = 6 + 250 * count[count > 0] / count.sum()
         ax.scatter(centre, accuracy, sizes, color=line.get_color(), alpha=0.7)
+    ax.legend(loc="upper left")
+    return ax
+
+
+def plot_risk_coverage(
+    predictions: Predictions, y: Data, *, by: Part = "uncertainty", ax: "Axes | None" = None
+) -> "Axes":
+    """The risk that is left when the most doubtful cases go unanswered."""
+    ax = _axes(ax, xlabel="Share answered", ylabel="Risk", xlim=(0, 1))
+    named = predictions if isinstance(predictions, Mapping) else {"prediction": predictions}
+    for name, prediction in named.items():
+        curve = risk_coverage(prediction, y, by)
+        ax.plot(curve["coverage"], curve["risk"], label=name)
     ax.legend(loc="upper left")
     return ax
 

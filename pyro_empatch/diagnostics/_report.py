@@ -164,5 +164,5 @@ def _scoring(
     draws: Draws, args: Arguments, site: str | None, scored: list[tuple[float, Tensor]]
 ) -> Iterator[tuple[float, Distribution]]:
     for sample, distribution, y in draws.distributions(args, site):
-        scored.append((sample.weight, per_row(distribution.log_prob(require_targets(y)))))
+        scored.append((sample.weight, per_row(require_targets(y).log_prob(distribution))))
         yield sample.weight, distribution

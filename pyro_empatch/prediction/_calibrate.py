@@ -2,17 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from .._data import Batch, Batches, Data, shared_seed
+from .._data import Batch, Batches, Data, digest
 from .._family import row_weights
-from .._fits import Fit, HeldOut, Sample, Source, batches_for, mark_fitted, resolve
+from .._fits import Fit, HeldOut, Sample, Source, batches_for, mark_fitted, provenance_of, resolve
 from .._guide import state_of
-from .._model import Model, bind
+from .._model import Likelihood, Model, bind
 
 _LOG_WIDEST = math.log(10)
 
@@ -28,6 +26,7 @@ def calibrate(
     spread: bool = False,
     num_samples: int | None = None,
     batch_size: int | None = None,
+    site: str | None = None,
 ) -> float:
     """Maximise the predictive likelihood of held-out ``data`` over one factor, and return it.
 
@@ -37,41 +36,49 @@ def calibrate(
 
     :param out_of_bag: ``data`` are the training rows of ``fit(..., bootstrap=True)``, in the same
         order. Each is predicted only by the components that gave it no weight.
-    :param coverage: for regression, choose the factor at which central intervals of this
-        probability hold that share of the targets. Outliers sway it less than the likelihood.
+    :param coverage: for regression, choose a factor for each output, at which central intervals
+        of this probability hold a new target at least that often. It returns their geometric mean.
     :param spread: first move the guide's components apart or together, up to tenfold, to where
         they predict ``data`` best. That takes about ten passes over the data.
     """
     fit = resolve(model, guide)
-    heads = list(dict.fromkeys(each.lifted.likelihood for each in fit.members if each.lifted))
-    if not all(each.lifted and each.lifted.likelihood.tempers for each in fit.members):
-        raise TypeError(
-            "calibrate needs a lifted model with one of the four built-in likelihoods, "
-            "or with a Likelihood that says what it `tempers`."
-        )
+    heads = list(dict.fromkeys(_head(member, site) for member in fit.members))
     if coverage is not None and not (heads[0].tempers == "scale" and 0 < coverage < 1):
         raise ValueError("coverage is for regression, and must lie between 0 and 1, as in 0.9.")
     batches = batches_for(fit, data, batch_size)
     seed, count = _bags(fit, batches) if out_of_bag else (0, 0)
 
-    def unseen(samples: Sequence[Sample], batch: Batch) -> Tensor:
-        index = torch.stack([sample.index for sample in samples])  # type: ignore[misc]
-        return row_weights(seed, count, index, batch.rows) == 0  # type: ignore[arg-type]
+    def unseen(sample: Sample, batch: Batch) -> Tensor:
+        assert sample.index is not None and batch.rows is not None
+        return row_weights(seed, count, sample.index, batch.rows) == 0
 
-    allowed = unseen if out_of_bag else None
-    measure = partial(HeldOut, fit, batches, num_samples or count or None, shared_seed(), allowed)
+    rows = HeldOut(fit, batches, num_samples or count or None, site, unseen if out_of_bag else None)
     if spread:
-        _rescale(fit, measure)
-    rows = measure()
-    if not rows.count:
-        raise ValueError("No row is out of bag for any component. Use more components.")
-    factor = rows.likeliest() if coverage is None else rows.covering(coverage)
+        _rescale(fit, rows)
+    factor = (
+        torch.tensor(rows.likeliest()[0], device="cpu")
+        if coverage is None
+        else rows.covering(coverage)
+    )
     for head in heads:
-        head.temperature.mul_(factor)
-    return factor
+        head.temperature = head.temperature * factor.to(head.temperature)
+    return float(factor.log().mean().exp())
 
 
-def _rescale(fit: Fit, measure: Callable[[], HeldOut]) -> None:
+def _head(fit: Fit, site: str | None) -> Likelihood:
+    heads = {} if fit.lifted is None else fit.lifted.likelihood.heads()
+    if len(heads) > 1 and site not in heads:
+        raise ValueError(f"Say which head to calibrate with site=. They are {list(heads)}.")
+    head = heads.get(site or next(iter(heads), ""))
+    if head is None or not head.tempers:
+        raise TypeError(
+            "calibrate needs a lifted model with one of the built-in likelihoods that have logits "
+            "or a noise scale, or with a Likelihood that says what it `tempers`."
+        )
+    return head
+
+
+def _rescale(fit: Fit, rows: HeldOut) -> None:
     """Search for the spread at which the best temperature does best, and leave the fit there."""
     from scipy.optimize import minimize_scalar
 
@@ -94,8 +101,7 @@ def _rescale(fit: Fit, measure: Callable[[], HeldOut]) -> None:
 
     def nll(log_factor: float) -> float:
         move_to(log_factor)
-        rows = measure()
-        return rows.nll(rows.likeliest())
+        return rows.likeliest()[1]
 
     chosen = 0.0
     try:
@@ -119,6 +125,11 @@ def _bags(fit: Fit, batches: Batches) -> tuple[int, int]:
         raise ValueError(
             f"out_of_bag=True needs all {model.num_data} training rows, as a tuple (x, y) in "
             "their original order."
+        )
+    if provenance_of(fit.guide).targets not in (None, digest(batches.args[1])):
+        raise ValueError(
+            "These are not the targets that the guide was fitted to, in their order, so nobody "
+            "knows which rows a component never saw. Pass the training rows as they were."
         )
     if bind(model).trainable_points() or len(components.patch) < len(model.site_names):
         warnings.warn(

@@ -2,10 +2,10 @@
 
 import torch
 
-from .._data import Data, shared_seed
+from .._data import Data
 from .._fits import Draws, Plan, Source, batches_for, resolve, score_each
 from .._model import Model
-from .._predictive import stacking_weights
+from .._predictive import paired_log_probs, stacking_weights
 
 
 @torch.no_grad()
@@ -22,7 +22,7 @@ def stack(
 
     It weighs the components of a joint ``EnsemblePatchGuide``, or the fits of an ensemble.
     """
-    fit, seed = resolve(model, guide), shared_seed()
-    sources = [Draws(each, num_samples, Plan(seed, component=k)) for each, k in fit.alternatives()]
-    scores = score_each(sources, batches_for(fit, data, batch_size), site)
-    return fit.reweighted(stacking_weights(torch.stack([each["log_prob"] for each in scores])))
+    fit = resolve(model, guide)
+    sources = [Draws(each, num_samples, Plan(0, component=k)) for each, k in fit.alternatives()]
+    scores = score_each(sources, batches_for(fit, data, batch_size), site, only_density=True)
+    return fit.reweighted(stacking_weights(paired_log_probs(scores)))

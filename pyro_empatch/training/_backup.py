@@ -23,10 +23,15 @@ class Backup:
         if not self._large:
             self._copies = [tensor.clone() for tensor in self._live]
             return
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        torch.save(self._live, file)
-        self.close()
-        self._file = file
+        try:
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            torch.save(self._live, file)
+        except (OSError, RuntimeError):  # The disk is full, which torch reports as either.
+            self._large = False
+            self.adopt([tensor.clone() for tensor in self._live])
+        else:
+            self.close()
+            self._file = file
 
     def contents(self) -> list[Tensor]:
         if self._file is None:

@@ -1,38 +1,37 @@
 """A saved file with everything else that a run needs in order to go on."""
 
+import json
 import random
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._data import Data, seeded
+from .._data import Data, digest, generators, seeded
 from .._fits import Fit, Settings
-from .._storage import Location, pack, read, remove_leftovers, unpack, write
+from .._model import LiftedModel, prior_of
+from .._storage import Location, located, pack, read, require_writable, unpack, write
 
 
 class Checkpoint:
     """``recipe`` holds the settings that must not change between a run and its resumption."""
 
     def __init__(self, path: Location, fit: Fit, recipe: Settings) -> None:
+        require_writable(path)
         self.path, self.fit = path, fit
-        settings = pack(fit)[1]["fits"][0]
-        fixed = {key: settings["guide"].get(key) for key in ("sigma", "coupling", "per_example")}
-        self.recipe = recipe | fixed | {"prior_scale": settings["model"].get("prior_scale")}
+        self.recipe = json.loads(json.dumps(recipe, default=str))
 
     def write(self, state: Settings) -> None:
         tensors, header = pack(self.fit, resumable=True)
         header["training"] = {"recipe": self.recipe, "state": _encode(state, tensors)}
         write(self.path, tensors, header)
-        remove_leftovers(self.path)
 
     def resume(self) -> Settings | None:
         """Load the model and guide, and return the rest; None if there is no file yet."""
-        if not Path(self.path).exists():
+        if not located(self.path).exists():
             return None
         tensors, header = read(self.path)
         if "training" not in header:
@@ -41,7 +40,12 @@ class Checkpoint:
                 "Load it with load, and give checkpoint= another path."
             )
         for key, value in self.recipe.items():
-            saved = header["training"]["recipe"].get(key)
+            saved = header["training"]["recipe"].get(key, value)  # The first release kept fewer.
+            if saved != value and key.endswith("data"):
+                raise ValueError(
+                    f"{self.path} is from a run on other {key}. Give each run, such as each fold "
+                    "of a cross-validation, its own checkpoint= path."
+                )
             if saved != value:
                 raise ValueError(
                     f"{self.path} is from a run with {key} = {saved!r}, and this one has "
@@ -51,13 +55,29 @@ class Checkpoint:
         return _decode(header["training"]["state"], tensors)
 
 
+def settings_of(fit: Fit) -> Settings:
+    """What the model and guide were built with, which loading a file would replace."""
+    found: Settings = dict.fromkeys(("sigma", "coupling", "per_example", "prior_scale"))
+    if fit.components is not None:
+        own = fit.components
+        found |= {"sigma": own.mixture.sigma, "coupling": own.coupling, "density": own.density}
+        found |= {"per_example": own.per_example, "weights": own.mixture.weights.tolist()}
+    if isinstance(module := fit.module, LiftedModel):
+        found |= {"prior_scale": module.prior_scale, "prior": repr(prior_of(module).own)}
+        found["labels"] = [
+            [head.ignore_index, head.label_smoothing, digest((head.class_weight, head.pos_weight))]
+            for head in module.likelihood.heads().values()
+        ]
+    return found
+
+
 @contextmanager
 def loaded_first(path: Location | None, fit: Fit) -> Iterator[None]:
     """Load a checkpoint's fit, whose sites may differ from a new one's, to build the run on it.
 
     If the run is then refused, the fit goes back to what it was.
     """
-    if path is None or not Path(path).is_file() or fit.lifted is None or not fit.components:
+    if path is None or not located(path).is_file() or fit.lifted is None or not fit.components:
         yield
         return
     tensors, header = pack(fit, resumable=True)
@@ -74,7 +94,7 @@ def random_state(generator: torch.Generator | None) -> Settings:
     """Every generator that shuffling, drawing or augmentation is likely to use."""
     return {
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "devices": {name: each.get_state() for name, each in generators().items()},
         "python": random.getstate(),
         "numpy": np.random.get_state(),
         "loader": None if generator is None else generator.get_state(),
@@ -83,8 +103,11 @@ def random_state(generator: torch.Generator | None) -> Settings:
 
 def set_random_state(state: Settings, generator: torch.Generator | None) -> None:
     torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_initialized():
+    if state.get("cuda") is not None and torch.cuda.is_initialized():  # The first release's.
         torch.cuda.set_rng_state(state["cuda"])
+    for name, each in generators().items():
+        if name in state.get("devices", ()):
+            each.set_state(state["devices"][name])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     if generator is not None and state["loader"] is not None:
@@ -98,7 +121,7 @@ def randomness_kept(generator: torch.Generator | None, seed: int | None = None) 
     try:
         if seed is not None:
             random.seed(seed)
-            np.random.seed(seed)
+            np.random.seed(seed % 2**32)
         with nullcontext() if seed is None else seeded(seed):
             yield
     finally:

@@ -4,12 +4,22 @@ import torch
 from pyro.poutine.util import is_validation_enabled
 from torch import Tensor, nn
 
-from .._data import Data, as_tensors, check_finite, count_rows
+from .._data import Data
 from .._fits import Fit, resolve
 from .._foreign import is_traced, leave_out_of_ddp
 from .._guide import EnsemblePatchGuide, Planned, state_of
-from .._model import LiftedModel, bind, is_customised, network_of, prior_of
-from .._network import Runner, has_own_sites, network_inputs
+from .._model import (
+    LiftedModel,
+    bind,
+    columns_of,
+    is_customised,
+    is_labelled,
+    network_of,
+    prior_of,
+    read_pair,
+    split_batch,
+)
+from .._network import Runner, has_own_sites
 from ._elbo import elbo_terms
 from ._resampling import Resampling, resampling_for
 
@@ -25,10 +35,10 @@ def is_reducible(fit: Fit) -> bool:
 class DirectLoss(nn.Module):
     """``Trace_ELBO``'s loss per datum, less its constant, as an ordinary module.
 
-    ``loss(x, y)`` draws components and returns a scalar to minimise over ``loss.parameters()``.
-    The prior is in it, so give the optimiser no weight decay. With ``bootstrap``, pass the
-    batch's row numbers as ``loss(x, y, rows)``. A model or guide with hooks or a ``forward`` of
-    its own is called through Pyro, and then the prior's constant stays in.
+    ``loss(x, y)`` or ``loss(batch)`` draws components, and returns a scalar to minimise over
+    ``loss.parameters()``. The prior is in it, so give the optimiser no weight decay. With
+    ``bootstrap``, pass the batch's row numbers as ``loss(x, y, rows)``. A model or guide with hooks
+    or a ``forward`` of its own is called through Pyro, and then the prior's constant stays in.
     """
 
     def __init__(
@@ -56,14 +66,22 @@ class DirectLoss(nn.Module):
         aliases = network_of(model).aliases.values()
         leave_out_of_ddp(self, [f"model.net.{alias}" for own in aliases for alias in own])
 
-    def forward(self, x: Data, y: Data, rows: Data = None) -> Tensor:
+    def forward(self, x: Data, y: Data = None, rows: Data = None) -> Tensor:
+        if rows is not None and not (self._resampling and self._resampling.bootstrap):
+            raise ValueError(
+                "The third argument is the batch's row numbers, for bootstrap=True. For a weight "
+                "on each row, pass Weighted(y, weights) as the targets."
+            )
         model, runner = self.model, bind(self.model, follow=True)
         runner.placement.precise.adopt(self.guide, state_of(self.guide).components.like)
-        x, y = runner.placement((network_inputs(model.net, x), as_tensors(y)))
-        check = is_validation_enabled() and not is_traced()
+        check, labels = is_validation_enabled() and not is_traced(), y is None and is_labelled(x)
+        x, y = split_batch(x) if y is None else (x, y)
+        if y is None:
+            raise ValueError("DirectLoss needs targets: loss(x, y), or a batch that holds them.")
         if check:
-            count_rows((x, y))
-            check_finite((x, y))
+            columns_of(model, None).learn((x, y))
+        x, y = read_pair(model, x, y, check=check, labels=labels)
+        x, y = runner.placement(x), runner.placement.precise(y)
         loss, _ = reduced_terms(model, self.guide, runner, self._resampling, x, y, rows, check)
         return loss + point_penalty(model, runner)
 
@@ -83,7 +101,7 @@ def reduced_terms(
     runner: Runner,
     resampling: Resampling | None,
     x: Data,
-    y: Tensor,
+    y: Data,
     rows: Data,
     check: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -98,13 +116,13 @@ def reduced_terms(
         called = Planned(components, noisy)(guide)
         loss, nll = elbo_terms(model, called, (x, y), model.num_data, resampling, rows)
         return loss - point_penalty(model, runner), nll
-    uniform = torch.rand(components.num_slots, dtype=torch.float32, device=y.device)
+    uniform = torch.rand(components.num_slots, dtype=torch.float32, device=components.like.device)
     draw = components.draw(mixture.pick(uniform), noisy=noisy)
-    by_row, values, weights = runner.rows_of(draw, x), dict(draw.values), None
+    by_row, values, weights = runner.rows_of(draw, x, y), dict(draw.values), None
     own = None if by_row is None else dict.fromkeys(draw.means, by_row)
-    output = likelihood.tensor_of(runner(values, x, own))
-    if check:
-        likelihood.check_targets(y, likelihood(output))
+    output = likelihood.tensor_of(runner(values, likelihood.inputs(x, y), own))
+    for part in likelihood.parts(output, y).values() if check else ():
+        part.head.check_targets(part.y, part.head(part.output))
     if resampling is not None and resampling.bootstrap:
         weights = resampling.weights(draw, by_row, torch.as_tensor(rows))
     nll = likelihood.nll(output, y, weights)

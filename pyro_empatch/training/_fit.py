@@ -7,15 +7,26 @@ from inspect import signature
 
 import torch
 
-from .._data import Batches, Data, Shard, join_processes, open_batches, shared_seed
-from .._fits import Fit, batches_for, mark_fitted, resolve
-from .._model import Model, placement_of, with_targets
+from .._data import (
+    Batches,
+    Data,
+    Shard,
+    digest,
+    from_each_process,
+    is_stream,
+    join_processes,
+    open_batches,
+    shared_seed,
+)
+from .._fits import Fit, Settings, batches_for, bequeath, mark_fitted, remember, resolve
+from .._model import Model, params_of, placement_of, with_targets
 from .._network import batch_norms
 from .._storage import Location
-from ._checkpoint import loaded_first
+from ._checkpoint import loaded_first, randomness_kept, settings_of
 from ._direct import is_reducible
 from ._history import History
 from ._holdout import split
+from ._identity import identity_of
 from ._objectives import DirectObjective, ElboObjective, Objective
 from ._options import Callback, Interval, OptimizerOption, Options, SchedulerOption
 from ._posterior import fit_posterior
@@ -110,42 +121,70 @@ def _train(fit: Fit, data: Data, options: Options, epochs: int) -> History:
     if options.compile and not is_reducible(fit):
         raise ValueError("compile=True needs a lifted model with an EnsemblePatchGuide.")
     shard = join_processes(options.distributed, placement_of(fit.model).device)
+    if not is_stream(data):
+        fit.columns.learn(data)
+    settings = settings_of(fit)
     with loaded_first(options.checkpoint, fit):
-        run, resampling = _assemble(fit, data, options, epochs, shard)
+        run, resampling = _assemble(fit, data, options, epochs, shard, settings)
 
     # Nothing can be refused from here on.
+    provenance = run.objective.provenance
     if resampling is not None:
         resampling.commit(resumed=len(run.history) > 0)
+        provenance.targets = None if run.batches.args is None else digest(run.batches.args[1:2])
+    remember(fit.guide, provenance)
+    params_of(fit.guide).take(run.objective.param_names)
     if fit.lifted is not None:
-        fit.lifted.likelihood.temperature.fill_(1)
+        fit.lifted.likelihood.cool()
     mark_fitted(fit.model, fit.guide, fitted=False)
     try:
         return run.train()
     finally:
         mark_fitted(fit.model, fit.guide)
+        if fit.lifted is not None and fit.components is not None:
+            bequeath(fit.lifted, fit.components.learned())
 
 
 def _assemble(
-    fit: Fit, given: Data, options: Options, epochs: int, shard: Shard
+    fit: Fit, given: Data, options: Options, epochs: int, shard: Shard, settings: Settings
 ) -> tuple[Run, Resampling | None]:
     data, holdout = split(fit, given, options, shard)
-    batches = _open(fit, data, options, shard, data is given)
+    batches = _open(fit, data, options, shard)
     first = batches.first().args
+    if fit.lifted is not None and batches.num_rows is not None and data is given:
+        check_num_data(fit.lifted, batches.num_rows)
     resampling = resampling_for(fit, options.bootstrap, options.anchor, shard)
     objective: Objective
     if fit.lifted is not None and is_reducible(fit):
-        objective = DirectObjective(fit.lifted, fit.guide, first, resampling)
+        objective = DirectObjective(
+            fit.lifted, fit.guide, first, resampling, batches.args is not None
+        )
     else:
         objective = ElboObjective(fit, batches, first, resampling)
+        settings = settings if fit.lifted else settings_of(fit)  # Only now is the guide set up.
     if batches.args is not None:
         objective.check(batches.args)
+    digests: Settings = {"held-out data": holdout and holdout.name}
+    if options.validation is not None:
+        with randomness_kept(batches.generator):
+            validation = batches_for(fit, options.validation, options.batch_size)
+            if not isinstance(options.validation, Iterator):
+                objective.check(validation.args or validation.first().args)
+        digests["validation data"] = options.checkpoint and identity_of(validation)
+    if options.checkpoint is not None or shard.size > 1:
+        digests["data"] = identity_of(batches)
+        if len(set(from_each_process(digests["data"], shard))) > 1:
+            raise ValueError(
+                "The processes were given different data. Give each the whole data, in the same "
+                "order: fit shares the rows out."
+            )
     steps = epochs * math.ceil(len(batches) / options.accumulate)
     updater = Updater(objective, fit, options, steps, holdout is not None)
-    seed = shared_seed(shard)
-    return Run(fit, options, epochs, batches, objective, updater, shard, seed, holdout), resampling
+    parts = batches, objective, updater, shard, shared_seed(shard), holdout, settings | digests
+    return Run(fit, options, epochs, *parts), resampling
 
 
-def _open(fit: Fit, data: Data, options: Options, shard: Shard, whole: bool) -> Batches:
+def _open(fit: Fit, data: Data, options: Options, shard: Shard) -> Batches:
     if options.epochs != 1 and any(isinstance(d, Iterator) for d in (data, options.validation)):
         raise ValueError(
             "An iterator is exhausted after one epoch. Pass a DataLoader or a list of batches."
@@ -153,17 +192,13 @@ def _open(fit: Fit, data: Data, options: Options, shard: Shard, whole: bool) -> 
     lifted = fit.lifted
     batches = open_batches(
         data,
-        with_targets(fit.model),
+        with_targets(fit.model, fit.columns, learn=True),
         options.batch_size,
         training=True,
         shard=shard,
         numbered=options.bootstrap,
         fewest_rows=2 if lifted and batch_norms(lifted.net) else 1,
     )
-    if lifted is not None and batches.num_rows is not None and whole:
-        check_num_data(lifted, batches.num_rows)
     if shard.size > (batches.num_rows or shard.size):
         raise ValueError(f"{shard.size} processes cannot share {batches.num_rows} rows.")
-    if options.validation is not None:
-        batches_for(fit, options.validation, options.batch_size)
     return batches

@@ -7,20 +7,20 @@ from numbers import Real
 
 import torch
 
-from .._data import Batches, Data, Shard, from_each_process, hold_out
+from .._data import Batches, Data, Shard, digest, from_each_process, hold_out
 from .._fits import Fit, HeldOut, batches_for
 from .._model import with_targets
-from .._storage import fingerprint
 from ._checkpoint import randomness_kept
+from ._identity import identity_of
 from ._options import Options
 
 _FEWEST, _MOST = 50, 1000
-_GAP = 0.35
+_GAP = 0.42
 """The share of the held-out loss that a well regularised run's own rows lack by its end."""
-_SLOPE, _NARROWEST, _WIDEST, _LARGEST = 2.5, 0.15, 2.5, 0.6
+_SLOPE, _NARROWEST, _WIDEST, _LARGEST = 3.0, 0.15, 2.5, 0.6
 _WARMED, _SETTLED = 0.35, 0.8
 """Noise slows the start of a run, and at its end the rate is too low to learn to bear more."""
-_CHECKS, _CHECK_DRAWS, _DRAWS = 12, 2, 5
+_CHECKS, _CHECK_DRAWS = 12, 2
 _BUDGET = 0.05
 
 
@@ -86,7 +86,9 @@ class Holdout:
 
     def finish(self) -> None:
         assert self.fit.lifted is not None
-        self.fit.lifted.likelihood.temperature.fill_(self._measure(HeldOut.likeliest, _DRAWS))
+        self.fit.lifted.likelihood.temperature.fill_(
+            self._measure(lambda rows: rows.likeliest()[0], None)
+        )
         if (components := self.fit.components) is not None and components.spread is not None:
             components.spread = components.spread._replace(rows=self.name)
 
@@ -94,9 +96,9 @@ class Holdout:
         """Whether the network knows these rows already, and so may have been fitted to them."""
         return self._measure(HeldOut.recognised, 1) > 0.75
 
-    def _measure(self, question: Callable[[HeldOut], float], draws: int) -> float:
+    def _measure(self, question: Callable[[HeldOut], float], draws: int | None) -> float:
         with randomness_kept(self.batches.generator, seed=0), torch.no_grad():
-            answer = question(HeldOut(self.fit, self.batches, draws, 0))
+            answer = question(HeldOut(self.fit, self.batches, draws))
         return from_each_process(answer, self.shard)[0]
 
 
@@ -112,12 +114,13 @@ def split(fit: Fit, data: Data, options: Options, shard: Shard) -> tuple[Data, H
             return data, None
         raise TypeError("holdout needs a lifted model whose likelihood says what it `tempers`.")
     if not automatic and not isinstance(option, Real):
-        return data, Holdout(fit, batches_for(fit, option, options.batch_size), "", shard)
+        batches = batches_for(fit, option, options.batch_size)
+        return data, Holdout(fit, batches, identity_of(batches), shard)
     rows = lifted.num_data
     count = min(rows // 10, int(3 * math.sqrt(rows)), _MOST) if automatic else int(option * rows)
     if automatic and (spread is None or options.resamples or count < _FEWEST):
         return data, None
-    parts = hold_out(data, with_targets(fit.model), rows, max(count, 1))
+    parts = hold_out(data, with_targets(fit.model, fit.columns), rows, max(count, 1))
     if parts is None or options.bootstrap:
         if automatic:
             return data, None
@@ -127,8 +130,7 @@ def split(fit: Fit, data: Data, options: Options, shard: Shard) -> tuple[Data, H
         )
     held = Holdout(fit, batches_for(fit, parts[1], options.batch_size), "", shard)
     with randomness_kept(held.batches.generator, seed=0):
-        targets = {str(i): batch.args[1] for i, batch in enumerate(held.batches.epoch())}
-    held = replace(held, name=fingerprint({"": torch.cat([t.flatten() for t in targets.values()])}))
+        held = replace(held, name=digest([batch.args[1] for batch in held.batches.epoch()]))
     again = spread is not None and spread.rows == held.name
     if automatic and not again and held.looks_familiar():
         return data, None

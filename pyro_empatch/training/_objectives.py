@@ -1,11 +1,14 @@
 """What ``fit`` minimises: the reduced objective where it can, and ``Trace_ELBO`` elsewhere."""
 
-import torch
-from pyro.poutine import Trace
-from torch import Tensor, nn
+import warnings
+from collections.abc import Mapping
 
-from .._data import Arguments, Batches, count_rows, map_tensors, seeded
-from .._fits import Fit
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from .._data import Arguments, Batches, check_finite, count_rows, map_tensors, naming_nans, seeded
+from .._fits import Fit, Provenance
 from .._foreign import parameter_table
 from .._guide import EnsemblePatchGuide, state_of
 from .._model import (
@@ -14,15 +17,29 @@ from .._model import (
     claim_entries,
     declare_model,
     is_data,
+    is_enumerated,
     placement_of,
+    plate_depth,
     prior_of,
     row_distribution,
     sample_nodes,
     trainable,
+    warn_about_probabilities,
 )
-from .._network import module_mode
+from .._network import common_rows, module_mode
+from .._predictive import Weighted, unwrap
+from ._checks import (
+    dependent_supports,
+    has_nan,
+    refuse_local_latents,
+    require_rows_first,
+    require_same_subsamples,
+    warn_about_idle_layers,
+    warn_about_scale,
+)
 from ._direct import must_be_called, reduced_terms
 from ._elbo import elbo_terms, trace_once
+from ._minibatches import sites_to_scale
 from ._resampling import Resampling
 
 
@@ -37,6 +54,8 @@ class Objective(nn.Module):
     def __init__(self, parameters: list[Tensor], decayed: list[Tensor], decay: float) -> None:
         super().__init__()
         self.decayed, self.decay = decayed, decay
+        self.param_names: list[str] = []
+        self.provenance = Provenance()
         parameter_table(self).update({str(i): p for i, p in enumerate(dict.fromkeys(parameters))})
 
     def check(self, args: Arguments) -> None:
@@ -61,39 +80,52 @@ class DirectObjective(Objective):
         guide: EnsemblePatchGuide,
         first: Arguments,
         resampling: Resampling | None,
+        shuffled: bool,
     ) -> None:
         runner, components = bind(model, follow=True), state_of(guide).prepare(guide, (), {})
         declare_model(model, runner)
         parameters = [*guide.parameters(), *trainable(model, runner).values()]
         # The first pick on a device builds a table, which would break a compiled graph.
         components.mixture.pick(components.like.new_zeros(1, dtype=torch.float32))
-        x, y = runner.placement(map_tensors(lambda t: t[:2] if t.dim() else t, first))
-        probe = None
         if must_be_called(model, guide):
             with seeded(0):  # So that a hook which only watches leaves the run as it was.
-                parameters += trace_once(model, guide, runner.placement(first))[1]
-        else:
-            with torch.no_grad(), module_mode(model, training=False):
-                probe = model.likelihood(model.likelihood.tensor_of(runner({}, x)))
+                parameters += trace_once(model, guide, runner.placement(first)).parameters
         prior, points = prior_of(model), runner.trainable_points()
         normal = {name: each for name, each in points.items() if name not in prior.own}
         decay = 1 / (model.prior_scale**2 * model.num_data)
         super().__init__(parameters, list(normal.values()), decay)
         self._prior, self._normal = prior, normal
         self._others = {name: each for name, each in points.items() if name in prior.own}
-        self._pair, self._runner, self._resampling, self._probe = (
-            (model, guide),
-            runner,
-            resampling,
-            probe,
-        )
+        self._pair, self._runner, self._resampling = (model, guide), runner, resampling
+        self._probes = {} if must_be_called(model, guide) else self._probe(first, shuffled)
         self.check(first)
-        if probe is not None:
-            model.likelihood.targets(y, probe)
+
+    @torch.no_grad()
+    def _probe(self, first: Arguments, shuffled: bool) -> dict[str, Distribution]:
+        """Each head's distribution for the first rows, once they have been seen to fit."""
+        model, runner = self._pair[0], self._runner
+        if common_rows(first) is not None:
+            first = map_tensors(lambda t: t[:32] if t.dim() else t, first)
+        x, y, found = runner.placement(first[0]), runner.placement.precise(first[1]), {}
+        with module_mode(model, training=False):
+            output = model.likelihood.tensor_of(runner({}, model.likelihood.inputs(x, y)))
+            for site, part in model.likelihood.parts(output, y).items():
+                found[site] = part.head(part.output)
+                warn_about_probabilities(part)
+                part.head.check_targets(part.y, found[site])
+                targets = part.head.targets(part.y, found[site])
+                if part.head.tempers == "scale":
+                    warn_about_scale(unwrap(found[site]), targets)
+            if shuffled and model.likelihood.inputs(x, y) is x:
+                require_rows_first(runner, x)
+        return found
 
     def check(self, args: Arguments) -> None:
-        if self._probe is not None:  # Otherwise the model is called, and checks for itself.
-            self._pair[0].likelihood.check_targets(args[1], self._probe)
+        y = args[1].targets if isinstance(args[1], Weighted) else args[1]
+        heads = self._pair[0].likelihood.heads()
+        for site, probe in self._probes.items():  # Otherwise the model checks for itself.
+            own = {str(key): part for key, part in y.items()} if isinstance(y, Mapping) else {}
+            heads[site].check_targets(own.get(site, y), probe)
 
     def refresh(self) -> None:
         self._runner = bind(self._pair[0])
@@ -107,7 +139,8 @@ class DirectObjective(Objective):
         return float(self._prior.penalty(self._normal, self._runner)) / self._pair[0].num_data
 
     def forward(self, args: Arguments, rows: Tensor | None) -> tuple[Tensor, Tensor]:
-        loss, nll = reduced_terms(*self._pair, self._runner, self._resampling, *args, rows)  # type: ignore[call-arg]
+        x, y = args
+        loss, nll = reduced_terms(*self._pair, self._runner, self._resampling, x, y, rows)
         if self._others:
             loss = loss + self._prior.penalty(self._others, self._runner) / self._pair[0].num_data
         return loss, nll
@@ -124,32 +157,51 @@ class ElboObjective(Objective):
                 "there are. Pass tensors, or a DataLoader over a data set with a length."
             )
         fit.isolate()
-        with torch.enable_grad():
-            trace, parameters = trace_once(fit.model, fit.guide, placement_of(fit.model)(first))
+        self._place = placement_of(fit.model)
+        first = self._place(first)
+        with torch.enable_grad(), naming_nans(first):
+            traced = trace_once(fit.model, fit.guide, first)
+            for node in filter(is_data, sample_nodes(traced.model).values()):
+                row_distribution(node)
+            if fit.module is None:
+                warn_about_idle_layers(traced.model, traced.modules, traced.parameters)
+        trace, nodes = traced.model, sample_nodes(traced.model)
         for owner in (fit.module, fit.guide):
             if isinstance(owner, nn.Module):
                 claim_entries(owner)
-        for node in filter(is_data, sample_nodes(trace).values()):
-            row_distribution(node)
+        require_same_subsamples(fit.model, first, traced.guide)
         if rescale:
-            _refuse_local_latents(trace, count_rows(first))
-        super().__init__(parameters, [], 0.0)
-        self._fit, self._resampling, self._rescale = fit, resampling, rescale
+            refuse_local_latents(trace, count_rows(first))
+        super().__init__(traced.parameters, [], 0.0)
+        self._fit, self._resampling = fit, resampling
         self._num_rows = fit.lifted.num_data if fit.lifted else batches.num_rows or 1
+        self._scaled = sites_to_scale(fit.model, trace, first, self._num_rows) if rescale else None
+        self._depth = plate_depth(trace) if any(map(is_enumerated, nodes.values())) else None
+        if self._depth is not None and resampling is not None:
+            raise ValueError("bootstrap and anchor cannot be used with sites that are enumerated.")
+        self._unstable = dependent_supports(trace)
+        if self._unstable is not None:
+            warnings.warn(self._unstable, stacklevel=6)
+        self.param_names = list(trace.param_nodes) if fit.module is None else []
+        if not batches.batched and fit.lifted is None:
+            self.provenance.note_local_latents(trace, first)
+
+    def check(self, args: Arguments) -> None:
+        """NaN is allowed if the model masks it, which only running the model shows."""
+        if has_nan(args):
+            pair = self._fit.model, self._fit.guide
+            evaluating = module_mode(pair[0], training=False)
+            quiet = warnings.catch_warnings(action="ignore")
+            with torch.no_grad(), seeded(0), quiet, evaluating, naming_nans(args):
+                loss, _ = elbo_terms(*pair, self._place(args), 1, None, None, None, self._depth)
+            if not loss.isfinite():
+                check_finite(args)
 
     def forward(self, args: Arguments, rows: Tensor | None) -> tuple[Tensor, Tensor]:
-        pair = self._fit.model, self._fit.guide
-        return elbo_terms(*pair, args, self._num_rows, self._resampling, rows, self._rescale)
-
-
-def _refuse_local_latents(trace: Trace, batch_rows: int) -> None:
-    nodes = sample_nodes(trace)
-    frames = (f for node in filter(is_data, nodes.values()) for f in node["cond_indep_stack"])
-    row_plates = {frame.name for frame in frames if frame.size == batch_rows}
-    for name, node in nodes.items():
-        own = [f for f in node["cond_indep_stack"] if f.name in row_plates]
-        if own and not node["is_observed"] and own[0].full_size in (None, own[0].size):
-            raise ValueError(
-                f"The latent {name!r} has a value for each row, which shuffled minibatches would "
-                "mix up. Leave batch_size out, and subsample in the plate, with create_plates."
-            )
+        pair, options = (self._fit.model, self._fit.guide), (self._scaled, self._depth)
+        try:
+            return elbo_terms(*pair, args, self._num_rows, self._resampling, rows, *options)
+        except ValueError as error:
+            if self._unstable is None:
+                raise
+            raise ValueError(self._unstable) from error

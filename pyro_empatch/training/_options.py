@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -62,15 +63,29 @@ class Options:
                 is_count(value) or (value is None and name not in counts[-2:])
             ):
                 raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
-            if name in ("lr", "patch_lr", "clip_norm") and not 0 <= (value or 0) < math.inf:
+            if isinstance(value, np.generic):
+                object.__setattr__(self, name, value := value.item())
+            if name in ("bootstrap", "anchor", "compile", "distributed") and value not in (
+                True,
+                False,
+            ):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
+            number = value is None or isinstance(value, Real | torch.Tensor)
+            if name in ("lr", "patch_lr", "clip_norm") and not (
+                number and 0 <= (value or 0) < math.inf
+            ):
                 raise ValueError(f"{name} must be finite and not negative, not {value!r}.")
+        if not all(map(callable, self.each_callback)):
+            raise TypeError(f"callbacks must be functions of an Epoch, not {self.callbacks!r}.")
         check_option("scheduler_interval", self.scheduler_interval, Interval)
         if isinstance(self.scheduler, str) and self.scheduler not in ("auto", "cosine"):
             raise ValueError(
                 f"scheduler must be 'cosine', None or a scheduler, not {self.scheduler!r}."
             )
         if isinstance(self.holdout, str | Real) and not (
-            self.holdout == "auto" if isinstance(self.holdout, str) else 0 <= float(self.holdout) < 1
+            self.holdout == "auto"
+            if isinstance(self.holdout, str)
+            else 0 <= float(self.holdout) < 1
         ):
             raise ValueError(
                 f"holdout must be 'auto', a share of the rows, data or None, not {self.holdout!r}."
@@ -83,6 +98,10 @@ class Options:
             )
         if self.autocast not in (None, torch.bfloat16):
             raise ValueError("autocast takes torch.bfloat16. float16 would need a gradient scaler.")
+
+    @property
+    def each_callback(self) -> Sequence[Callback]:
+        return [self.callbacks] if callable(self.callbacks) else self.callbacks or ()
 
     @property
     def resamples(self) -> bool:

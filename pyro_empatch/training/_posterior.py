@@ -3,12 +3,15 @@
 import math
 import warnings
 
-from .._data import Data, join_processes, lengths_in, shared_seed
+import torch
+
+from .._data import Data, join_processes, lengths_in, seeded, shared_seed
 from .._family import WhitenedComponents
-from .._fits import Fit, mark_fitted, whole_data
+from .._fits import Fit, Provenance, mark_fitted, remember, whole_data
 from .._guide import EnsemblePatchGuide, state_of
-from .._model import claim_entries, is_customised, placement_of
+from .._model import claim_entries, is_customised, params_of, placement_of
 from .._posterior import log_joint, solve
+from ._elbo import trace_once
 from ._history import History
 from ._options import Options
 from ._run import check_num_data
@@ -30,6 +33,7 @@ def fit_posterior(
             "fit never calls a posterior guide, so its own forward and hooks act only under SVI.",
             stacklevel=3,
         )
+    fit.columns.learn(data)
     batches = whole_data(fit, data, options.batch_size)
     num_rows = sum(max(lengths_in(args)[-1:], default=1) for args in batches)
     if fit.lifted is not None:
@@ -37,13 +41,20 @@ def fit_posterior(
     seed = shared_seed(join_processes(options.distributed, placement_of(fit.model).device))
     state_of(fit.guide).set_up(fit.guide, placement_of(fit.model)(batches[0]), {})
     state_of(fit.guide).declare(fit.guide)
+    if fit.module is None:
+        params_of(fit.guide).take(state_of(fit.guide).param_names)
     with log_joint(fit.model, components, batches) as joint:
         if fit.lifted is not None:  # Only now that the data have been accepted.
-            fit.lifted.likelihood.temperature.fill_(1)
+            fit.lifted.likelihood.cool()
         stages = solve(joint, components, seed, steps=options.epochs)
     if fit.module is not None:
         claim_entries(fit.module)
     mark_fitted(fit.model, fit.guide)
+    if fit.lifted is None:
+        args, provenance = placement_of(fit.model)(batches[0]), Provenance()
+        with torch.no_grad(), seeded(0):
+            provenance.note_local_latents(trace_once(fit.model, fit.guide, args).model, args)
+        remember(fit.guide, provenance)
     if not components.converged:
         cause = (
             "Leave epochs out"

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
@@ -9,7 +10,7 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import nn
 
-from .._data import Batch, Batches, Shard, from_each_process, seeded
+from .._data import Arguments, Batch, Batches, Data, Shard, from_each_process
 from .._fits import Fit
 from .._foreign import norms
 from .._model import LiftedModel, bind, placement_of
@@ -37,6 +38,8 @@ class Run:
     shard: Shard
     seed: int
     holdout: Holdout | None
+    given: dict[str, object]
+    """The model's and the guide's settings, and digests of the data, for a checkpoint."""
 
     def __post_init__(self) -> None:
         model, options = self.fit.model, self.options
@@ -54,16 +57,20 @@ class Run:
         self._call = torch.compile(self._wrapped) if options.compile else self._wrapped
 
     def _recipe(self) -> dict[str, object]:
-        kept = ("epochs", "patch_lr", "accumulate", "bootstrap", "anchor", "patience")
-        return {name: getattr(self.options, name) for name in kept} | {
+        kept = ["epochs", "patch_lr", "accumulate", "bootstrap", "anchor", "patience"]
+        kept += ["clip_norm", "autocast", "scheduler_interval", "num_samples"]
+        options, optimizer = self.options, self.updater.optimizer
+        return {name: getattr(options, name) for name in kept} | {
             "lr": self.updater.lr,
             "rows": self.batches.num_rows,
             "batches": len(self.batches),
-            "validation": self.options.validation is not None,
-            "holdout": self.holdout and self.holdout.name,
+            "validation": options.validation is not None,
             "processes": self.shard.size,
-            "optimizer": type(self.updater.optimizer).__name__,
+            "optimizer": type(optimizer).__name__,
             "scheduler": type(self.updater.scheduler).__name__,
+            "optimiser settings": {k: v for k, v in optimizer.defaults.items() if k != "fused"},
+            "cosine schedule": self.updater.is_cosine,
+            **self.given,
         }
 
     def train(self) -> History:
@@ -149,7 +156,7 @@ class Run:
                 self.objective.check(batch.args)
             with self.team.holding_gradients(self._wrapped, batch is not group[-1]):
                 with self._precision():
-                    loss, nll = self._call(self._place(batch.args), batch.rows)
+                    loss, nll = self._call(self._placed(batch.args), batch.rows)
                 share = batch.size / rows
                 (loss if share == 1 else loss * share).backward()
             loss_value += share * loss.item()
@@ -158,6 +165,12 @@ class Run:
         if not math.isfinite(loss_value):
             self._give_up(f"The loss became non-finite ({loss_value})")
         return loss_value, nll_value
+
+    def _placed(self, args: Arguments) -> Arguments:
+        """Targets keep their precision, even if the network has less."""
+        if self.fit.lifted is None:
+            return self._place(args)
+        return self._place(args[0]), self._place.precise(args[1])
 
     def _precision(self) -> AbstractContextManager[object]:
         if self.options.autocast is None:
@@ -193,11 +206,9 @@ class Run:
             elif number - history.best_epoch >= (options.patience or math.inf):
                 history.stopped_early = True
         self.updater.end_epoch(score)
-        if callbacks := [options.callbacks] if callable(options.callbacks) else options.callbacks:
-            epoch = Epoch(number, self.fit.model, self.fit.guide, self.updater.optimizer, history)
-            stop = [callback(epoch) is True for callback in callbacks]
-            self.objective.refresh()
-            history.stopped_early |= any(from_each_process(any(stop), self.shard))
+        if options.each_callback:
+            stop = self._call_back(number)
+            history.stopped_early |= any(from_each_process(stop, self.shard))
         last = history.stopped_early or len(history) == self.epochs
         if (
             self._checkpoint is not None
@@ -209,9 +220,20 @@ class Run:
                 self._measure_statistics()
             self._write(self._checkpoint)
 
+    def _call_back(self, number: int) -> bool:
+        """True to stop. A callback takes no random numbers from the run, and leaves its mode."""
+        model = self.fit.model
+        epoch = Epoch(number, model, self.fit.guide, self.updater.optimizer, self.history)
+        with randomness_kept(self._generator, self.seed + number + 1):
+            answers = [callback(epoch) for callback in self.options.each_callback]
+        if isinstance(model, nn.Module) and not getattr(model, "net", model).training:
+            model.train()
+        self.objective.refresh()
+        return any(map(_is_true, answers))
+
     def _validate(self) -> dict[str, float]:
         shared = {k: getattr(self.options, k) for k in ("num_samples", "batch_size", "distributed")}
-        with seeded(self.seed):  # The same draws each epoch, and none taken from training.
+        with randomness_kept(self._generator, self.seed):
             return evaluate(self.fit.model, self.fit.guide, self.options.validation, **shared)
 
     def _measure_statistics(self) -> None:
@@ -226,24 +248,30 @@ class Run:
         generators = from_each_process(random_state(self._generator), self.shard)
         if self.team.leads:
             scheduler = self.updater.scheduler
-            checkpoint.write(
-                {
-                    "history": asdict(self.history),
-                    "seed": self.seed,
-                    "steering": self.holdout and [self.holdout.nll, self.holdout.excess],
-                    "optimizer": self.updater.optimizer.state_dict(),
-                    "scheduler": None if scheduler is None else scheduler.state_dict(),
-                    "best": self._best.contents(),
-                    "random": generators,
-                }
-            )
+            state = {
+                "history": asdict(self.history),
+                "seed": self.seed,
+                "steering": self.holdout and [self.holdout.nll, self.holdout.excess],
+                "optimizer": self.updater.optimizer.state_dict(),
+                "scheduler": None if scheduler is None else scheduler.state_dict(),
+                "best": self._best.contents(),
+                "random": generators,
+            }
+            try:
+                checkpoint.write(state)
+            except OSError as error:  # The run is worth more than its checkpoint.
+                warnings.warn(
+                    f"{checkpoint.path} could not be written ({error}), and is left as it was. "
+                    "Training goes on; save the fit when there is room.",
+                    stacklevel=2,
+                )
         self.team.wait()
 
     def _resume(self) -> None:
         state = None if self._checkpoint is None else self._checkpoint.resume()
         if state is not None:
             self.history, self.seed = History(**state["history"]), state["seed"]
-            self.updater.optimizer.load_state_dict(state["optimizer"])
+            self.updater.load(state["optimizer"])
             if self.updater.scheduler is not None:
                 self.updater.scheduler.load_state_dict(state["scheduler"])
             if self.holdout is not None:
@@ -257,9 +285,16 @@ def check_num_data(model: LiftedModel, num_rows: int, slack: int = 0) -> None:
     if not num_rows <= model.num_data <= num_rows + slack:
         raise ValueError(
             f"The model was lifted with num_data={model.num_data}, but the data have {num_rows} "
-            f"rows, so the prior would get the wrong weight. Lift it with num_data={num_rows}; "
-            "to weaken or strengthen the prior, use prior_scale."
+            f"rows, so the prior would get the wrong weight. Lift it with num_data={num_rows}, "
+            f"or go on from this fit by setting model.num_data = {num_rows}. To weaken or "
+            "strengthen the prior, use prior_scale."
         )
+
+
+def _is_true(answer: Data) -> bool:
+    """Python's, NumPy's or torch's, and not whatever else a callback happens to return."""
+    boolean = str(getattr(answer, "dtype", "")).endswith("bool") and not answer.ndim
+    return bool(answer) if boolean else answer is True
 
 
 def _in_groups(batches: Iterator[Batch], size: int) -> Iterator[list[Batch]]:

@@ -85,7 +85,9 @@ class Updater:
         else:
             groups = self._groups(*_own_rate(fit, options, lr, steps))
         if optimizer is None:
-            fused = all(p.device.type in ("cpu", "cuda") for p in self.parameters)
+            fused = all(
+                p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in self.parameters
+            )
             # A component that is drawn once in K steps and must reach its own optimum gets there
             # sooner if Adam forgets its first, large gradients sooner.
             betas = (0.9, 0.99 if options.resamples and not fit.guide.per_example else 0.999)
@@ -96,7 +98,7 @@ class Updater:
         if patch:
             self.optimizer.param_groups[-1]["lr"] *= _APART if steered else _UNSTEERED
         self._peaks = [group["lr"] for group in self.optimizer.param_groups]
-        self._cosine = scheduler == "cosine" or (scheduler == "auto" and optimizer is None)
+        self.is_cosine = scheduler == "cosine" or (scheduler == "auto" and optimizer is None)
         self.scheduler: LRScheduler | None = None
         if scheduler is not None and not isinstance(scheduler, str):
             self.scheduler = scheduler(self.optimizer) if callable(scheduler) else scheduler
@@ -131,6 +133,14 @@ class Updater:
     def lr(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
 
+    def load(self, state: dict[str, object]) -> None:
+        """Fused Adam needs its state in each parameter's own memory layout, which a file loses."""
+        self.optimizer.load_state_dict(state)
+        for parameter, own in self.optimizer.state.items():
+            for key, value in own.items():
+                if isinstance(value, Tensor) and value.dim() and value.shape == parameter.shape:
+                    own[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
     def clear(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
@@ -140,7 +150,7 @@ class Updater:
         self._add_decay()
         if self._clip_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
-        if self._cosine:
+        if self.is_cosine:
             factor = (1 + math.cos(math.pi * progress)) / 2
             for group, peak in zip(self.optimizer.param_groups, self._peaks, strict=True):
                 group["lr"] = peak * factor

@@ -293,7 +293,7 @@ def test_it_starts_around_the_networks_weights_and_separates_a_zero_head():
     start = dict(net.named_parameters()) | {"3._in_gain": torch.zeros(6)}
     torch.testing.assert_close(guide.mean(), start)
     assert list(guide.components()) == ["1.weight", "1.bias", "3.weight", "3.bias", "3._in_gain"]
-    assert guide.variance()["3.weight"].mean() > 1e-3 > guide.variance()["0.weight"].max()
+    assert guide.variance()["3.weight"].mean() > 1e-5 > guide.variance()["0.weight"].max()
 
 
 @pytest.mark.parametrize(

@@ -93,8 +93,7 @@ def test_the_whole_command_on_a_folder_and_resuming_it(tmp_path, monkeypatch):
         "MC dropout",
         "AutoNormal, patch",
         "Deep ensemble of 5",
-        "Ours, unit",
-        "Ours, retrofit",
+        "Ours, no temperature",
     ]
     command = ["--dataset=folder", "--data=data", "--size=8", "--train=8", "--validation=2"]
     command += ["--epochs=1", "--seeds=1", "--grid=short", "--results=.", "--methods", *methods]

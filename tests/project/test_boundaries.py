@@ -31,7 +31,7 @@ def is_private(name):
 
 def foreign_names(found):
     """Private attributes that are used here, but that no class here defines."""
-    used, defined = set(), {"_fields"}  # A named tuple's are public.
+    used, defined = set(), {"_fields", "_replace"}  # A named tuple's are public.
     for node in found:
         if isinstance(node, ast.Attribute):
             own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"

@@ -1,5 +1,6 @@
 """The tutorials, in short form."""
 
+import re
 import runpy
 
 import matplotlib.pyplot as plt
@@ -14,7 +15,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
         ("quickstart", "AutoNormal", ["reliability.png", "digits.nc"]),
         ("compare_with_nuts", "elpd_diff", ["marginals.png", "coverage.png"]),
         ("check_in_arviz", "too few: 10 distinct", ["ppc.png", "diabetes.nc"]),
-        ("own_loop", "accuracy", []),
+        ("own_loop", "Lightning learned.*Trainer learned", ["trainer/fit.safetensors"]),
+        ("segmentation", "For each pixel", ["segmentation.png"]),
+        ("abstain", "Answered", ["abstain.png"]),
+        ("language_model", r"(own loss: (\S+).*same weights: \2.*){2}", []),
     ],
 )
 def test_tutorial(name, printed, written, tmp_path, monkeypatch, capsys):
@@ -22,5 +26,5 @@ def test_tutorial(name, printed, written, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_module(f"tutorials.{name}", run_name="__main__")
     plt.close("all")
-    assert printed in capsys.readouterr().out
+    assert re.search(printed, capsys.readouterr().out, re.DOTALL)
     assert all((tmp_path / "output" / file).stat().st_size for file in written)

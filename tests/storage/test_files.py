@@ -140,12 +140,11 @@ def test_a_bad_file_names_the_cause_and_changes_nothing(saved, damage, message):
 
 
 def test_a_failed_write_keeps_the_old_file(saved, monkeypatch):
-    def full_disk(tensors, path, metadata):
-        path.write_bytes(b"half")
+    def full_disk(_):
         raise OSError("No space left on device")
 
     path, before = saved[0], saved[0].read_bytes()
-    monkeypatch.setattr("pyro_empatch._storage.file.save_file", full_disk)
+    monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
         save(path, *classifier())
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]

@@ -282,7 +282,7 @@ FORMS = {
         x.flip(0).numpy()[::-1],
         np.broadcast_to(y.numpy(), y.shape),
     ),
-    "pandas": lambda x, y: (pd.DataFrame(x.numpy()), pd.Series(y.numpy(), index=range(40, 0, -1))),
+    "pandas": lambda x, y: (pd.DataFrame(x.numpy()), pd.Series(y.numpy())[::-1]),
     "nullable pandas": lambda x, y: (
         pd.DataFrame(x.numpy()).convert_dtypes(),
         pd.DataFrame(y.numpy()),
@@ -336,9 +336,9 @@ def spoiled(x, value):
         (lambda x, y: (x[:0], y[:0]), "empty"),
         (lambda x, y: (x, y[:-1]), r"different lengths: \[40, 39\]"),
         (lambda x, y: (x, spoiled(y, 3)), "label 3.0 is out of range"),
-        (lambda x, y: (x, spoiled(y, -100).long()), "label -100"),
+        (lambda x, y: (x, spoiled(y, -1).long()), "label -1"),
         (lambda x, y: (x, spoiled(y, 0.5)), "whole numbers"),
-        (lambda x, y: (x, functional.one_hot(y)), "class numbers"),
+        (lambda x, y: (x, 1 - functional.one_hot(y)), "sum to 1"),
         (lambda x, y: (x[:30], y[:30]), "num_data=40, but the data have 30"),
         (lambda x, y: DataLoader(TensorDataset(x[:30], y[:30])), "num_data=30"),
         (lambda x, y: iter([(x, y)]), "exhausted"),
@@ -387,7 +387,7 @@ def test_a_loss_that_diverges_leaves_the_last_good_state(on_disk, monkeypatch):
     if on_disk:
         monkeypatch.setattr("pyro_empatch.training._backup._IN_MEMORY", 0)
     data, states = classes(), []
-    model, guide = classifier()
+    model, guide = classifier(init_spread=0.3)
 
     def sabotage(epoch):
         states.append(copy.deepcopy(guide.components()))

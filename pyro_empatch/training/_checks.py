@@ -1,0 +1,130 @@
+"""What can be seen to be wrong with a model and its data, before the first step."""
+
+import warnings
+from collections.abc import Collection
+
+import torch
+from pyro import poutine
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
+
+from .._data import Arguments, Data, map_tensors, seeded, tensors_in
+from .._guide import given_subsamples
+from .._model import Model, is_data, sample_nodes
+from .._network import Runner, common_rows
+from .._predictive import Targets
+
+_FAR = 30
+
+
+def require_rows_first(runner: Runner, x: Data) -> None:
+    """Reversing the rows must only reverse the outputs, or shuffling would scramble a sequence."""
+
+    def output(rows: Data, seed: int) -> Tensor | None:
+        with seeded(seed):
+            own = runner({}, rows)
+        return next(tensors_in(getattr(own, "logits", own)), None)
+
+    count = min(common_rows(x) or 0, 6)
+    if count < 3:
+        return
+    x = map_tensors(lambda t: t[:count] if t.dim() else t, x)
+    plain, turned = output(x, 0), output(map_tensors(lambda t: t.flip(0) if t.dim() else t, x), 0)
+    if (
+        plain is None
+        or turned is None
+        or plain.shape[:1] != (count,)
+        or not plain.is_floating_point()
+    ):
+        return
+    rounding = 100 * torch.finfo(runner.placement.dtype or plain.dtype).eps * plain.abs().max()
+    moved = (turned.flip(0) - plain).abs().max() > 0.05 * plain.std(0).max() + rounding
+    if moved and torch.equal(plain, output(x, 1)):  # type: ignore[arg-type]  # It is not just random.
+        raise ValueError(
+            "The network's output for a row depends on the rows before it, so the data's first "
+            "dimension is a sequence, which fit would shuffle. Put the batch first, as with "
+            "batch_first=True, or pass a list of whole batches."
+        )
+
+
+def warn_about_scale(distribution: torch.distributions.Distribution, targets: Targets) -> None:
+    """The noise and the output layer start near 1, and cannot travel far in an ordinary run."""
+    scale = vars(distribution).get("scale")
+    y = targets.marked()
+    if scale is None or len(y) < 8:
+        return
+    off = ((y - distribution.mean) / scale).square().nanmean(0).sqrt()
+    spread = ((y - y.nanmean(0)) / scale).square().nanmean(0).sqrt()
+    if (off > _FAR).any() or ((spread > 0) & (spread < 1 / _FAR**1.5)).any():
+        warnings.warn(
+            f"The targets, which lie from {y.nan_to_num(torch.inf).min():.3g} to "
+            f"{y.nan_to_num(-torch.inf).max():.3g}, are far from the scale of the network's "
+            "outputs and noise, so they will be fitted badly. Standardise them.",
+            stacklevel=7,
+        )
+
+
+def refuse_local_latents(trace: poutine.Trace, batch_rows: int) -> None:
+    nodes = sample_nodes(trace)
+    frames = (f for node in filter(is_data, nodes.values()) for f in node["cond_indep_stack"])
+    row_plates = {frame.name for frame in frames if frame.size == batch_rows}
+    for name, node in nodes.items():
+        own = [f for f in node["cond_indep_stack"] if f.name in row_plates]
+        fitted = not node["is_observed"] and not node["infer"].get("enumerate")
+        if own and fitted and own[0].full_size in (None, own[0].size):
+            raise ValueError(
+                f"The latent {name!r} has a value for each row, which shuffled minibatches would "
+                "mix up. Leave batch_size out, and subsample in the plate, with create_plates."
+            )
+
+
+def require_same_subsamples(model: Model, args: Arguments, guide_trace: poutine.Trace) -> None:
+    drawn = {
+        name: node["value"] for name, node in guide_trace.nodes.items() if site_is_subsample(node)
+    }
+    for name, rows in given_subsamples(model, args, {}).items() if drawn else ():
+        if name in drawn and not torch.equal(rows.cpu(), drawn[name].cpu()):
+            raise ValueError(
+                f"The model gives the plate {name!r} its own subsample, and the guide takes "
+                "other rows. Give the guide a create_plates that makes the same plate."
+            )
+
+
+def dependent_supports(trace: poutine.Trace) -> str | None:
+    """What to say if a latent's bounds move with something that is learned."""
+    for name, node in sample_nodes(trace).items():
+        support = None if node["is_observed"] else node["fn"].support
+        while hasattr(support, "base_constraint"):
+            support = support.base_constraint  # type: ignore[union-attr]
+        if any(bound.requires_grad for bound in tensors_in(getattr(support, "__dict__", {}))):
+            return (
+                f"The support of {name!r} depends on another latent, but a guide reads it only "
+                "once. Reparameterise it, as a draw with fixed bounds that is then stretched."
+            )
+    return None
+
+
+def warn_about_idle_layers(
+    trace: poutine.Trace, called: Collection[nn.Module], trained: Collection[Tensor]
+) -> None:
+    """Name a layer on which the likelihood depends, but which Pyro does not know."""
+    known = set(trained)
+    idle = {p: m for m in called for p in m.parameters(False) if p.requires_grad and p not in known}
+    terms = [
+        n["fn"].log_prob(n["value"]).sum() for n in filter(is_data, sample_nodes(trace).values())
+    ]
+    terms = [term for term in terms if term.requires_grad]
+    if idle and terms:
+        gradients = torch.autograd.grad(terms, list(idle), allow_unused=True)
+        if used := [
+            m for m, grad in zip(idle.values(), gradients, strict=True) if grad is not None
+        ]:
+            warnings.warn(
+                f"The model calls {used[0]!r:.80}, which is not trained. Register it with "
+                "pyro.module, or call requires_grad_(False) on it if it is meant to stay.",
+                stacklevel=7,
+            )
+
+
+def has_nan(args: Arguments) -> bool:
+    return any(t.is_floating_point() and not t.isfinite().all() for t in tensors_in(args))

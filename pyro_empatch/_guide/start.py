@@ -30,10 +30,15 @@ def first_spread(sites: Mapping[str, Site], patch: Collection[str]) -> float:
 def spreads(sites: Mapping[str, Site], patch: Collection[str], spread: float) -> dict[str, float]:
     """Each site's spread. Shifts get none where gains carry it, which costs less accuracy."""
     carried = _layers_with_gains(sites, patch)
-    if any(site.role == "factor" for site in sites.values()):
-        spread *= _BESIDE_FACTORS
+    noisy = len({site.layer for site in sites.values() if site.role == "factor"})
+    rest = gains = spread * _BESIDE_FACTORS if noisy else spread
+    if noisy and carried:  # A shallow network has variance to spare, which steadies it under shift.
+        spare = math.sqrt(max(_BUDGET**2 - noisy * _SPREAD**2, 0) / len(carried))
+        gains = max(gains, min(spare, spread))
     return {
-        name: 0 if site.role == "shift" and site.layer in carried else spread
+        name: gains
+        if site.role == "gain"
+        else rest * (site.role != "shift" or site.layer not in carried)
         for name, site in sites.items()
     }
 

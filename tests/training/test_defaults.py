@@ -100,3 +100,11 @@ def test_by_default_the_components_step_together_by_the_plain_networks_gradient(
     others = steps[torch.arange(5) != drawn]
     torch.testing.assert_close(others, (steps[drawn] / 1.2).expand(4, 3))
     assert others.abs().min() > 1e-4
+
+
+@pytest.mark.parametrize(("depth", "expected"), [(8, 0.035**0.5), (16, 0.025)])
+def test_the_norms_gains_share_the_variance_that_the_factors_leave(depth, expected):
+    layers = (layer for _ in range(depth) for layer in (nn.Linear(4, 4), nn.LayerNorm(4)))
+    model = lift(nn.Sequential(*layers, nn.Linear(4, 4)), "categorical", num_data=9)
+    gains = EnsemblePatchGuide(model).components()["1.weight"]
+    torch.testing.assert_close(gains.std(0, correction=0), torch.full((4,), expected))

@@ -32,7 +32,7 @@ def tune(net, encode):
         "Our NLL for the same weights: "
         f"{evaluate(model, EnsemblePatchGuide.map(model), test)['nll']:.3f}"
     )
-    guide = EnsemblePatchGuide(model, init_spread=0.03)  # Too few lines to hold any out.
+    guide = EnsemblePatchGuide(model)
     fit(model, guide, train, epochs=1, lr=1e-4)
     print(f"After fine-tuning: {evaluate(model, guide, test)['nll']:.3f}")
     return model, guide

@@ -21,7 +21,7 @@ torch.manual_seed(0)
 def scenes(count: int) -> tuple[torch.Tensor, torch.Tensor]:
     grid = torch.stack(torch.meshgrid(*[torch.arange(SIDE)] * 2, indexing="ij"))
     disc, square = grid - torch.randint(3, SIDE - 3, (2, count, 2, 1, 1))
-    labels = torch.where(square.abs().amax(1) <= 3, 2, (disc.square().sum(1) <= 14).long())
+    labels = torch.where(square.abs().amax(1) <= 3, 2, (disc.square().sum(1) <= 8).long())
     return (labels > 0)[:, None] + 0.3 * torch.randn(count, 1, SIDE, SIDE), labels
 
 

@@ -23,6 +23,7 @@ from . import methods
 from .tasks import ENSEMBLE, LEAN, OURS, PEER, PLAIN, RETROFIT, SETTINGS
 
 SEEDS, POOL = 3, 5
+TIMED = ("fashion", "resnet32-short")
 PEER_SCALES = (0.1, 0.3)
 TRAINERS = {
     PLAIN: methods.plain,
@@ -128,6 +129,11 @@ def main() -> None:
                 for seed in range(1 if method == ENSEMBLE else SEEDS):
                     job = functools.partial(score, name, args.data, method, seed, options)
                     results.ensure(f"{name}/{method}/{seed}", job, wait=False)
+                if name in TIMED and method in (OURS, LEAN):
+                    own = options | ({"gains": None} if method == LEAN else {})
+                    given = task_of(name, args.data), SETTINGS[name]
+                    job = functools.partial(methods.time_ratio, *given, **own)
+                    results.ensure(f"time/{name}/{method}", job, wait=False)
 
 
 if __name__ == "__main__":

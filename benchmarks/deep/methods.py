@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,9 +26,12 @@ class Trained:
     notes: dict[str, Any]
 
 
-def _train(net: nn.Module, task: Task, setting: Setting, lr: float) -> float:
-    """AdamW at its defaults for fine-tuning, and otherwise the optimiser and prior of ``fit``."""
-    (x, y), start = task.train, time.process_time()
+def _epochs(net: nn.Module, task: Task, setting: Setting, lr: float) -> Iterator[float]:
+    """Trains, and yields each epoch's processor time.
+
+    AdamW at its defaults for fine-tuning, and otherwise the optimiser and prior of ``fit``.
+    """
+    x, y = task.train
     if setting.pretrained:
         optimizer: Any = torch.optim.AdamW(net.parameters(), lr, fused=True)
     else:
@@ -37,13 +40,26 @@ def _train(net: nn.Module, task: Task, setting: Setting, lr: float) -> float:
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     net.train()
     for _ in range(setting.epochs):
+        start = time.process_time()
         for rows in torch.randperm(len(y)).split(setting.batch_size):
             optimizer.zero_grad()
             functional.cross_entropy(net(x[rows]), y[rows]).backward()
             optimizer.step()
             schedule.step()
+        yield time.process_time() - start
     net.eval()
-    return time.process_time() - start
+
+
+def _train(net: nn.Module, task: Task, setting: Setting, lr: float) -> float:
+    return sum(_epochs(net, task, setting, lr))
+
+
+def time_ratio(task: Task, setting: Setting, lr: float, **options: Any) -> float:
+    """Our whole fit's time over plain torch's. Their epochs take turns, so any load is shared."""
+    plain_run, seconds = _epochs(task.build(), task, setting, lr), []
+    recipe = {"epochs": setting.epochs, "lr": lr, "batch_size": setting.batch_size}
+    recipe["callbacks"] = [lambda _: seconds.append(next(plain_run))]
+    return _patched(task.build(), task, options, recipe).seconds / sum(seconds) - 1
 
 
 def plain(task: Task, setting: Setting, lr: float) -> Trained:

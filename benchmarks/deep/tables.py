@@ -29,10 +29,6 @@ def _cooled(own: list[Any], metric: str) -> list[float]:
     return [run.get("cooled", run["plain"])[metric] for run in own]
 
 
-def _time(own: list[Any], plain: list[Any]) -> str:
-    return f"{fmean(r['seconds'] for r in own) / fmean(r['seconds'] for r in plain):.2f}×"
-
-
 def scores(*names: str, auroc: bool = False) -> str:
     rows = []
     for name in names:
@@ -43,8 +39,13 @@ def scores(*names: str, auroc: bool = False) -> str:
             for metric in ("nll", "ece", *["auroc"] * auroc):
                 before = f" ({fmean(run['plain'][metric] for run in own):.3f})" * raw
                 cells.append(column(_cooled(own, metric)) + before)
-            rows.append([TITLES[name] * (not number), method, *cells, _time(own, found[PLAIN])])
-    return table(["", "Method", "Accuracy", "NLL", "ECE", *["AUROC"] * auroc, "Training"], rows)
+            rows.append([TITLES[name] * (not number), method, *cells])
+    return table(["", "Method", "Accuracy", "NLL", "ECE", *["AUROC"] * auroc], rows)
+
+
+def _time(name: str, method: str) -> str:
+    ratio = Results("deep").read().get(f"time/{name}/{method}")
+    return "" if ratio is None else f"{ratio:.2f}×"
 
 
 def shares() -> str:
@@ -58,8 +59,8 @@ def shares() -> str:
             each = (
                 f"{(one - own) / (one - five):.0%}".replace("-", "−") for one, five in (cooled, raw)
             )
-            rows.append([TITLES[name], method, *each])
-    return table(["", "Method", "Baselines with a temperature", "Without"], rows)
+            rows.append([TITLES[name], method, *each, _time(name, method)])
+    return table(["", "Method", "Baselines with a temperature", "Without", "Training time"], rows)
 
 
 def headline() -> str:
@@ -74,10 +75,8 @@ def headline() -> str:
             accuracy = " → ".join(
                 f"{fmean(_cooled(found[m], 'accuracy')):.3f}" for m in (PLAIN, OURS)
             )
-            rows.append([title, *nll, accuracy, _time(found[OURS], found[PLAIN])])
-    return table(
-        ["", "NLL, plain", "Ours", ENSEMBLE, "Accuracy, plain → ours", "Our training"], rows
-    )
+            rows.append([title, *nll, accuracy])
+    return table(["", "NLL, plain", "Ours", ENSEMBLE, "Accuracy, plain → ours"], rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {

@@ -1,6 +1,7 @@
 """Match data frames by their labels: columns to those of the fit, and rows to each other."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from .tensors import Data
@@ -16,6 +17,16 @@ class Columns:
         """Remember the frames in ``nest``, unless some are known."""
         if not self.known:
             self.known = [names for table in _tables(nest) if (names := _names(table))]
+
+    @contextmanager
+    def unless_refused(self) -> Iterator[None]:
+        """Forget what was learned inside, if that raises: the frame will be corrected."""
+        before = self.known
+        try:
+            yield
+        except (TypeError, ValueError, RuntimeError):
+            self.known = before
+            raise
 
     def align(self, nest: Data) -> Data:
         """``nest`` with its frames' columns in the order of training, and their rows in step."""

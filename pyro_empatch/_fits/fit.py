@@ -185,12 +185,8 @@ class Fit:
         """The guide's state and the model's ``pyro.param``s, live."""
         return self.guide.state_dict(), {}
 
-    def as_first_released(self) -> Settings:
-        """The settings that the calls which built this guide gave under format version 1."""
-        return self.settings()
-
-    def expected(self, saved: Mapping[str, Tensor], own: Settings) -> Mapping[str, Tensor]:
-        """Tensors with the names and shapes that a ``saved`` state has to have, for ``own``."""
+    def expected(self, saved: Mapping[str, Tensor], settings: Settings) -> Mapping[str, Tensor]:
+        """Tensors with the names and shapes that a ``saved`` state has to have."""
         self.isolate()
         if not any(True for _ in self.guide.parameters()):
             if self.lifted is None or has_own_sites(self.lifted.net):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._data import Batch, Batches
+from .._model import Likelihood
 from .._predictive import (
     Targets,
     cdf_of,
@@ -73,16 +74,18 @@ class HeldOut:
         best = minimize_scalar(curve, bounds=bounds, method="bounded")
         return math.exp(best.x), float(best.fun)
 
-    def covering(self, coverage: float) -> Tensor:
+    def covering(self, coverage: float, head: Likelihood) -> Tensor:
         """For each output, the factor at which a new target is covered with that probability."""
-        needed = torch.cat([_least_factors(list(each), coverage) for each in self._passes()])
-        factors = conformal_quantile(needed, coverage)
+        needed = [_least_factors(list(each), coverage) for each in self._passes()]
+        axis = head.output_axis(needed[0].shape)
+        columns = (own[..., None] if axis is None else own.movedim(axis, -1) for own in needed)
+        factors = conformal_quantile(torch.cat([own.flatten(0, -2) for own in columns]), coverage)
         if (factors.abs() > _GRID[-1] - 1e-3).any():
             raise ValueError(
                 f"No noise scale gives a coverage of {coverage}: the draws' disagreement alone "
                 "covers more, or the fit is far off. Leave coverage out, to maximise likelihood."
             )
-        return factors.exp().squeeze(0)
+        return factors.exp().view(() if axis is None else (-1, *[1] * (needed[0].dim() - axis - 1)))
 
     def single_nll(self) -> float:
         """For one draw and one row on average, as training measures it."""
@@ -149,7 +152,7 @@ def _label_and_rival(log_probs: Tensor, y: Targets) -> Tensor:
 
 
 def _least_factors(draws: list[tuple[Tensor, Distribution, Targets]], coverage: float) -> Tensor:
-    """The log factor from which each target lies in its interval: [targets, outputs], or NaN."""
+    """The log factor from which each target lies in its interval, or NaN if there is none."""
     y, mass = draws[0][2], sum(weights for weights, *_ in draws)
     if y.weights is not None:
         raise ValueError("coverage needs rows that count alike. Leave the row weights out.")
@@ -163,4 +166,4 @@ def _least_factors(draws: list[tuple[Tensor, Distribution, Targets]], coverage: 
         inside = (2 * sum(each, torch.zeros_like(middle)) - 1).abs() <= coverage
         low, high = torch.where(inside, low, middle), torch.where(inside, middle, high)
     seen = leading(torch.as_tensor(mass) > 0, high) & (True if y.seen is None else y.seen)
-    return high.where(seen, torch.nan).reshape(-1, high.shape[-1] if high.dim() > 1 else 1)
+    return high.where(seen, torch.nan)

@@ -14,7 +14,7 @@ from .._data import GLOBAL_STATE, Arguments, Data, seeded
 from .._family import Components, Mixture, Resampled, Spread, WhitenedComponents, escape
 from .._foreign import stored_params
 from .._guide import EnsemblePatchGuide, Planned, state_of
-from .._model import Model, bind, declare_model, is_customised, loaded_entries, params_of
+from .._model import Model, bind, declare_model, is_customised, lifted_in, loaded_entries, params_of
 from .._network import split_factor
 from .fit import Fit, Plan, Settings, Source, Stream
 from .running import Predictor, Sample
@@ -159,20 +159,24 @@ class MixtureFit(Fit):
             )
         return state, {name: store[name] for name in names} | self.state.loaded_params
 
-    def as_first_released(self) -> Settings:
-        own, components = self.settings(), self.components
-        latents = [name for name in components.keys if not split_factor(name)]
-        patch = [name for name in latents if name in components.patch + components.shared]
-        return own | {"latents": latents, "patch": patch}
-
-    def expected(self, saved: Mapping[str, Tensor], own: Settings) -> Mapping[str, Tensor]:
-        means = dict(self.guide.named_parameters())
-        for name, key in self.components.keys.items():
-            if name not in own["latents"]:
-                del means[key]
-            elif name in self.components.shared and name in own["patch"]:
-                means[key] = means[key].expand(own["num_components"], *means[key].shape[1:])
-        return {k: v for k, v in saved.items() if not means or not k.startswith("[")} | means
+    def expected(self, saved: Mapping[str, Tensor], settings: Settings) -> Mapping[str, Tensor]:
+        """The file decides on the factors, and on whether a wide matrix has copies."""
+        components, count = self.components, self.guide.num_components - self.components.pin_zero
+        shapes = {k: m.shape[1:] for k, m in components.learned().items() if not split_factor(k)}
+        if not shapes:
+            return saved
+        if (lifted := lifted_in(self.model)) is not None:
+            factors = {k: saved[escape(k)] for k in settings["latents"] if split_factor(k)}
+            shapes |= {
+                k: shape for k, shape in bind(lifted).shapes(factors).items() if k in factors
+            }
+        means = {
+            escape(name): torch.empty(
+                count if name in settings["patch"] else 1, *shape, device="meta"
+            )
+            for name, shape in shapes.items()
+        }
+        return {key: value for key, value in saved.items() if not key.startswith("[")} | means
 
     def restore(
         self, state: Mapping[str, Tensor], params: dict[str, Tensor], settings: Settings

@@ -2,5 +2,6 @@
 
 from .ensemble import GuideEnsemble
 from .guide import EnsemblePatchGuide, state_of
+from .start import NARROWEST
 from .statements import Planned
 from .survey import given_subsamples

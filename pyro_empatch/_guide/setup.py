@@ -8,9 +8,9 @@ from pyro.poutine.runtime import Message
 from .._data import check_option, is_count, require_memory
 from .._family import Components, Site, Spread, factor_site
 from .._model import WEIGHT_KEY, LiftedModel, Model, network_of
-from .._network import Gains, Sites, batch_norms, list_factors, select_sites
+from .._network import Gains, Sites, batch_norms, is_trained, list_factors, select_sites
 from .patch import default_patch, is_plainly_lifted, size_of, too_wide
-from .start import first_spread, inherit_means, spreads, start_factor, start_means
+from .start import NARROWEST, first_spread, inherit_means, spreads, start_factor, start_means
 from .survey import InitLoc, Nodes
 
 
@@ -40,8 +40,6 @@ class Start:
             patch, usual = select_sites(self.sites, weights), False
         open_ended = count > 1 and not components.pin_zero and self.spread is None
         factors = self._factors(model, usual and open_ended and components.coupling != "joint")
-        if isinstance(model, LiftedModel):
-            network_of(model).factors |= {name: site.shape for name, site in factors.items()}
         sites, patch = sites | factors, [*patch, *factors]
         if usual and count > 1 and isinstance(model, LiftedModel):
             components.shared = too_wide(model, {k: size_of(sites[k]) for k in patch}, count - 1)
@@ -73,6 +71,10 @@ class Start:
         measured = open_ended and is_plainly_lifted(model)
         components.spread = Spread(spread, spread) if measured else None
         components.adopt(means, patch)
+        if measured and _is_fine_tuned(model):  # It cannot bear much noise unless the data ask.
+            components.describe(sites)
+            components.rescale(NARROWEST, components.carriers())
+            components.spread = Spread(spread * NARROWEST, spread)
 
     def _factors(self, model: Model, by_default: bool) -> dict[str, Site]:
         gains = ("inputs" if by_default else None) if self.gains == "auto" else self.gains
@@ -85,6 +87,12 @@ class Start:
                 "after its first."
             )
         return {name: factor_site(name, shape) for name, shape in shapes.items()}
+
+
+def _is_fine_tuned(model: Model) -> bool:
+    if not isinstance(model, LiftedModel) or network_of(model).inherited:
+        return False
+    return is_trained(model.net) and any(p.requires_grad for p in model.net.parameters())
 
 
 def _per_example(components: Components, model: Model, patch: list[Message]) -> bool:

@@ -18,6 +18,8 @@ _PRIOR_DRAWS = 25
 _SPREAD = 0.3
 _BUDGET = 1.0
 _BESIDE_FACTORS = 0.1
+NARROWEST = 0.15
+"""The share of the first spread that does a network no harm."""
 
 
 def first_spread(sites: Mapping[str, Site], patch: Collection[str]) -> float:

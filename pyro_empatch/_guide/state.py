@@ -112,6 +112,8 @@ class GuideState:
         """Follow a lifted network's device and type, and show the means to Pyro."""
         if (model := lifted_in(guide.model)) is not None:
             placement_of(model).precise.adopt(guide, self.components.like)
+            sites = self.components.sites.items()
+            network_of(model).factors |= {k: s.shape for k, s in sites if s.role == "factor"}
         declare(guide, self.prefix, self.components.learned())
 
     def is_declared(self) -> bool:
@@ -145,6 +147,11 @@ class GuideState:
         if means and not components.keys:  # A hand-written model that has not run yet.
             most = max(map(len, means.values()))
             components.adopt(means, [name for name, value in means.items() if len(value) == most])
+        elif (
+            means and (odd := means.keys() ^ components.keys.keys()) and all(map(split_factor, odd))
+        ):
+            patch = [name for name in means if name in components.patch or split_factor(name)]
+            components.adopt(means, patch)  # A guide with other factors, or none.
         if means and isinstance(components, WhitenedComponents):  # Their shapes depend on the fit.
             components.whiten({key: t for key, t in state.items() if key.startswith(PREFIX)})
         if "weights" in state:

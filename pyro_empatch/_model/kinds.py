@@ -76,11 +76,16 @@ class _Dispersed(Likelihood):
         super().__init__()
         self.log_scale, self.axis = nn.Parameter(torch.zeros(num_outputs)), axis
 
+    def output_axis(self, shape: torch.Size) -> int | None:
+        axes = (self.axis % len(shape), len(shape) - 1, 1)
+        return next(
+            (i for i in axes if 0 < i < len(shape) and shape[i] == len(self.log_scale)), None
+        )
+
     def spread_over(self, own: Tensor, loc: Tensor) -> Tensor:
         """One value for each output, shaped to broadcast; pooled if they cannot be found."""
-        for axis in (self.axis % loc.dim(), loc.dim() - 1, 1):
-            if 0 < axis < loc.dim() and loc.shape[axis] == len(own):
-                return own.view(-1, *[1] * (loc.dim() - axis - 1))
+        if (axis := self.output_axis(loc.shape)) is not None:
+            return own.view(-1, *[1] * (loc.dim() - axis - 1))
         return own.view(loc.shape[1:]) if loc.shape[1:].numel() == len(own) else own.mean()
 
 

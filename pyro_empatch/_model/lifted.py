@@ -97,9 +97,7 @@ class LiftedModel(nn.Module):
                     pyro.deterministic(name, zeros)
         if x is None:  # Lets a guide set itself up without data.
             return None
-        if y is not None and torch.is_grad_enabled():
-            self._columns.learn((x, y))
-        validate = poutine.util.is_validation_enabled() and not is_traced()
+        given, validate = (x, y), poutine.util.is_validation_enabled() and not is_traced()
         x, y = read_pair(self, x, y, check=validate)
         x, y = place(x), place.precise(y)
 
@@ -124,6 +122,8 @@ class LiftedModel(nn.Module):
                 scale = 1.0 if y is None else each[0][site].share * self.num_data / num_rows
                 with poutine.scale(scale=scale):
                     found[site] = pyro.sample(site, distribution, obs=value, infer={ROWS_KEY: rows})
+        if y is not None and torch.is_grad_enabled():
+            self._columns.learn(given)
         return found.get(OBSERVED, found)
 
     def extra_repr(self) -> str:

@@ -78,6 +78,10 @@ class Likelihood(nn.Module):
         for head in self.heads().values():
             head.temperature = head.temperature.new_ones(())
 
+    def output_axis(self, shape: torch.Size) -> int | None:
+        """Which dimension of a prediction counts its outputs, if it has several."""
+        return len(shape) - 1 if len(shape) > 1 else None
+
     def heads(self) -> dict[str, "Likelihood"]:
         """The likelihood of each observed site."""
         return {OBSERVED: self}

@@ -50,15 +50,27 @@ def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> No
             leftover.unlink(missing_ok=True)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            file.write(save(plain, metadata))
-            file.flush()
-            os.fsync(file.fileno())
+        _write_whole(partial, save(plain, metadata), target)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _write_whole(path: Path, content: bytes, like: Path) -> None:
+    """On Linux the file has no name until it is whole, so a process that is killed leaves none."""
+    try:
+        handle, named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), False
+    except (AttributeError, OSError):
+        handle, named = os.open(path, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o666), True
+    with os.fdopen(handle, "wb") as file:
+        own = path if named else Path(f"/proc/self/fd/{handle}")
+        if like.exists():
+            shutil.copymode(like, own)
+        file.write(content)
+        file.flush()
+        os.fsync(handle)
+        if not named:  # Only with a directory's descriptor does Python follow the link.
+            os.link(own, path, src_dir_fd=handle, follow_symlinks=True)
 
 
 def _is_running(pid: str) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._data import fingerprint
 from .._fits import Fit, Provenance, Settings, mark_fitted, provenance_of, remember
 from .._model import LiftedModel, Likelihood, bind, prior_of
+from .._network import split_factor
 from .file import Location
 
 Tensors = dict[str, Tensor]
@@ -39,10 +40,7 @@ def pack(
     return tensors, {"fits": fits, "ensemble_weights": weights}
 
 
-def unpack(
-    path: Location, fit: Fit, tensors: Tensors, header: Settings, *, check: bool = True
-) -> None:
-    """Without ``check``, the tensors must be the fit's own from earlier."""
+def unpack(path: Location, fit: Fit, tensors: Tensors, header: Settings) -> None:
     members, weights = fit.members, header["ensemble_weights"]
     try:
         if len(members) != len(header["fits"]):
@@ -51,7 +49,7 @@ def unpack(
                 "To load an ensemble, gather as many freshly built guides."
             )
         steps = [
-            _prepare(member, _section(tensors, f"{number}/"), header["fits"][number], check)
+            _prepare(member, _section(tensors, f"{number}/"), header["fits"][number])
             for number, member in enumerate(members)
         ]
     except ValueError as error:
@@ -62,11 +60,9 @@ def unpack(
         fit.member_weights.copy_(fit.member_weights.new_tensor(weights))
 
 
-def _prepare(fit: Fit, tensors: Tensors, settings: Settings, check: bool) -> Callable[[], None]:
+def _prepare(fit: Fit, tensors: Tensors, settings: Settings) -> Callable[[], None]:
     """Check everything, change nothing, and return the function that loads."""
     module, own, patch_only = fit.module, fit.settings(), settings["backbone"] is not None
-    if "shared" not in settings["guide"]:
-        own = fit.as_first_released()
     state, guide_state, params = (_section(tensors, f"{s}/") for s in ("model", "guide", "params"))
     expected = _model_state(module, patch_only)
     fixed = ["kind", "likelihood", "class_dim", "sites"]
@@ -88,10 +84,10 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings, check: bool) -> Cal
                 state[name] = state[name].expand_as(own_tensor)
     _same("model", _model_settings(module), settings["model"], fixed)
     patch = ["patch"] if own.get("patch") else []
-    if check:
-        _same("guide", own, settings["guide"], ["kind", "num_components", "pin_zero", *patch])
-        _same_shapes("model", expected, state)
-        _same_shapes("guide", fit.expected(guide_state, own), guide_state)
+    guides = (each | {"patch": _chosen_patch(each)} for each in (own, settings["guide"]))
+    _same("guide", next(guides), next(guides), ["kind", "num_components", "pin_zero", *patch])
+    _same_shapes("model", expected, state)
+    _same_shapes("guide", fit.expected(guide_state, settings["guide"]), guide_state)
     if patch_only and settings["backbone"] != _backbone_fingerprint(module):
         raise ValueError(
             "it holds a patch alone, and the network's other weights are not those it was trained "
@@ -118,6 +114,12 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings, check: bool) -> Cal
         mark_fitted(fit.model, fit.guide)
 
     return restore
+
+
+def _chosen_patch(guide: Settings) -> list[str]:
+    """The patch as its user chose it, before the guide added factors or spared a wide matrix."""
+    chosen = {*guide.get("patch", ()), *guide.get("shared", ())}
+    return [name for name in guide.get("latents", ()) if name in chosen and not split_factor(name)]
 
 
 def _section(tensors: Tensors, prefix: str) -> Tensors:

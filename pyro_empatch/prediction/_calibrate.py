@@ -58,7 +58,7 @@ def calibrate(
     factor = (
         torch.tensor(rows.likeliest()[0], device="cpu")
         if coverage is None
-        else rows.covering(coverage)
+        else rows.covering(coverage, heads[0])
     )
     for head in heads:
         head.temperature = head.temperature * factor.to(head.temperature)

@@ -86,7 +86,7 @@ def loaded_first(path: Location | None, fit: Fit) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        unpack(path, fit, before, header, check=False)
+        unpack(path, fit, before, header)
         raise
 
 

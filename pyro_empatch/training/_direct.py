@@ -78,11 +78,11 @@ class DirectLoss(nn.Module):
         x, y = split_batch(x) if y is None else (x, y)
         if y is None:
             raise ValueError("DirectLoss needs targets: loss(x, y), or a batch that holds them.")
-        if check:
-            columns_of(model, None).learn((x, y))
-        x, y = read_pair(model, x, y, check=check, labels=labels)
+        given, (x, y) = (x, y), read_pair(model, x, y, check=check, labels=labels)
         x, y = runner.placement(x), runner.placement.precise(y)
         loss, _ = reduced_terms(model, self.guide, runner, self._resampling, x, y, rows, check)
+        if not is_traced():
+            columns_of(model, None).learn(given)
         return loss + point_penalty(model, runner)
 
 

@@ -1,6 +1,7 @@
 """``fit``: check the options, assemble the parts of a run, and start it."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from inspect import signature
@@ -22,6 +23,7 @@ from .._fits import Fit, Settings, batches_for, bequeath, mark_fitted, remember,
 from .._model import Model, params_of, placement_of, with_targets
 from .._network import batch_norms
 from .._storage import Location
+from ..prediction import evaluate
 from ._checkpoint import loaded_first, randomness_kept, settings_of
 from ._direct import is_reducible
 from ._history import History
@@ -107,7 +109,8 @@ def fit(
     if own.posterior is not None:
         defaults = signature(fit).parameters
         given = [k for k, v in vars(options).items() if v is not defaults[k].default]
-        return fit_posterior(own, own.posterior, data, options, given)
+        with own.columns.unless_refused():
+            return fit_posterior(own, own.posterior, data, options, given)
     if epochs is None:
         raise TypeError("fit needs epochs=, unless the guide is an EnsemblePatchGuide.posterior.")
     if batch_size is None and own.lifted is not None:
@@ -121,10 +124,9 @@ def _train(fit: Fit, data: Data, options: Options, epochs: int) -> History:
     if options.compile and not is_reducible(fit):
         raise ValueError("compile=True needs a lifted model with an EnsemblePatchGuide.")
     shard = join_processes(options.distributed, placement_of(fit.model).device)
-    if not is_stream(data):
-        fit.columns.learn(data)
     settings = settings_of(fit)
-    with loaded_first(options.checkpoint, fit):
+    with fit.columns.unless_refused(), loaded_first(options.checkpoint, fit):
+        fit.columns.learn(() if is_stream(data) else data)
         run, resampling = _assemble(fit, data, options, epochs, shard, settings)
 
     # Nothing can be refused from here on.
@@ -166,11 +168,12 @@ def _assemble(
         objective.check(batches.args)
     digests: Settings = {"held-out data": holdout and holdout.name}
     if options.validation is not None:
-        with randomness_kept(batches.generator):
-            validation = batches_for(fit, options.validation, options.batch_size)
-            if not isinstance(options.validation, Iterator):
-                objective.check(validation.args or validation.first().args)
+        validation = batches_for(fit, options.validation, options.batch_size)
         digests["validation data"] = options.checkpoint and identity_of(validation)
+        if not isinstance(options.validation, Iterator):  # One draw shows whatever is wrong there.
+            with randomness_kept(batches.generator), warnings.catch_warnings(action="ignore"):
+                shared = {"batch_size": options.batch_size, "distributed": options.distributed}
+                evaluate(fit.model, fit.guide, options.validation, num_samples=1, **shared)  # type: ignore[arg-type]
     if options.checkpoint is not None or shard.size > 1:
         digests["data"] = identity_of(batches)
         if len(set(from_each_process(digests["data"], shard))) > 1:

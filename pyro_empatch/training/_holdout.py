@@ -9,6 +9,7 @@ import torch
 
 from .._data import Batches, Data, Shard, digest, from_each_process, hold_out
 from .._fits import Fit, HeldOut, batches_for
+from .._guide import NARROWEST
 from .._model import with_targets
 from ._checkpoint import randomness_kept
 from ._identity import identity_of
@@ -17,7 +18,7 @@ from ._options import Options
 _FEWEST, _MOST = 50, 1000
 _GAP = 0.42
 """The share of the held-out loss that a well regularised run's own rows lack by its end."""
-_SLOPE, _NARROWEST, _WIDEST, _LARGEST = 3.0, 0.15, 2.5, 0.6
+_SLOPE, _WIDEST, _LARGEST = 3.0, 2.5, 0.6
 _WARMED, _SETTLED = 0.35, 0.8
 """Noise slows the start of a run, and at its end the rate is too low to learn to bear more."""
 _CHECKS, _CHECK_DRAWS = 12, 2
@@ -50,8 +51,10 @@ class Holdout:
         self._every = _SETTLED / int(min(max(_BUDGET * epochs * rows / cost, 3), _CHECKS))
         self._every = min(self._every, 1 / epochs) if may_stop else self._every
         self._warms = not may_stop and epochs > 1
-        if self.steers and self._warms and not begun:
-            self._move_to(_NARROWEST)
+        if (components := self.fit.components) is not None and components.spread is not None:
+            components.spread = components.spread._replace(rows=self.name)
+            if self._warms and not begun:
+                self._move_to(NARROWEST)
 
     def follow(self, nll: float, before: float, after: float) -> bool:
         """Note a step's loss, and the run's progress around it. True if a check is due."""
@@ -70,7 +73,7 @@ class Holdout:
             gap = 1 - 1 / max(1 + 2 * (held - self.nll), 1)
         self.excess = (self.excess + gap - _GAP * progress) / 2
         usual = min(progress / _WARMED, 1) if self._warms else 1
-        self._move_to(min(max(usual + _SLOPE * self.excess, _NARROWEST), _WIDEST))
+        self._move_to(min(max(usual + _SLOPE * self.excess, NARROWEST), _WIDEST))
 
     def _move_to(self, multiple: float) -> None:
         """Factors are measured, since training narrows them. Other sites have no natural unit."""
@@ -89,8 +92,6 @@ class Holdout:
         self.fit.lifted.likelihood.temperature.fill_(
             self._measure(lambda rows: rows.likeliest()[0], None)
         )
-        if (components := self.fit.components) is not None and components.spread is not None:
-            components.spread = components.spread._replace(rows=self.name)
 
     def looks_familiar(self) -> bool:
         """Whether the network knows these rows already, and so may have been fitted to them."""

@@ -188,7 +188,7 @@ class ElboObjective(Objective):
 
     def check(self, args: Arguments) -> None:
         """NaN is allowed if the model masks it, which only running the model shows."""
-        if has_nan(args):
+        if self._fit.lifted is None and has_nan(args):
             pair = self._fit.model, self._fit.guide
             evaluating = module_mode(pair[0], training=False)
             quiet = warnings.catch_warnings(action="ignore")

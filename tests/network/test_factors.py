@@ -10,11 +10,11 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 from torch.testing import assert_close
 
-from pyro_empatch import EnsemblePatchGuide, lift, predict
+from pyro_empatch import EnsemblePatchGuide, lift, load, predict, save
 from pyro_empatch.prediction import sample_network
 from pyro_empatch.training import DirectLoss
 
-from ..scenarios import choosing, classes, small_net
+from ..scenarios import choosing, classes, classifier, small_net
 
 KINDS = [{"gains": "inputs"}, {"gains": "outputs"}, {"gains": "both", "rank": 2}]
 
@@ -165,3 +165,17 @@ def test_a_backward_pass_that_fails_leaves_the_network_its_own_weights():
 def test_factors_need_a_layer_to_act_on():
     with pytest.raises(ValueError, match="after its first"):
         EnsemblePatchGuide(lift(nn.Linear(4, 3), "categorical", num_data=9), gains="inputs")
+
+
+@pytest.mark.parametrize("by_file", [True, False])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_saved_guides_factors_replace_those_of_the_fresh_one(order, by_file, tmp_path):
+    old, new = [classifier(init_spread=0.2), classifier(gains="both", rank=1)][::order]
+    if by_file:
+        save(tmp_path / "fit", *old)
+        load(tmp_path / "fit", *new)
+    else:
+        for source, target in zip(old, new, strict=True):
+            target.load_state_dict(source.state_dict())
+    x = classes()[0]
+    assert_close(predict(*new, x).mean, predict(*old, x).mean)

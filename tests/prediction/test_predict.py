@@ -201,7 +201,7 @@ def test_wrong_pairs_and_shapes_are_refused():
         predict(linear_model, guide, x).log_prob(y[:5])
     with pytest.raises(ValueError, match="num_samples"):
         predict(linear_model, guide, x, num_samples=0)
-    with pytest.raises(ValueError, match="disagree about the sites"):
+    with pytest.warns(match="another"), pytest.raises(ValueError, match="disagree about the sites"):
         predict(lift(nn.Linear(3, 1), "normal", num_data=40), regressor()[1], x)
 
 

@@ -94,7 +94,7 @@ def test_a_steered_run_resumes_to_the_end_of_an_unbroken_one(tmp_path):
         )
         return state_of(*own)
 
-    data, path = noisy(ROWS), tmp_path / "run"
+    data, path = noisy(ROWS, 0.1), tmp_path / "run"
     with pytest.raises(ZeroDivisionError):
         run(3, checkpoint=path)
     assert_same(run(checkpoint=path), unbroken := run())

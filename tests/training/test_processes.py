@@ -15,7 +15,6 @@ from .worker import point_estimate, resumable
 def test_a_run_killed_during_a_write_resumes_to_the_same_weights(tmp_path):
     killed = python("-m", "tests.training.worker", "die_while_writing", tmp_path, check=False)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert len(list(tmp_path.glob(".run.*.partial"))) == 1
     resumed, unbroken = resumable(tmp_path / "run", seed=2), resumable(None, seed=1)
     assert_same(resumed[0], unbroken[0])
     assert resumed[1] == unbroken[1]
@@ -83,6 +82,7 @@ def test_two_gloo_processes_match_one(tmp_path):
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first["point"], point_estimate(0, 16), atol=1e-5, rtol=1e-5)
     assert not torch.equal(first.pop("drawn"), second.pop("drawn"))
+    assert all("given different data" in each.pop("refusal") for each in (first, second))
     assert_same(first, second)
     assert_same(first["whole"], first["broken"])
     load(tmp_path / "whole", *(fresh := classifier()))

@@ -309,3 +309,18 @@ def test_a_containers_memory_limit_is_read_under_either_cgroup_version(tmp_path,
     )
     with pytest.raises(MemoryError):
         classifier()
+
+
+def test_a_frame_that_was_refused_can_be_corrected():
+    (x, y), pair = classes(), classifier()
+    with pytest.raises(TypeError, match="dates"):
+        fit(*pair, (frame(x).assign(day=pd.Timestamp("2020-01-01")), y), epochs=1)
+    assert len(fit(*pair, (frame(x), y), epochs=1)) == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="Linux alone has files without a name.")
+def test_a_file_has_no_name_while_it_is_written(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(os, "fsync", lambda _: seen.append(list(tmp_path.iterdir())))
+    save(tmp_path / "fit", *classifier())
+    assert seen == [[]] and (tmp_path / "fit").stat().st_size

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_empatch import evaluate
-from pyro_empatch._storage import file as _file
 
 from ..scenarios import classes, classifier, fit, state_of
 
@@ -35,16 +34,14 @@ def resumable(path, seed):
 
 
 def die_while_writing(folder):
-    real, written = _file.save_file, []
+    written = []
 
-    def save_file(tensors, path, metadata):
-        real(tensors, path, metadata)
-        written.append(path)
+    def fsync(handle):
+        written.append(handle)
         if len(written) == 3:
-            os.truncate(path, path.stat().st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    _file.save_file = save_file
+    os.fsync = fsync
     resumable(folder / "run", 1)
 
 
@@ -77,6 +74,10 @@ def two_processes(folder):
         except KeyboardInterrupt:
             continue
         results[name] = state_of(model, guide)
+    try:
+        fit(*classifier(), classes(), epochs=1)
+    except ValueError as error:
+        results["refusal"] = str(error)
     results["drawn"] = guide(None)["3.weight"].detach()
     results["scores"] = evaluate(model, guide, data)
     torch.save(results, folder / f"rank{rank}.pt")

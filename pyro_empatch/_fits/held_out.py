@@ -98,9 +98,9 @@ class HeldOut:
             count += float(weights.sum())
         return -total / count
 
-    def recognised(self) -> float:
-        """How often a target is likelier than another row's that differs. Chance is a half."""
-        wins = losses = 0
+    def recognised(self) -> tuple[float, int]:
+        """How often a target is likelier than another row's, and how many targets there are."""
+        wins = losses = count = 0
         for _, distribution, y in (draw for each in self._passes() for draw in each):
             order = torch.randperm(len(y.values), device=y.values.device)
             other = Targets(
@@ -108,7 +108,8 @@ class HeldOut:
             )
             gap = other.counted(y.counted(y.log_prob(distribution) - other.log_prob(distribution)))
             wins, losses = wins + int((gap > 0).sum()), losses + int((gap < 0).sum())
-        return (wins + 5) / (wins + losses + 10)
+            count += int((y.counted(torch.ones_like(gap)) > 0).sum())
+        return (wins + 5) / (wins + losses + 10), count
 
 
 def _profile(each: Each) -> Tensor:

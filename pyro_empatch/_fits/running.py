@@ -1,8 +1,6 @@
 """Run a model on one draw, and return the distribution that it predicts."""
 
 import copy
-import difflib
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import cast
@@ -10,8 +8,6 @@ from typing import cast
 import torch
 from pyro import poutine
 from pyro.distributions import MaskedDistribution
-from pyro.poutine.condition_messenger import ConditionMessenger
-from pyro.poutine.runtime import Message
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -31,14 +27,14 @@ from .._model import (
     placement_of,
     row_distribution,
     runs_directly,
-    sample_nodes,
     undisturbed,
     warn_about_probabilities,
 )
 from .._network import Evaluation, split_factor
 from .._predictive import Targets, unwrap
+from .given import Given, check_names, shaped, warn_about_priors
 
-_MODEL_SEED, _GIVEN = 2**40, "empatch_given"
+_MODEL_SEED = 2**40
 
 
 @dataclass(frozen=True)
@@ -102,6 +98,9 @@ class Predictor:
                 "Pass the model that the guide was made for."
             )
         values, varying = self.place({**sample.values, **sample.statistics}), sample.varying
+        if sample.index is None:  # Samples that the user brought.
+            shapes = self.evaluation.runner.shapes(values)
+            values = {name: shaped(name, values[name], shape) for name, shape in shapes.items()}
         with self.evaluation.running():
             return self.evaluation(values, self.place(x), (*varying, *sample.statistics), read)
 
@@ -130,14 +129,14 @@ class Predictor:
         model = self.model if observe else poutine.uncondition(self.model)
         model = model if depth is None else poutine.enum(model, -1 - depth)
         if sample.trace is None:
-            model = _Given(dict(sample.values))(model)
+            model = Given(dict(sample.values))(model)
         else:
             model = poutine.replay(model, trace=sample.trace)
         alone = seeded(sample.seed + _MODEL_SEED)
         with alone, undisturbed(self.model), self.params.in_store(), naming_nans((args, kwargs)):
             trace = poutine.trace(FillMasked()(model)).get_trace(*args, **kwargs)
         if sample.trace is None:
-            _check_names(sample.values, trace)
+            check_names(sample.values, trace)
         lengths = lengths_in((args, kwargs))
         for node in data_nodes(trace, sample.values).values():
             for frame in node["cond_indep_stack"]:
@@ -155,7 +154,7 @@ class Predictor:
         trace = self.trace(sample, args, {})
         nodes = data_nodes(trace, sample.values)
         if sample.trace is None and any(not n["is_observed"] for n in nodes.values()):
-            _warn_about_priors(nodes, site)
+            warn_about_priors(nodes, site)
         if site is None and (len(nodes) == 1 or OBSERVED in nodes):
             site = OBSERVED if OBSERVED in nodes else next(iter(nodes))
         site = next(iter(nodes)) if site is None and lifted_in(self.model) else site
@@ -177,40 +176,3 @@ class Predictor:
             extra = fn.event_dim - len(rows.event_shape)
             mask = mask.view(mask.shape + (1,) * extra).expand(rows.batch_shape)
         return rows, Targets(node["value"].expand(rows.batch_shape + rows.event_shape), mask)
-
-
-class _Given(ConditionMessenger):
-    """``poutine.condition``, but for deterministic and observed sites, which the model decides."""
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if msg["name"] in self.data and not msg["is_observed"]:
-            msg["value"], msg["is_observed"] = self.data[msg["name"]], True
-            msg["infer"] = msg["infer"] | {_GIVEN: True}
-
-
-def _warn_about_priors(free: Mapping[str, Message], site: str | None) -> None:
-    """A global latent that the samples lack is drawn from its prior."""
-    names = list(free)
-    for name in names[: names.index(site or OBSERVED)] if (site or OBSERVED) in free else ():
-        if not free[name]["cond_indep_stack"]:
-            warnings.warn(
-                f"The samples lack {name!r}, so it is drawn from its prior.", stacklevel=2
-            )
-
-
-def _check_names(values: Mapping[str, Tensor], trace: poutine.Trace) -> None:
-    nodes = sample_nodes(trace)
-    for name, value in values.items():
-        if name not in nodes:
-            near = difflib.get_close_matches(name, list(nodes.keys() - values.keys()), n=1)
-            if near or not values.keys() & nodes.keys():
-                hint = f"Did you mean {near[0]!r}?" if near else f"It has {list(nodes)[:8]}."
-                raise ValueError(f"The model has no site {name!r}. {hint}")
-        elif nodes[name]["infer"].get(_GIVEN):
-            shape = nodes[name]["fn"].batch_shape + nodes[name]["fn"].event_shape
-            if [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
-                raise ValueError(
-                    f"A sample of {name!r} has shape {tuple(value.shape)}, but the site has "
-                    f"{tuple(shape)}. Samples have the draws first, with any chains joined. Leave "
-                    "out a latent that has a value for each row of other data."
-                )

@@ -61,18 +61,17 @@ def summarise(scores: Scores) -> dict[str, float]:
         raise ValueError("Every target is missing, so there is nothing to score.")
 
     def weights(name: str) -> Tensor:
-        own = scores.get(WEIGHT + name, torch.ones_like(scores[name])).double()
-        return own / own.sum()
+        return scores.get(WEIGHT + name, torch.ones_like(scores[name])).double()
 
     def mean(name: str, power: int = 1) -> Tensor:
-        return (scores[name].double() ** power * weights(name)).sum()
+        return (scores[name].double() ** power * weights(name)).sum() / weights(name).sum()
 
     metrics = {"nll": -mean("log_prob")}
     if "correct" in scores:
         confidence = scores["confidence"].double()
         excess = (confidence - scores["correct"].double()) * weights("correct")
         bins = (confidence * ECE_BINS).long().clamp_max(ECE_BINS - 1)
-        ece = bins.flatten().bincount(excess.flatten()).abs().sum()
+        ece = bins.flatten().bincount(excess.flatten()).abs().sum() / weights("correct").sum()
         metrics |= {"accuracy": mean("correct"), "ece": ece, "brier": mean("brier")}
     elif "error" in scores:
         metrics |= {"rmse": mean("error", 2).sqrt(), "coverage": mean("covered")}

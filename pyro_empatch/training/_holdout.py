@@ -1,9 +1,10 @@
 """Set the spread and the temperature from rows that training never sees."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import TypeVar
 
 import torch
 
@@ -23,6 +24,7 @@ _WARMED, _SETTLED = 0.35, 0.8
 """Noise slows the start of a run, and at its end the rate is too low to learn to bear more."""
 _CHECKS, _CHECK_DRAWS = 12, 2
 _BUDGET = 0.05
+T = TypeVar("T")
 
 
 @dataclass
@@ -93,11 +95,12 @@ class Holdout:
             self._measure(lambda rows: rows.likeliest()[0], None)
         )
 
-    def looks_familiar(self) -> bool:
-        """Whether the network knows these rows already, and so may have been fitted to them."""
-        return self._measure(HeldOut.recognised, 1) > 0.75
+    def inspect(self) -> tuple[bool, float]:
+        """Whether the network may have been fitted to these rows, and how many targets count."""
+        share, count = self._measure(HeldOut.recognised, 1)
+        return share > 0.75, count
 
-    def _measure(self, question: Callable[[HeldOut], float], draws: int | None) -> float:
+    def _measure(self, question: Callable[[HeldOut], T], draws: int | None) -> T:
         with randomness_kept(self.batches.generator, seed=0), torch.no_grad():
             answer = question(HeldOut(self.fit, self.batches, draws))
         return from_each_process(answer, self.shard)[0]
@@ -115,8 +118,10 @@ def split(fit: Fit, data: Data, options: Options, shard: Shard) -> tuple[Data, H
             return data, None
         raise TypeError("holdout needs a lifted model whose likelihood says what it `tempers`.")
     if not automatic and not isinstance(option, Real):
+        if isinstance(option, Iterator):
+            raise ValueError("holdout is read many times. Pass a DataLoader or a list of batches.")
         batches = batches_for(fit, option, options.batch_size)
-        return data, Holdout(fit, batches, identity_of(batches), shard)
+        return data, _with_targets(Holdout(fit, batches, identity_of(batches), shard))
     rows = lifted.num_data
     count = min(rows // 10, int(3 * math.sqrt(rows)), _MOST) if automatic else int(option * rows)
     if automatic and (spread is None or options.resamples or count < _FEWEST):
@@ -132,7 +137,13 @@ def split(fit: Fit, data: Data, options: Options, shard: Shard) -> tuple[Data, H
     held = Holdout(fit, batches_for(fit, parts[1], options.batch_size), "", shard)
     with randomness_kept(held.batches.generator, seed=0):
         held = replace(held, name=digest([batch.args[1] for batch in held.batches.epoch()]))
-    again = spread is not None and spread.rows == held.name
-    if automatic and not again and held.looks_familiar():
-        return data, None
-    return parts[0], held
+    if not automatic:
+        return parts[0], _with_targets(held)
+    (familiar, targets), again = held.inspect(), spread is not None and spread.rows == held.name
+    return (data, None) if targets < _FEWEST / 2 or (familiar and not again) else (parts[0], held)
+
+
+def _with_targets(held: Holdout) -> Holdout:
+    if not held.inspect()[1]:
+        raise ValueError("Every target of the held-out rows is missing. Hold out others.")
+    return held

@@ -71,9 +71,11 @@ def test_predict_and_a_plain_copy_use_the_same_matrices(options):
     assert_close(predict(model, guide, x).mean, expected)
     drawn = Predictive(model.eval(), guide=guide, num_samples=1)(x)
     values = {name: drawn[name].reshape(1, *m.shape[1:]) for name, m in guide.components().items()}
+    stored = {name: drawn[name] for name in values}
     logits = poutine.trace(poutine.condition(model, {n: v[0] for n, v in values.items()}))
     own = torch.func.functional_call(net, by_hand(net, values, 0), x).log_softmax(-1)
     assert_close(logits.get_trace(x).nodes["obs"]["fn"].logits, own)
+    assert_close(predict(model, stored, x).mean, own.exp())
 
 
 def test_the_elbo_is_the_loss_plus_the_squared_means():

@@ -126,3 +126,13 @@ def test_a_share_of_a_list_of_batches_is_refused():
     x, y = noisy(ROWS)
     with pytest.raises(ValueError, match=r"holdout=\(x, y\)"):
         fit(*pair(), list(zip(x.split(100), y.split(100), strict=True)), epochs=1, holdout=0.1)
+
+
+def test_held_out_rows_are_checked_before_training_and_need_labels():
+    (x, y), (model, guide) = noisy(ROWS), pair()
+    before = state_of(model, guide)
+    for labels, message in ((y + 1, "out of range"), (0 * y - 100, "missing")):
+        with pytest.raises(ValueError, match=message):
+            fit(model, guide, (x, y), epochs=1, holdout=(x, labels))
+    assert_same(state_of(model, guide), before)
+    assert fit(model, guide, (x, y.where(torch.rand(ROWS) < 0.1, -100)), epochs=1).held_out == 0

@@ -52,7 +52,7 @@ table["with a temperature"] = scores(model, point)
 # %% [markdown]
 # The retrofit. Frozen weights outside the patch stay frozen; those inside it become sites.
 # BatchNorm's running statistics move to those of the mixture, so work on a copy. The network has
-# seen every training row, so other rows have to set the spread and the temperature.
+# seen every training row, so other rows have to set the temperature.
 
 # %%
 model = lift(copy.deepcopy(trained).requires_grad_(False).train(), "categorical", num_data=3000)

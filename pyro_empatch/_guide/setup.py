@@ -7,7 +7,7 @@ from pyro.poutine.runtime import Message
 
 from .._data import check_option, is_count, require_memory
 from .._family import Components, Site, Spread, factor_site
-from .._model import WEIGHT_KEY, LiftedModel, Model, network_of
+from .._model import WEIGHT_KEY, LiftedModel, Model, bind, network_of
 from .._network import Gains, Sites, batch_norms, is_trained, list_factors, select_sites
 from .patch import default_patch, is_plainly_lifted, size_of, too_wide
 from .start import NARROWEST, first_spread, inherit_means, spreads, start_factor, start_means
@@ -39,6 +39,7 @@ class Start:
             weights = {name: node["infer"].get(WEIGHT_KEY) for name, node in nodes.items()}
             patch, usual = select_sites(self.sites, weights), False
         open_ended = count > 1 and not components.pin_zero and self.spread is None
+        open_ended &= not _is_frozen(model)
         factors = self._factors(model, usual and open_ended and components.coupling != "joint")
         sites, patch = sites | factors, [*patch, *factors]
         if usual and count > 1 and isinstance(model, LiftedModel):
@@ -89,10 +90,19 @@ class Start:
         return {name: factor_site(name, shape) for name, shape in shapes.items()}
 
 
+def _is_frozen(model: Model) -> bool:
+    """Such a backbone cannot learn to bear noise, so its patch must be free to narrow."""
+    return (
+        isinstance(model, LiftedModel)
+        and bool(bind(model).points)
+        and not bind(model).trainable_points()
+    )
+
+
 def _is_fine_tuned(model: Model) -> bool:
     if not isinstance(model, LiftedModel) or network_of(model).inherited:
         return False
-    return is_trained(model.net) and any(p.requires_grad for p in model.net.parameters())
+    return is_trained(model.net)
 
 
 def _per_example(components: Components, model: Model, patch: list[Message]) -> bool:

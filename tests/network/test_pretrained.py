@@ -212,8 +212,10 @@ def test_a_bfloat16_networks_patch_takes_the_steps_that_a_float32_ones_does(norm
     assert travel(torch.bfloat16) == pytest.approx(travel(torch.float32), rel=0.2)
 
 
-@pytest.mark.parametrize(("frozen", "expected"), [(False, 0.045), (True, 0.3)])
-def test_fine_tuning_starts_with_little_noise_and_a_retrofit_with_all(frozen, expected):
-    model = lift(trained_looking().requires_grad_(not frozen), "categorical", num_data=9)
-    gains = EnsemblePatchGuide(model).components()["3._in_gain"]
-    assert_close(gains.std(0, correction=0), torch.full((6,), expected))
+def test_fine_tuning_starts_with_little_noise_and_a_retrofit_has_no_factors():
+    tuned, frozen = (
+        EnsemblePatchGuide(lift(trained_looking().requires_grad_(on), "categorical", num_data=9))
+        for on in (True, False)
+    )
+    assert_close(tuned.components()["3._in_gain"].std(0, correction=0), torch.full((6,), 0.045))
+    assert list(frozen.components()) == list(frozen.model.site_names)

@@ -71,7 +71,7 @@ class EnsemblePatchGuide(AutoGuide):
         and ``fit`` sets a lifted network's from data.
     :param gains: give each linear and convolution layer of a lifted network gains on its
         ``"inputs"``, its ``"outputs"`` or ``"both"``, as further sites; or ``None``. By default
-        on the inputs, unless the sites or ``init_spread`` are chosen, the coupling is joint or
+        on the inputs, unless the sites or their start are chosen, the coupling is joint or
         the backbone is frozen.
     :param rank: also give those layers' weight matrices components of this rank.
     :param per_example: in training, give each row of a batch its own component. By default,

@@ -39,6 +39,8 @@ class Start:
             weights = {name: node["infer"].get(WEIGHT_KEY) for name, node in nodes.items()}
             patch, usual = select_sites(self.sites, weights), False
         open_ended = count > 1 and not components.pin_zero and self.spread is None
+        # Components with starts or hidden matrices of their own are no variations on one network.
+        open_ended &= self.init_loc_fn is None and all(sites[k].role != "other" for k in patch)
         open_ended &= not _is_frozen(model)
         factors = self._factors(model, usual and open_ended and components.coupling != "joint")
         sites, patch = sites | factors, [*patch, *factors]

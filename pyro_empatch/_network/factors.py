@@ -111,7 +111,8 @@ class Factored(Tensor):
         if func in _OPERATIONS and not kwargs and isinstance(weight := args[1], Factored):
             by_row = is_batch(args[0], weight.draws.num_rows, max(weight.own.dim() - 1, 1))
             for site in weight.sites.values():
-                weight.draws.record(site, by_row)
+                if weight.draws.slots[site].start == 0:  # Joint, so all layers must agree.
+                    weight.draws.record(site, by_row)
             if by_row:
                 return weight._by_row(func, args[0], *args[2:])
         elif func.__name__ == "__get__" and func.__self__.__name__ not in _VIEWS:  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from pyro_empatch import EnsemblePatchGuide, lift, load, predict, save
 from pyro_empatch.prediction import sample_network
 from pyro_empatch.training import DirectLoss
 
-from ..scenarios import choosing, classes, classifier, small_net
+from ..scenarios import choosing, classes, classifier, fit, small_net
 
 KINDS = [{"gains": "inputs"}, {"gains": "outputs"}, {"gains": "both", "rank": 2}]
 
@@ -181,3 +181,19 @@ def test_a_saved_guides_factors_replace_those_of_the_fresh_one(order, by_file, t
             target.load_state_dict(source.state_dict())
     x = classes()[0]
     assert_close(predict(*new, x).mean, predict(*old, x).mean)
+
+
+def test_a_layer_that_also_sees_something_other_than_the_batch_trains():
+    class Prototypes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.project = small_net(outputs=5)[:3], nn.Linear(6, 6)
+            self.register_buffer("prototypes", torch.randn(3, 6))
+
+        def forward(self, x):
+            return self.project(self.body(x)) @ self.project(self.prototypes).T
+
+    model = lift(Prototypes(), "categorical", num_data=40, sites="norm")
+    guide = EnsemblePatchGuide(model, gains="inputs")
+    history = fit(model, guide, classes(), epochs=30, lr=0.03)
+    assert guide.per_example and history.nll[-1] < 0.7 * history.nll[0]

@@ -136,3 +136,9 @@ def test_held_out_rows_are_checked_before_training_and_need_labels():
             fit(model, guide, (x, y), epochs=1, holdout=(x, labels))
     assert_same(state_of(model, guide), before)
     assert fit(model, guide, (x, y.where(torch.rand(ROWS) < 0.1, -100)), epochs=1).held_out == 0
+
+
+def test_components_that_are_whole_networks_are_not_steered():
+    model = lift(pair()[0].net, "categorical", num_data=ROWS, sites="all")
+    guide = EnsemblePatchGuide(model, sites="all", coupling="joint")
+    assert not fit(model, guide, noisy(ROWS), epochs=2, holdout=0.1).spread

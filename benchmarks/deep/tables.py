@@ -57,7 +57,8 @@ def shares() -> str:
             raw = [fmean(run["plain"]["nll"] for run in found[m]) for m in (PLAIN, ENSEMBLE)]
             cooled = [fmean(_cooled(found[m], "nll")) for m in (PLAIN, ENSEMBLE)]
             each = (
-                f"{(one - own) / (one - five):.0%}".replace("-", "−") for one, five in (cooled, raw)
+                f"{(one - own) / (one - five):.0%}".replace("-0%", "0%").replace("-", "−")
+                for one, five in (cooled, raw)
             )
             rows.append([TITLES[name], method, *each, _time(name, method)])
     return table(["", "Method", "Baselines with a temperature", "Without", "Training time"], rows)

@@ -14,7 +14,15 @@ from .._data import GLOBAL_STATE, Arguments, Data, seeded
 from .._family import Components, Mixture, Resampled, Spread, WhitenedComponents, escape
 from .._foreign import stored_params
 from .._guide import EnsemblePatchGuide, Planned, state_of
-from .._model import Model, bind, declare_model, is_customised, lifted_in, loaded_entries, params_of
+from .._model import (
+    LiftedModel,
+    Model,
+    bind,
+    declare_model,
+    is_customised,
+    loaded_entries,
+    params_of,
+)
 from .._network import split_factor
 from .fit import Fit, Plan, Settings, Source, Stream
 from .running import Predictor, Sample
@@ -165,7 +173,7 @@ class MixtureFit(Fit):
         shapes = {k: m.shape[1:] for k, m in components.learned().items() if not split_factor(k)}
         if not shapes:
             return saved
-        if (lifted := lifted_in(self.model)) is not None:
+        if isinstance(lifted := self.module, LiftedModel):
             factors = {k: saved[escape(k)] for k in settings["latents"] if split_factor(k)}
             shapes |= {
                 k: shape for k, shape in bind(lifted).shapes(factors).items() if k in factors

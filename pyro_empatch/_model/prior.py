@@ -160,5 +160,7 @@ def _precise(tensor: Tensor) -> torch.dtype:
 def half_squared_norm(weights: Sequence[Tensor]) -> Tensor:
     """½ Σ‖w‖², as one node of the graph with one pass over the weights each way."""
     if is_traced():
-        return torch.stack([weight.abs().square().sum() for weight in weights]).sum() / 2
+        real = (torch.view_as_real(each) if each.is_complex() else each for each in weights)
+        first, *rest = (each.square().sum() for each in real)
+        return sum(rest, first) / 2
     return _HalfSquaredNorm.apply(*weights)

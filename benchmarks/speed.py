@@ -172,6 +172,7 @@ def loss_steps(case: str, variants: dict[str, dict[str, Any]], rounds: int) -> d
     """Steps of a user's own loop on ``DirectLoss``, against the first variant."""
     build, _, steps, _ = CASES[case]
     (x, y), net = make_data(case, 1), build()
+    torch.compiler.reset()  # Or the sizes of an earlier network would make every shape dynamic.
 
     def task(compiled: bool = False, **options: Any) -> Task:
         loss = DirectLoss(*pair(net, 50_000, **options))

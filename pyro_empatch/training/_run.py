@@ -54,7 +54,10 @@ class Run:
         self.team.start_alike(dict.fromkeys([*state, *module.parameters()]), self.seed)
         self._resume()
         self._wrapped = self.team.wrap(self.objective)
-        self._call = torch.compile(self._wrapped) if options.compile else self._wrapped
+        self._call: Callable[..., Data] = self._wrapped
+        if options.compile:  # Tensors come in two batch sizes, whatever was compiled before.
+            dynamic = None if self.batches.args is None else False
+            self._call = torch.compile(self._wrapped, dynamic=dynamic)
 
     def _recipe(self) -> dict[str, object]:
         kept = ["epochs", "patch_lr", "accumulate", "bootstrap", "anchor", "patience"]

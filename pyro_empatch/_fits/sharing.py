@@ -40,9 +40,9 @@ def bequeath(model: LiftedModel, means: dict[str, Tensor]) -> None:
     """
     runner = bind(model)
     if runner.trainable_points():
-        learned = dict(model.likelihood.named_parameters())
-        kept = ({name: t.detach() for name, t in own.items()} for own in (means, learned))
-        _estates[model.net] = (Stamp(runner.points.values()), next(kept), next(kept))
+        learned = {name: t.detach() for name, t in model.likelihood.named_parameters()}
+        kept = {name: t.detach() for name, t in means.items()}
+        _estates[model.net] = Stamp(runner.points.values()), kept, learned
 
 
 def inherit(model: LiftedModel) -> None:

@@ -94,11 +94,10 @@ class Start:
 
 def _is_frozen(model: Model) -> bool:
     """Such a backbone cannot learn to bear noise, so its patch must be free to narrow."""
-    return (
-        isinstance(model, LiftedModel)
-        and bool(bind(model).points)
-        and not bind(model).trainable_points()
-    )
+    if not isinstance(model, LiftedModel):
+        return False
+    runner = bind(model)
+    return bool(runner.points) and not runner.trainable_points()
 
 
 def _is_fine_tuned(model: Model) -> bool:

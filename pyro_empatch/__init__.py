@@ -1,5 +1,6 @@
 """Bayesian neural networks at the cost of a point estimate, as a Pyro autoguide."""
 
+from .deployment import export
 from .diagnostics import to_arviz
 from .guide import EnsemblePatchGuide
 from .network import lift
@@ -12,6 +13,7 @@ __version__ = "0.1.0"
 __all__ = [
     "EnsemblePatchGuide",
     "evaluate",
+    "export",
     "fit",
     "lift",
     "load",

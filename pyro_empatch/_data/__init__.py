@@ -6,10 +6,12 @@ from .loaders import in_order
 from .memory import require_memory
 from .processes import (
     GLOBAL_STATE,
+    Seed,
     Shard,
     from_each_process,
     generators,
     join_processes,
+    seed_from,
     seeded,
     shared_seed,
 )

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TypeVar
 
 import torch
@@ -77,3 +78,15 @@ def shared_seed(shard: Shard = Shard()) -> int:
     with GLOBAL_STATE:
         seed = int(torch.randint(2**31, (), device="cpu"))
     return from_each_process(seed, shard)[0]
+
+
+Seed = int | torch.Generator
+
+
+def seed_from(seed: Seed) -> int:
+    """The number itself, or the generator's next."""
+    if isinstance(seed, torch.Generator):
+        return int(torch.randint(2**31, (), generator=seed, device=seed.device))
+    if not isinstance(seed, Integral):
+        raise TypeError(f"seed must be a whole number or a torch.Generator, not {seed!r}.")
+    return int(seed)

@@ -87,9 +87,8 @@ class Predictor:
         head, y = cast(Likelihood, self.evaluation.head), self.place.precise(args[1:] or (None,))[0]
         return head.parts(self.output(sample, head.inputs(args[0], y), head.tensor_of), y)
 
-    def output(
-        self, sample: Sample, x: Data, read: Callable[[Data], Data] = lambda own: own
-    ) -> Data:
+    def values(self, sample: Sample) -> dict[str, Tensor]:
+        """The draw's weights and statistics, checked, and as the network takes them."""
         assert self.evaluation is not None
         odd = self.evaluation.runner.network.shapes.keys() ^ sample.values.keys()
         if odd := {name for name in odd if not split_factor(name)}:
@@ -97,12 +96,19 @@ class Predictor:
                 f"The guide and the model disagree about the sites {sorted(odd)[:4]}. "
                 "Pass the model that the guide was made for."
             )
-        values, varying = self.place({**sample.values, **sample.statistics}), sample.varying
+        values = self.place({**sample.values, **sample.statistics})
         if sample.index is None:  # Samples that the user brought.
             shapes = self.evaluation.runner.shapes(values)
             values = {name: shaped(name, values[name], shape) for name, shape in shapes.items()}
+        return values
+
+    def output(
+        self, sample: Sample, x: Data, read: Callable[[Data], Data] = lambda own: own
+    ) -> Data:
+        assert self.evaluation is not None
+        values, varying = self.values(sample), (*sample.varying, *sample.statistics)
         with self.evaluation.running():
-            return self.evaluation(values, self.place(x), (*varying, *sample.statistics), read)
+            return self.evaluation(values, self.place(x), varying, read)
 
     def read(self, part: Part, *, check: bool = True) -> tuple[Distribution, Targets | None]:
         assert self.evaluation is not None

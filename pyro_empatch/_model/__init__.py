@@ -33,6 +33,7 @@ from .lifted import (
 )
 from .likelihood import OBSERVED, Likelihood, Part, warn_about_probabilities
 from .masks import FillMasked
+from .moments import Moments, moments_of
 from .own_params import OwnParams, params_of
 from .prior import Centre, Prior, Priors, make_prior
 from .scored import Scored

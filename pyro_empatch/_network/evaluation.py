@@ -88,6 +88,12 @@ class Evaluation:
         return layer if type(layer) in _PLAIN_LAYERS and not has_hooks(layer) else None
 
 
+def reaches_into(net: nn.Module, other: nn.Module) -> bool:
+    """Whether code of ``net`` holds a layer of ``other``, as a copy's closures do."""
+    tree = set(other.modules())
+    return any(_holds(own_attributes(module), tree, 5) for module in net.modules())
+
+
 def _defeats_a_shell(module: nn.Module, tree: set[nn.Module]) -> bool:
     """Whether it has its own way of being called, of changing mode, or of finding a layer."""
     if isinstance(module, torch.jit.ScriptModule | PyroModule) or "forward" in vars(module):

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._data import Data, map_tensors, tensors_in
+from .._data import Data, Seed, map_tensors, seed_from, tensors_in
 from .._fits import Draws, Plan, Source, batches_for, resolve
 from .._model import LiftedModel, runs_directly
 from .._predictive import padded
@@ -16,7 +16,7 @@ def sample_outputs(
     *,
     num_samples: int | None = None,
     batch_size: int | None = None,
-    seed: int = 0,
+    seed: Seed = 0,
 ) -> Data:
     """What the network returns for ``x``, with each tensor as [draws, rows, ...].
 
@@ -25,7 +25,7 @@ def sample_outputs(
     fit = resolve(model, guide)
     if not all(runs_directly(member.model) for member in fit.members):
         raise TypeError("sample_outputs needs a model made by lift, with no hooks of its own.")
-    draws, parts = Draws(fit, num_samples, Plan(seed, exact=False)), []
+    draws, parts = Draws(fit, num_samples, Plan(seed_from(seed), exact=False)), []
     for batch in batches_for(fit, x, batch_size, targets=False).epoch():
         outputs = [s.predictor.output(s, batch.args[0]) for s in draws.stream(batch.args, {})]
         parts.append([torch.stack(own) for own in zip(*map(tensors_in, outputs), strict=True)])

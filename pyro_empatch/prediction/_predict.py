@@ -2,7 +2,7 @@
 
 import torch
 
-from .._data import Data, Shard, from_each_process, join_processes, shared_seed
+from .._data import Data, Seed, Shard, from_each_process, join_processes, seed_from, shared_seed
 from .._fits import Draws, Plan, Source, batches_for, resolve, score_each
 from .._model import Model, placement_of, with_missing_arguments
 from .._predictive import IGNORED, Prediction, concatenate, join_scores, summarise
@@ -19,7 +19,7 @@ def predict(
     keep_draws: bool = False,
     balanced: bool = True,
     site: str | None = None,
-    seed: int | None = None,
+    seed: Seed | None = None,
 ) -> Prediction:
     """Average the predictive distributions of ``num_samples`` draws.
 
@@ -34,8 +34,9 @@ def predict(
     :param keep_draws: keep every draw's class probabilities, for ``interval``.
     :param balanced: use each component in proportion to its weight, rather than independently.
     :param site: the site to predict, if the model has several.
-    :param seed: decides the draws. By default it is 0, so that the same call gives the same answer,
-        or comes from torch's generator if you choose ``num_samples``.
+    :param seed: a number or a ``torch.Generator``, which decides the draws. By default it is 0, so
+        that the same call gives the same answer, or comes from torch's generator if you choose
+        ``num_samples``.
     """
     fit = resolve(model, guide)
     draws = Draws(fit, num_samples, Plan(_seed(seed, num_samples), balanced=balanced))
@@ -56,7 +57,7 @@ def evaluate(
     num_samples: int | None = None,
     batch_size: int | None = None,
     site: str | None = None,
-    seed: int | None = None,
+    seed: Seed | None = None,
     distributed: bool = True,
 ) -> dict[str, float]:
     """Score the prediction that ``predict`` would make, a batch at a time.
@@ -86,7 +87,7 @@ def evaluate(
     return {"nll": sum(own["nll"] for own in each.values()), **named}
 
 
-def _seed(seed: int | None, num_samples: int | None, shard: Shard = Shard()) -> int:
+def _seed(seed: Seed | None, num_samples: int | None, shard: Shard = Shard()) -> int:
     if seed is not None:
-        return seed
+        return seed_from(seed)
     return 0 if num_samples is None else shared_seed(shard)

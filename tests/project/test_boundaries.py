@@ -11,6 +11,7 @@ LAYERS = [
     *("_foreign", "_data", "_family", "_network", "_predictive", "_model", "_posterior"),
     *("_guide", "_fits"),
     *("_storage", "network", "guide", "prediction", "storage", "training", "diagnostics"),
+    *("deployment", "estimators"),
 ]
 USERS = [
     path for top in ("benchmarks", "tutorials", "models") for path in (ROOT / top).rglob("*.py")

@@ -1,0 +1,83 @@
+"""The mixture's mean network, for those who cannot afford a pass for each draw."""
+
+import copy
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+
+from .._data import GLOBAL_STATE, Batches, Data
+from .._fits import HeldOut, Source, batches_for, mark_fitted, resolve
+from .._guide import EnsemblePatchGuide
+from .._model import LiftedModel, bind, network_of, runs_directly
+from .._network import module_mode
+
+_BATCHES = 32
+
+
+@torch.no_grad()
+def one_pass(
+    model: LiftedModel, guide: Source, data: Data, *, batch_size: int | None = None
+) -> tuple[LiftedModel, EnsemblePatchGuide]:
+    """A new model and guide, which predict with one pass of the network at the mixture's mean.
+
+    Held-out ``data`` set its temperature. They also give BatchNorm statistics without the draws'
+    noise, which are kept if they predict better. Its ``disagreement`` is zero.
+    """
+    fit = resolve(model, guide)
+    if not runs_directly(model) or fit.components is None:
+        raise TypeError(
+            "one_pass needs a model made by lift, with no hooks of its own, and an "
+            "EnsemblePatchGuide."
+        )
+    if (
+        "other" in (network_of(model).roles.get(name) for name in fit.components.patch)
+        and fit.posterior is None
+        and fit.guide.num_components > 1
+    ):
+        raise ValueError(
+            "The components have hidden matrices of their own, whose mean need not be a good "
+            "network. Take one of them instead, with sample_network."
+        )
+    if isinstance(data, Iterator):
+        raise ValueError("data is read many times. Pass a DataLoader or a list of batches.")
+    batches, means = batches_for(fit, data, batch_size), fit.guide.mean()
+    with GLOBAL_STATE:
+        single = copy.deepcopy(model)
+    network, runner = network_of(single), bind(single, follow=True)
+    runner.hold(means)
+    network.inherited, network.factors = {}, {}
+    single.likelihood.cool()
+    point = EnsemblePatchGuide.map(single)
+
+    def cooled() -> dict[str, tuple[float, float]]:
+        """For each head, the best temperature and the NLL there."""
+        own, heads = resolve(single, point), single.likelihood.heads()
+        return {s: HeldOut(own, batches, 1, s).likeliest() for s in heads if heads[s].tempers}
+
+    best = cooled()
+    if runner.batch_norms and best:
+        kept = {name: tensor.clone() for name, tensor in runner.buffers().items()}
+        _measure_statistics(single, batches)
+        fresh = cooled()
+        if sum(nll for _, nll in fresh.values()) < sum(nll for _, nll in best.values()):
+            best = fresh
+        else:
+            runner.hold(kept)
+    for site, (temperature, _) in best.items():
+        single.likelihood.heads()[site].temperature.fill_(temperature)
+    mark_fitted(single, point)
+    return single, point
+
+
+def _measure_statistics(model: LiftedModel, batches: Batches) -> None:
+    runner, seen = bind(model), 0
+    momenta = {layer: layer.momentum for layer in runner.batch_norms}
+    with module_mode(model, training=False):
+        for batch in islice(batches.epoch(), _BATCHES):
+            seen += batch.size
+            for layer in momenta:
+                layer.training, layer.momentum = True, batch.size / seen
+            runner(runner.buffers(), runner.placement(batch.args[0]))
+    for layer, momentum in momenta.items():
+        layer.momentum = momentum

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from scipy.optimize import minimize_scalar
+from torch import nn
+
+from pyro_empatch import EnsemblePatchGuide, evaluate, export, lift, load, predict, save
+from pyro_empatch.deployment import one_pass
+
+from ..scenarios import (
+    assert_same,
+    classes,
+    fit,
+    line,
+    network_with,
+    regressor,
+    small_net,
+    state_of,
+)
+from .networks import pair
+
+
+def noisy_classes(rows):
+    x, y = classes(rows)
+    return x, y.where(torch.rand(rows) < 0.8, torch.randint(3, (rows,)))
+
+
+def test_it_is_the_mean_network_at_the_likeliest_temperature(tmp_path):
+    model, guide = pair(small_net(nn.LayerNorm))
+    fit(model, guide, noisy_classes(100), epochs=40)
+    before, (x, y) = state_of(model, guide), noisy_classes(2000)
+    single = one_pass(model, guide, (x, y))
+    assert_same(state_of(model, guide), before)
+
+    means = {name: each.mean(0) for name, each in guide.components().items()}
+    means["3.weight"] = means["3.weight"] * (1 + means.pop("3._in_gain"))
+    logits = network_with(model.net, means)(x).detach()
+    best = minimize_scalar(
+        lambda t: float(nn.functional.cross_entropy(logits / t, y)), bounds=(0.1, 9)
+    )
+    prediction = predict(*single, x)
+    torch.testing.assert_close(prediction.mean, (logits / best.x).softmax(1), rtol=0, atol=5e-3)
+    assert prediction.num_draws == 1
+    torch.testing.assert_close(export(*single)(x)[0], prediction.mean)
+
+    save(tmp_path / "fit", *single)
+    fresh = lift(small_net(nn.LayerNorm), "categorical", num_data=100)
+    load(tmp_path / "fit", fresh, point := EnsemblePatchGuide.map(fresh))
+    assert_same(predict(fresh, point, x).mean, prediction.mean)
+
+
+def test_wrong_statistics_are_measured_again():
+    model, guide = pair(small_net())
+    fit(model, guide, noisy_classes(100), epochs=40)
+    data = noisy_classes(1024)
+    right = evaluate(*one_pass(model, guide, data), data)["nll"]
+    model.net[1].running_mean += 3
+    single = one_pass(model, guide, data)
+    inputs = single[0].net[0](data[0]).detach()
+    torch.testing.assert_close(single[0].net[1].running_mean, inputs.mean(0))
+    assert evaluate(*single, data)["nll"] < right + 0.03
+
+
+def test_the_noise_takes_in_the_disagreement():
+    model, guide = regressor(rows=200)
+    fit(model, guide, line(200), epochs=20)
+    x, y = line(2000)
+    prediction = predict(*one_pass(model, guide, (x, y)), x)
+    assert float(prediction.uncertainty.mean()) == pytest.approx(
+        float((prediction.mean - y).square().mean()), 0.02
+    )
+
+
+def test_unrelated_networks_are_not_averaged():
+    model = lift(small_net(), "categorical", num_data=40, sites="all")
+    with pytest.raises(ValueError, match="sample_network"):
+        one_pass(model, EnsemblePatchGuide(model, sites="all"), classes())

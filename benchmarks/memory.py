@@ -24,6 +24,7 @@ from .results import Results
 from .speed import plain_epoch
 
 BATCH = 16
+METHODS = ("plain", "ours", "lean", "AutoNormal")
 
 
 def peak() -> float:
@@ -38,9 +39,12 @@ def training(depth: str, method: str) -> None:
     if method == "plain":
         plain_epoch(net, x, y, BATCH)()
         return
-    model = lift(net, "categorical", num_data=len(x), sites="patch" if method == "ours" else "all")
-    guide: Any = EnsemblePatchGuide(model) if method == "ours" else None
-    guide = guide or AutoNormal(model, init_loc_fn=init_to_network, init_scale=1e-3)
+    model = lift(net, "categorical", num_data=len(x), sites="all" if method == "AutoNormal" else "patch")
+    guide: Any
+    if method == "AutoNormal":
+        guide = AutoNormal(model, init_loc_fn=init_to_network, init_scale=1e-3)
+    else:
+        guide = EnsemblePatchGuide(model, gains=None if method == "lean" else "auto")
     fit(model, guide, (x, y), epochs=1, lr=1e-4, batch_size=BATCH, progress=False)
 
 
@@ -63,7 +67,7 @@ def main() -> None:
         training(*key.split("/")[1:])
         print(peak() - before)
         return
-    keys = [f"training/{d}/{m}" for d in (18, 50) for m in ("plain", "ours", "AutoNormal")]
+    keys = [f"training/{d}/{m}" for d in (18, 50) for m in METHODS]
     Results("memory").ensure_all({key: partial(in_new_process, key) for key in keys})
 
 

@@ -11,9 +11,11 @@ from . import tables
 from .deep import tables as deep_tables
 from .images import tables as image_tables
 from .posteriors import tables as posterior_tables
+from .tabular import tables as tabular_tables
 
 ROOT = Path(__file__).parent.parent
 TABLES = tables.TABLES | image_tables.TABLES | deep_tables.TABLES | posterior_tables.TABLES
+TABLES |= tabular_tables.TABLES
 MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

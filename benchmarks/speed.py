@@ -18,7 +18,7 @@ import pyro
 import torch
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoNormal
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from models import CifarResNet, mlp, torchvision_resnet
@@ -38,7 +38,17 @@ CASES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int, int]] = {
     "ResNet-110, 32 px, batch 32": (partial(CifarResNet, 110), (32, 3, 32, 32), 1, 7),
     "ResNet-8, 32 px, batch 64": (partial(CifarResNet, 8), (64, 3, 32, 32), 2, 9),
 }
-MLP, SMALL_18, LARGE_18, *_, RESNET_8 = CASES
+MLP, SMALL_18, *_, RESNET_8 = CASES
+RESNET_18, WIDE_MLP = partial(torchvision_resnet, 18, 10), partial(mlp, 784, 256, 256, 10)
+# Network, shape of the inputs, calls a round, the guide's options.
+PREDICTIONS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int, dict[str, Any]]] = {
+    "ResNet-18, 32 px, 64 rows": (RESNET_18, (64, 3, 32, 32), 1, {}),
+    "ResNet-18, 224 px, 4 rows": (RESNET_18, (4, 3, 224, 224), 1, {}),
+    "ResNet-18, 224 px, 4 rows, output layer alone": (RESNET_18, (4, 3, 224, 224), 1, {"sites": "output"}),
+    "ResNet-18, 224 px, 1 row": (RESNET_18, (1, 3, 224, 224), 1, {}),
+    "MLP 784-256-256-10, 256 rows": (WIDE_MLP, (256, 784), 10, {}),
+    "MLP 784-256-256-10, 1 row": (WIDE_MLP, (1, 784), 50, {}),
+}
 
 
 def take_turns(tasks: dict[str, Task], rounds: int) -> dict[str, Any]:
@@ -62,7 +72,7 @@ def ratios(times: dict[str, list[float]]) -> dict[str, Any]:
     }
 
 
-def make_data(case: str, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+def make_data(case: str, steps: int) -> tuple[Tensor, Tensor]:
     size, *shape = CASES[case][1]
     return torch.randn(size * steps, *shape), torch.randint(10, (size * steps,))
 
@@ -72,7 +82,7 @@ def pair(net: nn.Module, rows: int, sites: str = "patch", **options: Any) -> tup
     return model, EnsemblePatchGuide(model, **options)
 
 
-def plain_epoch(net: nn.Module, x: torch.Tensor, y: torch.Tensor, size: int) -> Task:
+def plain_epoch(net: nn.Module, x: Tensor, y: Tensor, size: int) -> Task:
     patch = lift(net, "categorical", num_data=len(x)).site_names
     groups = [
         {"params": [p for name, p in net.named_parameters() if name not in patch]},
@@ -93,39 +103,36 @@ def plain_epoch(net: nn.Module, x: torch.Tensor, y: torch.Tensor, size: int) -> 
     return epoch
 
 
-def fit_steps(case: str, variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def step_ratio(
+    build: Callable[[], nn.Module], x: Tensor, y: Tensor, size: int, rounds: int, **options: Any
+) -> dict[str, Any]:
     """``fit`` itself, with a plain epoch run between its epochs by a callback.
 
     Its steps are timed from one update to the next, which leaves out the set-up and the backup
     that an epoch's first step makes: epochs of a few steps would exaggerate both.
     """
-    build, (size, *_), steps, rounds = CASES[case]
-    x, y = make_data(case, steps + 1)
+    steps = len(x) // size - 1
     plain = plain_epoch(build(), x[: size * steps], y[: size * steps], size)
-    found: dict[str, Any] = {"ratio": {}, "range": {}}
-    for name, options in variants.items():
-        times: dict[str, list[float]] = {"plain": [], name: []}
-        marks: list[float] = []
+    times: dict[str, list[float]] = {"plain": [], "ours": []}
+    marks: list[float] = []
 
-        def between(epoch: Any, name: str = name, times: Any = times, marks: Any = marks) -> None:
-            if epoch.number == 0:
-                epoch.optimizer.register_step_post_hook(
-                    lambda *_: marks.append(time.perf_counter())
-                )
-            start = time.perf_counter()
-            plain()
-            if epoch.number:
-                times["plain"].append(time.perf_counter() - start)
-                times[name].append(marks[-1] - marks[-1 - steps])
+    def between(epoch: Any) -> None:
+        if epoch.number == 0:
+            epoch.optimizer.register_step_post_hook(lambda *_: marks.append(time.perf_counter()))
+        start = time.perf_counter()
+        plain()
+        if epoch.number:
+            times["plain"].append((time.perf_counter() - start) / steps)
+            times["ours"].append((marks[-1] - marks[-1 - steps]) / steps)
 
-        settings = {"epochs": rounds + 1, "lr": 1e-3, "batch_size": size, "progress": False}
-        settings["holdout"] = None
-        fit(*pair(build(), len(x), **options), (x, y), callbacks=[between], **settings)
-        own = ratios(times)
-        found["seconds"] = own["seconds"] / steps
-        for key in ("ratio", "range"):
-            found[key][name] = own[key][name]
-    return found
+    settings = {"epochs": rounds + 1, "lr": 1e-3, "batch_size": size, "holdout": None}
+    fit(*pair(build(), len(x), **options), (x, y), callbacks=[between], progress=False, **settings)
+    return ratios(times)
+
+
+def fit_steps(case: str, **options: Any) -> dict[str, Any]:
+    build, (size, *_), steps, rounds = CASES[case]
+    return step_ratio(build, *make_data(case, steps + 1), size, rounds, **options)
 
 
 def svi_steps(case: str) -> dict[str, Any]:
@@ -153,7 +160,7 @@ def svi_steps(case: str) -> dict[str, Any]:
         return take_turns(tasks, rounds)
 
 
-def bayesian_torch(net: nn.Module, x: torch.Tensor, y: torch.Tensor, steps: int) -> Task:
+def bayesian_torch(net: nn.Module, x: Tensor, y: Tensor, steps: int) -> Task:
     from bayesian_torch.models.dnn_to_bnn import dnn_to_bnn, get_kl_loss
 
     prior = {"prior_mu": 0.0, "prior_sigma": 1.0, "posterior_mu_init": 0.0, "moped_enable": False}
@@ -168,15 +175,16 @@ def bayesian_torch(net: nn.Module, x: torch.Tensor, y: torch.Tensor, steps: int)
     return lambda: [step() for _ in range(steps)]
 
 
-def loss_steps(case: str, variants: dict[str, dict[str, Any]], rounds: int) -> dict[str, Any]:
-    """Steps of a user's own loop on ``DirectLoss``, against the first variant."""
-    build, _, steps, _ = CASES[case]
+def compiled_steps(case: str) -> dict[str, Any]:
+    """Steps of a user's own loop, on the plain loss and on ``DirectLoss``."""
+    build, _, steps, rounds = CASES[case]
     (x, y), net = make_data(case, 1), build()
     torch.compiler.reset()  # Or the sizes of an earlier network would make every shape dynamic.
 
-    def task(compiled: bool = False, **options: Any) -> Task:
-        loss = DirectLoss(*pair(net, 50_000, **options))
-        optimizer = torch.optim.Adam(loss.parameters(), 1e-4, fused=True)
+    def task(ours: bool, compiled: bool) -> Task:
+        own = DirectLoss(*pair(net, 50_000)) if ours else copy.deepcopy(net)
+        loss = own if ours else lambda x, y: functional.cross_entropy(own(x), y)
+        optimizer = torch.optim.Adam(own.parameters(), 1e-4, fused=True)
         call = torch.compile(loss) if compiled else loss
 
         def step() -> None:
@@ -186,37 +194,49 @@ def loss_steps(case: str, variants: dict[str, dict[str, Any]], rounds: int) -> d
 
         return lambda: [step() for _ in range(max(steps // 2, 1))]
 
+    tasks = {
+        ("ours" if ours else "plain") + " compiled" * compiled: task(ours, compiled)
+        for ours in (False, True)
+        for compiled in (False, True)
+    }
     with pyro.validation_enabled(False):
-        return take_turns({name: task(**options) for name, options in variants.items()}, rounds)
+        return take_turns(tasks, rounds)
 
 
 def prediction(
-    case: str, passes: int, draws: int | None, rounds: int, **options: Any
+    build: Callable[[], nn.Module], x: Tensor, rounds: int, repeats: int = 1, **options: Any
 ) -> dict[str, Any]:
-    """``predict`` with ``draws`` draws, against ``passes`` plain forward passes."""
-    net, (x, _) = CASES[case][0]().eval(), make_data(case, 1)
-    model, guide = pair(net, 50_000, **options)
-    plain = torch.no_grad()(lambda: [net(x).softmax(1) for _ in range(passes)])
-    return take_turns(
-        {"plain": plain, "ours": partial(predict, model, guide, x, num_samples=draws)}, rounds
-    )
+    """The default ``predict``, against one plain network and against five."""
+    nets = [build().eval() for _ in range(5)]
+    model, guide = pair(nets[0], 50_000, **options)
+    tasks = {
+        "plain": lambda: nets[0](x).softmax(1),
+        "ensemble": lambda: torch.stack([net(x).softmax(1) for net in nets]).mean(0),
+        "ours": partial(predict, model, guide, x),
+    }
+    with torch.no_grad():
+        return take_turns({name: repeated(task, repeats) for name, task in tasks.items()}, rounds)
+
+
+def repeated(task: Task, count: int) -> Task:
+    return lambda: [task() for _ in range(count)]
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
-    compiling = {"eager": {}, "compiled": {"compiled": True}}
     jobs: dict[str, Task] = {
-        f"fit/{case}": partial(fit_steps, case, {"ours": {}, "lean": {"gains": None}})
+        f"{kind}/{case}": partial(fit_steps, case, **options)
         for case in CASES
+        for kind, options in (("fit", {}), ("lean", {"gains": None}))
     }
     jobs |= {f"svi/{case}": partial(svi_steps, case) for case in (MLP, SMALL_18)}
     jobs |= {
-        "predict/default": partial(prediction, SMALL_18, 1, None, 7),
-        "predict/output": partial(prediction, LARGE_18, 1, 100, 3, sites="output"),
+        f"predict/{name}": partial(prediction, build, torch.randn(shape), 7, repeats, **options)
+        for name, (build, shape, repeats, options) in PREDICTIONS.items()
     }
-    jobs |= {f"compile/{case}": partial(loss_steps, case, compiling, 9) for case in (MLP, RESNET_8)}
+    jobs |= {f"compile/{case}": partial(compiled_steps, case) for case in (MLP, RESNET_8)}
     Results("speed").ensure_all(jobs)
 
 

@@ -1,41 +1,19 @@
-"""The tables of the benchmarks that are not about images."""
+"""The tables of time and memory."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
-from .results import Results, column, runs, table
-from .uci import DATASETS, METHODS
-
-# From the readme of github.com/yaringal/DropoutUncertaintyExps (grid search), on the same splits.
-PUBLISHED_DROPOUT = {
-    "log_likelihood": [
-        "−2.93 ± 0.02",
-        "−1.21 ± 0.01",
-        "−2.80 ± 0.01",
-        "−0.93 ± 0.01",
-        "−1.25 ± 0.01",
-    ],
-    "rmse": ["4.82 ± 0.16", "0.54 ± 0.06", "4.01 ± 0.04", "0.62 ± 0.01", "0.67 ± 0.05"],
-}
+from .memory import METHODS
+from .results import Results, table
 
 
-def uci(metric: str, digits: int) -> str:
-    results = Results("uci").read()
-
-    def splits(method: str, name: str) -> list[dict[str, float]]:
-        return results.get(f"test/{method}/{name}") or runs(results, f"test/{method}/{name}")
-
-    rows = [[m, *(column(splits(m, n), metric, digits=digits) for n in DATASETS)] for m in METHODS]
-    if metric in PUBLISHED_DROPOUT:
-        rows.append(["MC dropout, published", *PUBLISHED_DROPOUT[metric]])
-    return table(["", *DATASETS], rows)
+def with_range(found: dict[str, Any], name: str = "ours") -> str:
+    return "{:.2f} ({:.2f} to {:.2f})".format(found["ratio"][name], *found["range"][name])
 
 
 def ratio(key: str, name: str, over: str | None = None) -> str:
     found = Results("speed").read()[key]
-    if over:
-        return f"{found['ratio'][name] / found['ratio'][over]:.2f}"
-    return "{:.2f} ({:.2f} to {:.2f})".format(found["ratio"][name], *found["range"][name])
+    return f"{found['ratio'][name] / found['ratio'][over]:.2f}" if over else with_range(found, name)
 
 
 def cases(prefix: str) -> list[str]:
@@ -43,7 +21,7 @@ def cases(prefix: str) -> list[str]:
 
 
 def fit_speed() -> str:
-    rows = [[key[4:], ratio(key, "ours"), ratio(key, "lean")] for key in cases("fit")]
+    rows = [[key[4:], ratio(key, "ours"), ratio(f"lean/{key[4:]}", "ours")] for key in cases("fit")]
     return table(["Network", "Default", "`gains=None`"], rows)
 
 
@@ -59,30 +37,41 @@ def svi_speed() -> str:
     return table(["Network", "Ours", *names[1:]], rows)
 
 
-def other_speed() -> str:
+def compiled_speed() -> str:
+    pairs = [("plain compiled", "plain"), ("ours", "plain"), ("ours compiled", "plain"), ("ours compiled", "plain compiled")]
+    rows = [[key[8:], *(ratio(key, *each) for each in pairs)] for key in cases("compile")]
+    return table(["Network", "Plain, compiled", "Ours", "Ours, compiled", "Ours over plain, both compiled"], rows)
+
+
+def predict_speed() -> str:
+    rows = [[key[8:], ratio(key, "ours"), ratio(key, "ensemble")] for key in cases("predict")]
+    return table(["Network", "Default `predict`", "Ensemble of 5"], rows)
+
+
+def serving() -> str:
     rows = [
-        ["Default `predict`, ResNet-18, 32 px", "1 pass", ratio("predict/default", "ours")],
-        ["`predict`, output layer alone, 100 draws", "1 pass", ratio("predict/output", "ours")],
-        *([f"Compiled step, {k[8:]}", "eager", ratio(k, "compiled")] for k in cases("compile")),
+        [
+            case,
+            f"{found['rows']} row" + "s" * (found["rows"] > 1),
+            *(with_range(found[runtime]) for runtime in ("eager", "onnx")),
+            "{pt2:.2f}, {onnx:.2f}".format(**found["size"]),
+        ]
+        for case, found in Results("serving").read().items()
+        if case != "hardware"
     ]
-    return table(["Work", "Against", "Ratio"], rows)
+    return table(["One row of", "Against a plain pass of", "In torch", "In ONNX Runtime", "File: `.pt2`, `.onnx`"], rows)
 
 
 def memory() -> str:
     peaks, rows = Results("memory").read(), []
     for depth in (18, 50):
-        plain, *others = (peaks[f"training/{depth}/{m}"] for m in ("plain", "ours", "AutoNormal"))
+        plain, *others = (peaks[f"training/{depth}/{m}"] for m in METHODS)
         shown = [f"{peak:.0f} ({peak / plain:.2f}×)" for peak in others]
         rows.append([f"ResNet-{depth}", f"{plain:.0f}", *shown])
-    return table(["Peak MiB", "Plain torch", "Ours", "AutoNormal, all weights"], rows)
+    return table(["Peak MiB", "Plain torch", "Default", "`gains=None`", "AutoNormal, all weights"], rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    "uci-log-likelihood": partial(uci, "log_likelihood", 2),
-    "uci-rmse": partial(uci, "rmse", 2),
-    "uci-coverage": partial(uci, "coverage", 3),
-    **{
-        function.__name__.replace("_", "-"): function
-        for function in (fit_speed, svi_speed, other_speed, memory)
-    },
+    function.__name__.replace("_", "-"): function
+    for function in (fit_speed, svi_speed, compiled_speed, predict_speed, serving, memory)
 }

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import pyro
 import torch
@@ -87,6 +88,27 @@ def differences(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> Sequence
     if is_traced():
         return [tensor - other for tensor, other in zip(tensors, others, strict=True)]
     return torch._foreach_sub(list(tensors), list(others))
+
+
+def fused_adam(weights: list[Tensor], states: list[Table], group: Mapping[str, Any]) -> None:
+    """One step of ``torch.optim.Adam(fused=True)``, with the settings of a parameter group."""
+    steps, (beta1, beta2) = [state["step"] for state in states], group["betas"]
+    torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1.0)
+    torch._fused_adam_(
+        weights,
+        [weight.grad for weight in weights],  # type: ignore[misc]
+        [state["exp_avg"] for state in states],
+        [state["exp_avg_sq"] for state in states],
+        [],
+        steps,
+        lr=float(group["lr"]),
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+    )
 
 
 def after_backward(callback: Callable[[], None]) -> None:

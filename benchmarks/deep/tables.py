@@ -76,8 +76,21 @@ def headline() -> str:
             accuracy = " → ".join(
                 f"{fmean(_cooled(found[m], 'accuracy')):.3f}" for m in (PLAIN, OURS)
             )
-            rows.append([title, *nll, accuracy])
-    return table(["", "NLL, plain", "Ours", ENSEMBLE, "Accuracy, plain → ours"], rows)
+            cost = Results("deep").read()[f"cost/{name}"]
+            costs = f"{cost['step']:.2f}×, 5×", f"{cost['ours']:.1f}×, {cost['ensemble']:.1f}×"
+            rows.append([title, *nll, accuracy, *costs])
+    header = ["", "NLL, plain", "Ours", ENSEMBLE, "Accuracy, plain → ours"]
+    return table([*header, "Training: ours, ensemble", "Prediction: ours, ensemble"], rows)
+
+
+def one_pass() -> str:
+    rows = []
+    for name, title in TITLES.items():
+        if own := runs(Results("deep").read(), f"one-pass/{name}"):
+            for kind, label in (("five", "Five draws"), ("one", "One pass")):
+                cells = (column(own, kind, metric) for metric in ("accuracy", "nll", "ece"))
+                rows.append([title * (kind == "five"), label, *cells])
+    return table(["", "", "Accuracy", "NLL", "ECE"], rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -85,4 +98,5 @@ TABLES: dict[str, Callable[[], str]] = {
     "from-scratch": partial(scores, *list(TITLES)[:5]),
     "fine-tuned": partial(scores, "minilm", "resnet18", auroc=True),
     "shares": shares,
+    "one-pass": one_pass,
 }

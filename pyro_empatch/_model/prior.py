@@ -16,6 +16,7 @@ from .._foreign import differences, is_traced, norms
 from .._network import Runner, Selector, Weight, is_trained, select_sites
 
 Centre = Literal["auto", "zero", "start"]
+_FEW = 2**17
 Priors = Distribution | Mapping[Selector, Distribution] | None
 
 
@@ -47,18 +48,17 @@ class Prior:
         self.starts[name] = start = self.starts[name].to(point)
         return start
 
-    def penalty(self, weights: Mapping[str, Tensor], runner: Runner) -> Tensor | float:
-        """−log p(weights), less the Gaussian's constant."""
+    def penalty(
+        self, weights: Mapping[str, Tensor], runner: Runner, rows: int = 1
+    ) -> Tensor | float:
+        """−log p(weights) for each of so many ``rows``, less the Gaussian's constant."""
         gaussian = {name: value for name, value in weights.items() if name not in self.own}
-        total: Tensor | float = 0.0
-        if plain := [value for name, value in gaussian.items() if name not in self.centred]:
-            total = half_squared_norm(plain)
+        gaps = [value for name, value in gaussian.items() if name not in self.centred]
         if moved := {name: value for name, value in gaussian.items() if name in self.centred}:
-            centres = [self.centre_of(name, runner) for name in moved]
-            total = total + half_squared_norm(differences(list(moved.values()), centres))
-        total = total / self.scale**2
+            gaps += differences(list(moved.values()), [self.centre_of(n, runner) for n in moved])
+        total = squared_norm(gaps) * (0.5 / (self.scale**2 * rows)) if gaps else 0.0
         for name in (name for name in weights if name in self.own):
-            total = total - self.own[name].log_prob(weights[name]).sum()
+            total = total - self.own[name].log_prob(weights[name]).sum() / rows
         return total
 
     def centre_of(self, name: str, runner: Runner) -> Tensor:
@@ -142,14 +142,15 @@ def _standard(shape: torch.Size, place: Placement, scale: float) -> dist.TorchDi
         return dist.Normal(zero, zero + scale, validate_args=False).expand(shape).to_event()
 
 
-class _HalfSquaredNorm(torch.autograd.Function):
+class _SquaredNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(*weights)
-        return torch.stack([size.to(_precise(size)) for size in norms(weights)]).square().sum() / 2
+        return torch.stack([size.to(_precise(size)) for size in norms(weights)]).square().sum()
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, ...]:
+        grad = 2 * grad
         return tuple(weight * grad for weight in ctx.saved_tensors)  # type: ignore[attr-defined]
 
 
@@ -157,10 +158,17 @@ def _precise(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def half_squared_norm(weights: Sequence[Tensor]) -> Tensor:
-    """½ Σ‖w‖², as one node of the graph with one pass over the weights each way."""
+def squared_norm(weights: Sequence[Tensor]) -> Tensor:
+    """Σ‖w‖². Small weights cost least joined, and large ones with one pass over them each way."""
     if is_traced():
         real = (torch.view_as_real(each) if each.is_complex() else each for each in weights)
         first, *rest = (each.square().sum() for each in real)
-        return sum(rest, first) / 2
-    return _HalfSquaredNorm.apply(*weights)
+        return sum(rest, first)
+    like = weights[0]
+    alike = like.dtype in (torch.float32, torch.float64) and all(
+        w.dtype == like.dtype for w in weights
+    )
+    if alike and sum(each.numel() for each in weights) <= _FEW:
+        flat = torch.cat([each.flatten() for each in weights])
+        return flat.dot(flat)
+    return _SquaredNorm.apply(*weights)

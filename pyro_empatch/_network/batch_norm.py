@@ -51,7 +51,7 @@ def _affine(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         zeros = torch.zeros_like(scale)  # As mean and variance; with eps = 1 they do nothing.
         folded = torch.native_batch_norm(_fold(x), scale, shift, zeros, zeros, False, 0, 1)[0]
         return folded.view_as(x)
-    return (x * _spread(scale, x)).add_(_spread(shift, x))
+    return (x * spread(scale, x)).add_(spread(shift, x))
 
 
 def _sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,6 +66,14 @@ def _sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor
     return _over_positions(centred.mul_(grad)) * invstd, _over_positions(grad)
 
 
+def channel_dots(a: Tensor, b: Tensor) -> Tensor:
+    """Σ a·b over the positions, as [N, C]."""
+    if _folds(b, _WIDE) and a.is_contiguous() and b.element_size() >= 4:
+        zeros = b.new_zeros(b.shape[1])
+        return _sums(a, b, zeros, zeros + 1)[0]
+    return _over_positions(a * b)
+
+
 def _over_positions(x: Tensor) -> Tensor:
     """Sums [N, C], in at least single precision. Torch reduces short rows faster as a product."""
     if _folds(x) and x.element_size() >= 4:
@@ -76,7 +84,7 @@ def _over_positions(x: Tensor) -> Tensor:
 
 def _plane(channels: Tensor, x: Tensor) -> Tensor:
     """A number for each channel, laid out like one example, which broadcasts fastest."""
-    own = _spread(channels[None], x)
+    own = spread(channels[None], x)
     return own.expand(1, *x.shape[1:]).contiguous() if _folds(x) and not _folds(x, _WIDE) else own
 
 
@@ -89,7 +97,8 @@ def _fold(x: Tensor) -> Tensor:
     return x.view(1, x.shape[0] * x.shape[1], -1)
 
 
-def _spread(rows: Tensor, x: Tensor) -> Tensor:
+def spread(rows: Tensor, x: Tensor) -> Tensor:
+    """``rows`` [N, C], shaped to broadcast over the positions of ``x``."""
     return rows.view(rows.shape + (1,) * (x.dim() - 2)).to(x.dtype)
 
 
@@ -129,23 +138,5 @@ class PerExampleBatchNorm(torch.autograd.Function):
             else:
                 zeros = torch.zeros_like(mean)
                 grad_x = torch.native_batch_norm(x, slope, offset, mean, zeros, False, 0, 1)[0]
-            grad_x.addcmul_(grad, _spread(scale, x))
+            grad_x.addcmul_(grad, spread(scale, x))
         return grad_x, grad_gain, grad_shift, None, None, None, None
-
-
-class PerExampleScale(torch.autograd.Function):
-    """Contiguous ``x`` [N, C, ...] times gains [N, C]."""
-
-    @staticmethod
-    def forward(ctx: FunctionCtx, x: Tensor, gain: Tensor) -> Tensor:
-        ctx.save_for_backward(x, gain)
-        return x * _spread(gain, x)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, gain = ctx.saved_tensors  # type: ignore[attr-defined]
-        if _folds(x, _WIDE) and grad.is_contiguous():
-            zeros = gain.new_zeros(x.shape[1])
-            return grad * _spread(gain, x), _sums(grad, x, zeros, zeros + 1)[0]
-        return grad * _spread(gain, x), _over_positions(grad * x)

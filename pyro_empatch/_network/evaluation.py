@@ -11,8 +11,8 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from .._data import GLOBAL_STATE, Data
-from .._foreign import has_hooks, is_traced, own_attributes, shell_of
+from .._data import GLOBAL_STATE, Data, tensors_in
+from .._foreign import has_hooks, is_traced, own_attributes, parameter_table, shell_of
 from .modes import module_mode
 from .network import Network, Runner
 from .swaps import call_with
@@ -36,6 +36,7 @@ class Evaluation:
             self._root = both if self._in_place else shell_of(both, {})
             net, self.head = self._root.children()
             self.runner = Runner(network, net)
+        self._inputs: Data = None
         self._known: tuple[Data, nn.Module, Data, torch.Size] | None = None
 
     @contextmanager
@@ -63,6 +64,9 @@ class Evaluation:
             own = [name for name in runner.network.shapes if runner.weight(name).module is last]
             swaps = [(runner.places[name][0], runner.cast(name, values[name])) for name in own]
             return call_with(last, swaps, inputs, {}).view(shape)
+        if self._inputs is not x:
+            self._inputs = x
+            self._share_first_layer(varying)
         layer = self._only_layer_of(varying)
         if layer is None or is_traced():
             return read(runner(values, x))
@@ -76,6 +80,32 @@ class Evaluation:
             if same and in_order and torch.equal(made, untouched):
                 self._known = (x, layer, inputs, output.shape)
         return output
+
+    def _share_first_layer(self, varying: Collection[str]) -> None:
+        """If it does not vary and is given the data themselves, it runs once for all draws."""
+        runner = self.runner
+        name, layer = next(
+            ((n, m) for n, m in runner.modules.items() if parameter_table(m)), ("", None)
+        )
+        if self._in_place or type(layer) not in _PLAIN_LAYERS or has_hooks(layer) or is_traced():
+            return
+        own = parameter_table(layer)
+        places = (table for site in varying for table, _ in runner.places.get(site, ()))
+        if name in runner.factors_in(varying) or any(table is own for table in places):
+            return
+        given = {each.data_ptr() for each in tensors_in(self._inputs) if not each.is_sparse}
+        made: dict[object, Tensor] = {}
+        twin, forward = weakref.ref(layer), type(layer).forward
+
+        def once(input: Tensor) -> Tensor:
+            if input.layout != torch.strided or input.is_nested or input.data_ptr() not in given:
+                return forward(twin(), input)
+            key = input.data_ptr(), input.shape, input.stride()
+            if key not in made:
+                made[key] = forward(twin(), input)
+            return made[key].clone()
+
+        vars(layer)["forward"] = once
 
     def _only_layer_of(self, names: Collection[str]) -> nn.Module | None:
         runner = self.runner

@@ -17,6 +17,7 @@ from .._data import Data, map_tensors
 from .._family import RowDraws
 from .._foreign import parameter_table
 from .per_example import call_layer, is_batch, scale_rows, shift_rows
+from .scaling import ScaledConvolution, can_fuse
 
 Gains = Literal["auto", "inputs", "outputs", "both", None]
 _KINDS = ("in_gain", "out_gain", "left", "right")
@@ -83,13 +84,14 @@ def compose(weight: Tensor, factors: Mapping[str, Tensor]) -> Tensor:
 class Factored(Tensor):
     """A weight that applies each row's own factors to a layer's inputs and outputs.
 
-    Any other operation on it sees the matrix of the draw that the whole batch shares.
+    Any other operation on it sees the matrix of the draw that the whole batch shares. Without
+    ``draws``, the rows share that draw, which is applied so wherever they are smaller than it.
     """
 
     own: Tensor
     sites: Mapping[str, str]
     values: Mapping[str, Tensor]  # type: ignore[assignment]
-    draws: RowDraws
+    draws: RowDraws | None
 
     @staticmethod
     def wrap(
@@ -97,7 +99,7 @@ class Factored(Tensor):
         weight: Tensor,
         sites: Mapping[str, str],
         values: Mapping[str, Tensor],
-        draws: RowDraws,
+        draws: RowDraws | None,
     ) -> "Factored":
         """``weight`` may itself differ by row; ``plain`` is its shared value."""
         wrapped = plain.as_subclass(Factored)
@@ -109,22 +111,32 @@ class Factored(Tensor):
         cls, func: Callable[..., Data], types: object, args: Data = (), kwargs: Data = None
     ) -> Data:
         if func in _OPERATIONS and not kwargs and isinstance(weight := args[1], Factored):
-            by_row = is_batch(args[0], weight.draws.num_rows, max(weight.own.dim() - 1, 1))
-            for site in weight.sites.values():
-                if weight.draws.slots[site].start == 0:  # Joint, so all layers must agree.
-                    weight.draws.record(site, by_row)
-            if by_row:
+            if weight._takes_rows(args[0]):
                 return weight._by_row(func, args[0], *args[2:])
         elif func.__name__ == "__get__" and func.__self__.__name__ not in _VIEWS:  # type: ignore[attr-defined]
             return func(args[0].own)  # Only its shape, type or the like.
         args, kwargs = map_tensors(_composed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    def _takes_rows(self, x: Tensor) -> bool:
+        if self.draws is None:
+            return x.dim() >= self.own.dim() and x.numel() < self.own.numel()
+        by_row = is_batch(x, self.draws.num_rows, max(self.own.dim() - 1, 1))
+        for site in self.sites.values():
+            if self.draws.slots[site].start == 0:  # Joint, so all layers must agree.
+                self.draws.record(site, by_row)
+        return by_row
+
     def _by_row(
         self, layer: Callable[..., Tensor], x: Tensor, bias: Tensor | None = None, *rest: object
     ) -> Tensor:
-        last = layer is functional.linear
-        rows = {kind: self.draws.rows(site) for kind, site in self.sites.items()}
+        last, draws = layer is functional.linear, self.draws
+        rows = {
+            kind: self.values[kind][None] if draws is None else draws.rows(site)
+            for kind, site in self.sites.items()
+        }
+        if rows.keys() == {"in_gain"} and not last and can_fuse(x, self.own, bias, rest):
+            return ScaledConvolution.apply(x, 1 + rows["in_gain"], self.own, bias, layer, *rest)
         if "in_gain" in rows:
             x = scale_rows(x, 1 + rows["in_gain"], last=last)
         if "left" in rows:

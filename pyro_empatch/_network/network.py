@@ -13,16 +13,20 @@ from .._foreign import (
     BatchNorm,
     TrackingNorm,
     buffer_table,
+    has_hooks,
     is_traced,
     own_params_hidden,
     parameter_table,
 )
 from .factors import Factored, compose, factor_shape, split_factor, takes_factors
+from .input_gain import InputGain
 from .inputs import call_arguments, common_rows
 from .layers import lone_rows_allowed
 from .per_example import PerExample
 from .selection import Weight
 from .swaps import Place, Swaps, call_with, swap_again_in_backward
+
+_LARGE = 2**15
 
 
 class Network:
@@ -53,6 +57,8 @@ class Runner:
         self.modules = dict(net.named_modules())
         self.norms = {n: m for n, m in self.modules.items() if isinstance(m, TrackingNorm)}
         self.pyro_modules = [m for m in self.modules.values() if isinstance(m, PyroModule)]
+        # Only code other than torch's own layers can checkpoint activations.
+        self.may_run_again = not all(map(_is_stock, self.modules.values()))
         found, self.statistics = _places(self.modules), _places(self.norms, buffers=True)
         tensors = {name: table[key] for name, (table, key) in found.items()}
         names: dict[Tensor, list[str]] = {}
@@ -121,12 +127,14 @@ class Runner:
                 stack.enter_context(GLOBAL_STATE)
                 stack.enter_context(own_params_hidden(self.pyro_modules))
             output = call_with(self.net, swaps, args, kwargs)
-        if swaps and torch.is_grad_enabled() and not is_traced():
+        if swaps and self.may_run_again and torch.is_grad_enabled() and not is_traced():
             swap_again_in_backward(self.net, swaps, output)
         squeezed = lone and isinstance(output, Tensor) and output.shape[:1] != (1,)
         return output[None] if squeezed else output
 
-    def _swaps(self, values: Mapping[str, Tensor], rows: Mapping[str, RowDraws]) -> Swaps:
+    def _swaps(
+        self, values: Mapping[str, Tensor], rows: Mapping[str, RowDraws], lazy: bool = True
+    ) -> Swaps:
         swaps: dict[tuple[int, str], tuple[Place, Tensor]] = {}
         for name, value in values.items():
             if name in self.places:
@@ -141,6 +149,13 @@ class Runner:
             if all(site in rows for site in sites.values()):
                 plain = weight.shared if isinstance(weight, PerExample) else weight
                 weight = Factored.wrap(plain, weight, sites, own, rows[next(iter(sites.values()))])
+            elif (
+                lazy
+                and type(weight) is not PerExample
+                and weight.numel() > _LARGE
+                and not is_traced()
+            ):
+                weight = Factored.wrap(weight, weight, sites, own, None)
             else:
                 weight = compose(weight, own)
             swaps[id(table), "weight"] = (table, "weight"), weight
@@ -177,8 +192,13 @@ class Runner:
     @torch.no_grad()
     def hold(self, values: Mapping[str, Tensor]) -> None:
         """Write ``values`` into the network's own weights and statistics."""
-        for (table, key), value in self._swaps(values, {}):
+        for (table, key), value in self._swaps(values, {}, lazy=False):
             table[key].copy_(value)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    own = type(module).__module__.startswith("torch.nn.modules.") or type(module) is InputGain
+    return own and "forward" not in vars(module) and not has_hooks(module)
 
 
 def _places(modules: Mapping[str, nn.Module], *, buffers: bool = False) -> dict[str, Place]:

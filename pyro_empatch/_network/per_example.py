@@ -15,7 +15,8 @@ from torch.nn import functional
 from .._data import Data, map_tensors, tensors_in
 from .._family import RowDraws
 from .._foreign import is_traced
-from .batch_norm import PerExampleBatchNorm, PerExampleScale
+from .batch_norm import PerExampleBatchNorm
+from .scaling import PerExampleScale
 
 Rule = Callable[..., Tensor | None]
 

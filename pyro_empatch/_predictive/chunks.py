@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Normal
+from torch.distributions import Distribution, Normal, StudentT
 
 from .._data import seeded
 from .targets import read_targets
+from .tempering import cdf_of, quantile_of
 
 _SIMULATIONS = 4000
 
@@ -26,23 +27,24 @@ def per_row(log_prob: Tensor, row_dim: int = 0) -> Tensor:
     return log_prob.reshape(*log_prob.shape[: row_dim + 1], -1).sum(-1)
 
 
-def stacked_normals(distributions: Sequence[Distribution]) -> Normal | None:
-    normals = [each for each in distributions if isinstance(each, Normal)]
-    if len(normals) < len(distributions):
-        return None
-    loc, scale = torch.stack([d.loc for d in normals]), torch.stack([d.scale for d in normals])
-    return Normal(loc, scale, validate_args=False)
+def _stacked(distributions: Sequence[Distribution]) -> Normal | StudentT | None:
+    """One distribution with the draws first, if they are all normal or all Student t."""
+    for kind, names in ((Normal, ("loc", "scale")), (StudentT, ("df", "loc", "scale"))):
+        if all(isinstance(each, kind) for each in distributions):
+            parts = (torch.stack([getattr(d, name) for d in distributions]) for name in names)
+            return kind(*parts, validate_args=False)
+    return None
 
 
 class Chunk:
-    """Quantiles and the distribution function are exact for normal draws, else simulated."""
+    """Quantiles and the distribution function are exact for normal or t draws, else simulated."""
 
     def __init__(self, distributions: Sequence[Distribution], weights: Tensor) -> None:
         self.weights = weights
         self.first = distributions[0]
         self.shape = self.first.batch_shape + self.first.event_shape
-        self._normal = stacked_normals(distributions)
-        self._others = distributions if self._normal is None else ()
+        self._exact = _stacked(distributions)
+        self._others = distributions if self._exact is None else ()
 
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the mean of the variances, and the variance of the means."""
@@ -58,26 +60,32 @@ class Chunk:
         return (each + self.weights.log().to(each)[:, None]).logsumexp(0)
 
     def cdf(self, y: Tensor) -> Tensor:
-        if self._normal is not None:
-            return self._average(self._normal.cdf(y))
+        if self._exact is not None:
+            return self._average(cdf_of(self._exact, y))
         return self._average((self._simulate() <= y).to(y.dtype).mean(1))
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
-        if self._normal is None:
+        if self._exact is None:
             values = self._simulate()
             weights = self.weights.repeat_interleave(values.shape[1]) / values.shape[1]
             return weighted_quantiles(values.flatten(0, 1), weights, levels)
-        return torch.stack([self._bisect(self._normal, level) for level in levels])
+        return torch.stack([self._solve(self._exact, level) for level in levels])
 
-    def _bisect(self, normal: Normal, level: float) -> Tensor:
-        """The mixture's quantile lies between the smallest and largest of its parts'."""
-        z = float(torch.special.ndtri(torch.tensor(level, dtype=torch.float64, device="cpu")))
-        low, high = torch.aminmax(normal.loc + z * normal.scale, dim=0)
-        for _ in range(2 - round(math.log2(torch.finfo(low.dtype).eps))):
-            middle = (low + high) / 2
-            below = self.cdf(middle) < level
-            low, high = torch.where(below, middle, low), torch.where(below, high, middle)
-        return high
+    def _solve(self, each: Normal | StudentT, level: float) -> Tensor:
+        """Newton's method, kept between the smallest and the largest of the draws' quantiles."""
+        low, high = torch.aminmax(quantile_of(each, level), dim=0)
+        eps, guess = torch.finfo(low.dtype).eps, (low + high) / 2
+        tolerance = 4 * eps * (guess.abs() + each.scale.amax(0))
+        for _ in range(2 - round(math.log2(eps))):
+            excess = self.cdf(guess) - level
+            low, high = torch.where(excess < 0, guess, low), torch.where(excess < 0, high, guess)
+            step = excess / self._average(each.log_prob(guess).exp())
+            moving = (step.abs() > tolerance) & (high - low > tolerance) & (excess.abs() > 2 * eps)
+            if not moving.any():
+                break
+            inside = (low < guess - step) & (guess - step < high) & (2 * step.abs() < high - low)
+            guess = torch.where(inside, guess - step, (low + high) / 2).where(moving, guess)
+        return guess
 
     def _simulate(self) -> Tensor:
         count = math.ceil(_SIMULATIONS / len(self.weights))
@@ -85,8 +93,8 @@ class Chunk:
             return self._each(lambda d: d.sample((count,)))
 
     def _each(self, function: Callable[[Distribution], Tensor]) -> Tensor:
-        if self._normal is not None:
-            return function(self._normal)
+        if self._exact is not None:
+            return function(self._exact)
         return torch.stack([function(distribution) for distribution in self._others])
 
     def _average(self, values: Tensor) -> Tensor:

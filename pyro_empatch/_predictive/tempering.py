@@ -1,10 +1,10 @@
-"""A distribution at another temperature, and its distribution function."""
+"""A distribution at another temperature, its distribution function and its quantiles."""
 
 import copy
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Distribution, StudentT
+from torch.distributions import Bernoulli, Categorical, Distribution, Normal, StudentT
 
 
 def tempered(distribution: Distribution, factor: Tensor | float) -> Distribution:
@@ -28,3 +28,13 @@ def cdf_of(distribution: Distribution, y: Tensor) -> Tensor:
 
     z = (y - distribution.loc) / distribution.scale
     return torch.as_tensor(stdtr(*(t.cpu().double().numpy() for t in (distribution.df, z)))).to(z)
+
+
+def quantile_of(distribution: Normal | StudentT, level: float) -> Tensor:
+    from scipy.special import ndtri, stdtrit
+
+    loc, scale = distribution.loc, distribution.scale
+    if isinstance(distribution, Normal):
+        return loc + float(ndtri(level)) * scale
+    freedoms, places = distribution.df.cpu().double().unique(return_inverse=True)
+    return loc + torch.as_tensor(stdtrit(freedoms.numpy(), level))[places].to(loc) * scale

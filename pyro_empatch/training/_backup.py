@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Sequence
-from typing import IO
+from contextlib import suppress
+from io import BufferedRandom
 
 import torch
 from torch import Tensor
@@ -17,27 +18,30 @@ class Backup:
         self._live = [tensor.detach() for tensor in tensors]
         self._large = sum(t.numel() * t.element_size() for t in tensors) > _IN_MEMORY
         self._copies: list[Tensor] = []
-        self._file: IO[bytes] | None = None
+        self._file: BufferedRandom | None = None
 
     def keep(self) -> None:
         if not self._large:
             self._copies = [tensor.clone() for tensor in self._live]
             return
-        try:
-            file = tempfile.TemporaryFile()  # noqa: SIM115
-            torch.save(self._live, file)
-        except (OSError, RuntimeError):  # The disk is full, which torch reports as either.
+        try:  # Raw bytes over the last ones: torch.save would take several times as long.
+            self._file = file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            file.seek(0)
+            for tensor in self._live:
+                file.write(_bytes_of(tensor.cpu().contiguous()))
+            file.flush()
+        except OSError:  # The disk is full.
             self._large = False
             self.adopt([tensor.clone() for tensor in self._live])
-        else:
-            self.close()
-            self._file = file
 
     def contents(self) -> list[Tensor]:
         if self._file is None:
             return self._copies
         self._file.seek(0)
-        return torch.load(self._file, map_location="cpu", weights_only=True)
+        kept = [torch.empty(live.shape, dtype=live.dtype, device="cpu") for live in self._live]
+        for tensor in kept:
+            self._file.readinto(_bytes_of(tensor))
+        return kept
 
     def adopt(self, tensors: list[Tensor]) -> None:
         self.close()
@@ -49,5 +53,10 @@ class Backup:
 
     def close(self) -> None:
         if self._file is not None:
-            self._file.close()
+            with suppress(OSError):  # It tries once more to write what a full disk refused.
+                self._file.close()
             self._file = None
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

@@ -19,16 +19,22 @@ class CommonStep:
     def __init__(self, means: Sequence[Tensor]) -> None:
         self.means, sizes = means, [each[0].numel() for each in means]
         self.parameter = nn.Parameter(means[0].new_zeros(sum(sizes)))
-        parts = self.parameter.detach().split(sizes)
-        self._views = [
-            part.view(m.shape[1:]).expand_as(m) for part, m in zip(parts, means, strict=True)
-        ]
+        self._step, self._gradient = self.parameter.detach(), torch.zeros_like(self.parameter)
+        self._values = [each.detach() for each in means]
+        self._views, self._sums = (
+            [part.view(m.shape[1:]) for part, m in zip(flat.split(sizes), means, strict=True)]
+            for flat in (self._step, self._gradient)
+        )
+        self._views = [part.expand_as(m) for part, m in zip(self._views, means, strict=True)]
 
     def gather(self) -> None:
-        grads = (torch.zeros_like(m) if m.grad is None else m.grad for m in self.means)
-        self.parameter.grad = torch.cat([grad.reshape(len(grad), -1) for grad in grads], 1).sum(0)
+        for means, total in zip(self.means, self._sums, strict=True):
+            if means.grad is None:
+                total.zero_()
+            else:
+                torch.sum(means.grad, 0, out=total)
+        self.parameter.grad = self._gradient
 
-    @torch.no_grad()
     def share(self) -> None:
-        add_each(self.means, self._views, 1)
-        self.parameter.zero_()
+        add_each(self._values, self._views, 1)
+        self._step.zero_()

@@ -87,7 +87,7 @@ class DirectLoss(nn.Module):
 
 
 def point_penalty(model: LiftedModel, runner: Runner) -> Tensor | float:
-    return prior_of(model).penalty(runner.trainable_points(), runner) / model.num_data
+    return prior_of(model).penalty(runner.trainable_points(), runner, model.num_data)
 
 
 def must_be_called(model: LiftedModel, guide: EnsemblePatchGuide) -> bool:
@@ -131,5 +131,5 @@ def reduced_terms(
         for name in draw.means:
             own_prior = prior.of_site(name, values[name].shape, runner)
             values[name] = values[name] - resampling.offset(draw, name, own_prior)
-    loss = nll + prior.penalty(values, runner) / model.num_data
+    loss = nll + prior.penalty(values, runner, model.num_data)
     return loss + draw.log_overlap().sum() / model.num_data if overlaps else loss, nll.detach()

@@ -136,13 +136,13 @@ class DirectObjective(Objective):
 
     @torch.no_grad()
     def left_out(self) -> float:
-        return float(self._prior.penalty(self._normal, self._runner)) / self._pair[0].num_data
+        return float(self._prior.penalty(self._normal, self._runner, self._pair[0].num_data))
 
     def forward(self, args: Arguments, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         x, y = args
         loss, nll = reduced_terms(*self._pair, self._runner, self._resampling, x, y, rows)
         if self._others:
-            loss = loss + self._prior.penalty(self._others, self._runner) / self._pair[0].num_data
+            loss = loss + self._prior.penalty(self._others, self._runner, self._pair[0].num_data)
         return loss, nll
 
 

@@ -1,6 +1,7 @@
 """From gradients to new weights: the optimiser, its schedule, the prior's decay and clipping."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from .._fits import Fit
 from .._foreign import add_each
 from .._model import bind
 from .._network import split_factor
+from ._adam import Adam
 from ._common import CommonStep
 from ._direct import is_reducible
 from ._objectives import Objective
@@ -91,7 +93,9 @@ class Updater:
             # A component that is drawn once in K steps and must reach its own optimum gets there
             # sooner if Adam forgets its first, large gradients sooner.
             betas = (0.9, 0.99 if options.resamples and not fit.guide.per_example else 0.999)
-            self.optimizer: Optimizer = torch.optim.Adam(groups, lr, betas, fused=fused)
+            alike = len({(p.device, p.dtype) for p in self.parameters}) == 1
+            kind = Adam if fused and alike else torch.optim.Adam
+            self.optimizer: Optimizer = kind(groups, lr, betas, fused=fused)
         else:
             self.optimizer = optimizer if isinstance(optimizer, Optimizer) else optimizer(groups)
             self._check_covers(fit.guide)
@@ -104,6 +108,11 @@ class Updater:
             self.scheduler = scheduler(self.optimizer) if callable(scheduler) else scheduler
         on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         self._each_step = options.scheduler_interval == "step" and not on_plateau
+
+    @cached_property
+    def _centres(self) -> dict[Tensor, Tensor]:
+        """Asked for at the first step, when any checkpoint has been loaded."""
+        return self._objective.centres()
 
     def _groups(self, apart: set[Tensor], rate: float | None = None) -> Groups:
         """The optimiser's parameter groups, with those in ``apart`` at their own ``rate``."""
@@ -147,7 +156,8 @@ class Updater:
 
     def step(self, progress: float) -> float:
         """Update the weights, and return the rate used. ``progress`` runs from 0 to 1."""
-        self._add_decay()
+        if self._centres or not self._decays_itself:
+            self._add_decay()
         if self._clip_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
         if self.is_cosine:
@@ -179,6 +189,6 @@ class Updater:
                 if weight.grad is None:
                     weight.grad = torch.zeros_like(weight)
             add_each([w.grad for w in weights if w.grad is not None], weights, decay)
-        pairs = [(w.grad, c) for w, c in self._objective.centres().items() if w.grad is not None]
+        pairs = [(w.grad, c) for w, c in self._centres.items() if w.grad is not None]
         if pairs:
             add_each([grad for grad, _ in pairs], [centre for _, centre in pairs], -decay)

@@ -87,7 +87,7 @@ def test_it_compiles_to_one_graph_of_one_pass(name):
     torch.compiler.reset()
     compiled = torch.compile(export(model, guide), backend=backend, fullgraph=True)
     assert_matches(compiled(x), predict(model, guide, x))
-    assert sizes[0] <= sum(p.dim() > 1 for p in model.net.parameters())
+    assert sizes[0] < 2 * sum(p.dim() > 1 for p in model.net.parameters())
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,15 @@ import torch
 from PIL import Image
 from scipy import stats
 
-from benchmarks import uci
 from benchmarks.images import __main__ as images
 from benchmarks.images.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from benchmarks.images.data import batches, load_splits, shift_and_flip
 from benchmarks.images.scoring import metrics
 from benchmarks.posteriors import models, reference
 from benchmarks.results import Results
+from benchmarks.tabular import __main__ as tabular
+from benchmarks.tabular import networks
+from benchmarks.tabular.data import read_split
 from tutorials import imagenet
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -138,29 +140,23 @@ def test_metrics_by_hand():
     assert found == pytest.approx(expected, abs=1e-5)
 
 
-def test_uci_scores_are_in_the_targets_own_units(tmp_path):
-    table, found = np.random.randn(40, 3), []
-    for name, unit in (("metres", 1), ("millimetres", 1000)):
-        (folder := tmp_path / name / "data").mkdir(parents=True)
-        np.savetxt(folder / "data.txt", table * [1, 1, unit])
-        parts = {"features": [0, 1], "target": [2], "train_0": range(30), "test_0": range(30, 40)}
-        for part, rows in parts.items():
-            np.savetxt(folder / f"index_{part}.txt", list(rows), "%d")
-        torch.manual_seed(0)
-        found.append(uci.run("Ours", uci.RECIPES[0], *uci.read_split(folder.parent, 0), steps=5))
-    assert found[1]["rmse"] == pytest.approx(1000 * found[0]["rmse"], rel=1e-3)
-    shift = found[0]["log_likelihood"] - found[1]["log_likelihood"]
-    assert shift == pytest.approx(np.log(1000), abs=1e-2)
+def test_a_baselines_scores_are_those_of_the_truth_in_the_targets_own_units(tmp_path):
+    x = np.random.randn(900, 2)
+    (folder := tmp_path / "yacht" / "data").mkdir(parents=True)
+    np.savetxt(folder / "data.txt", np.c_[x, 1000 * np.sin(x[:, 0]) + 200 * np.random.randn(900)])
+    parts = {"features": [0, 1], "target": [2], "train_0": range(300), "test_0": range(300, 900)}
+    for part, rows in parts.items():
+        np.savetxt(folder / f"index_{part}.txt", list(rows), "%d")
+    found = tabular.baseline("Gaussian process", *read_split("yacht", tmp_path, 0), seed=0)
+    assert found["log_likelihood"] == pytest.approx(-stats.norm.entropy(0, 200), abs=0.1)
+    assert found["rmse"] == pytest.approx(200, rel=0.1)
+    assert found["coverage"] == pytest.approx(0.9, abs=0.06)
 
 
-@pytest.mark.parametrize("recipe", uci.RECIPES[1::2])
-@pytest.mark.parametrize("method", uci.BASELINES)
-def test_uci_splits_fitted_side_by_side_each_learn_their_own_data(method, recipe):
-    x = torch.randn(90, 2)
-    targets = x[:, 0] + 0.1 * torch.randn(90), x[:, 1] + torch.randn(90)
-    splits = [((x[:60], y[:60]), (x[60:], y[60:])) for y in targets]
-    clean, noisy = uci.baseline(method, recipe, splits, 150)
-    assert clean["rmse"] < 0.4 and 0.7 < noisy["rmse"] < 2
+def test_the_ensembles_networks_are_unconnected():
+    net = networks.Networks(x := torch.randn(20, 2), 3, embedded=True, dropout=0.0)
+    net(x.expand(3, -1, -1))[0][1].sum().backward()
+    assert all(not p.grad[0::2].any() and p.grad[1].any() for p in net.parameters())
 
 
 def test_the_distance_is_the_quantiles_gap_in_deviations():

@@ -1,0 +1,1 @@
+"""The estimators against other methods for tables."""

@@ -1,0 +1,83 @@
+"""Which rows to train on, with what weights, and which of them to hold out."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from .._data import Data
+from .._predictive import Weighted
+
+_SHARE, _MOST_HELD = 5, 4000
+_FEW, _HEAVY, _MOST_REPEATS = 50, 20, 100_000
+
+
+class Rows(NamedTuple):
+    x: Tensor
+    y: Tensor
+    weights: Tensor
+
+    def take(self, which: Tensor) -> "Rows":
+        return Rows(*(part[which] for part in self))
+
+    @property
+    def data(self) -> tuple[Tensor, Tensor | Weighted]:
+        """As ``fit`` takes them. The weights' mean is 1, so their scale does not move the prior."""
+        if (self.weights == self.weights[0]).all():
+            return self.x, self.y
+        return self.x, Weighted(self.y, self.weights / self.weights.mean())
+
+
+def read_weights(given: Data, rows: int) -> np.ndarray:
+    weights = np.asarray(1.0 if given is None else given, dtype=np.float64)
+    weights = np.full(rows, weights) if weights.ndim == 0 else weights
+    if weights.shape != (rows,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, but X has {rows} rows.")
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError("sample_weight must be finite and not negative.")
+    if not weights.any():
+        raise ValueError("sample_weight must not all be zero.")
+    return weights
+
+
+def canonical(
+    frame: pd.DataFrame, y: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows and their weights, the same in whatever order or however repeated they were given.
+
+    Copies of a row become one, since a copy among the held-out rows would flatter the fit. But
+    where the inputs are discrete, equal rows are separate observations, and stay apart.
+    """
+    inputs = _ranks(frame)
+    whole = _ranks(pd.DataFrame(np.column_stack([inputs, y])))
+    first, totals = np.unique(whole, return_index=True)[1], np.bincount(whole, weights)
+    distinct = len(first) >= _FEW and inputs.max() + 1 >= 0.9 * len(first)
+    if distinct and totals.max() <= _HEAVY * np.median(totals):
+        return first, totals
+    if (weights % 1 == 0).all() and totals.sum() <= max(len(y), _MOST_REPEATS):
+        return first.repeat(totals.astype(int)), np.ones(int(totals.sum()))
+    order = np.lexsort((weights, whole))
+    return order, weights[order]
+
+
+def _ranks(frame: pd.DataFrame) -> np.ndarray:
+    """Each row's place among the distinct rows, sorted."""
+    return frame.groupby(list(frame), dropna=False).ngroup().to_numpy()
+
+
+def split(rows: Rows) -> tuple[Rows, Rows]:
+    """A fifth is held out, evenly over the first target's values."""
+    order = torch.randperm(len(rows.y))
+    order = order[rows.y[order].reshape(len(order), -1)[:, 0].argsort(stable=True)]
+    count = min(max(len(order) // _SHARE, 1), _MOST_HELD)
+    held = torch.zeros(len(order), dtype=torch.bool)
+    held[
+        order[
+            ((torch.arange(count) + torch.rand(count)).double() * len(order) / count)
+            .long()
+            .clamp_max(len(order) - 1)
+        ]
+    ] = True
+    return rows.take(~held), rows.take(held)

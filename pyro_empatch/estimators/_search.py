@@ -1,0 +1,108 @@
+"""How long to train, and which of two networks, as held-out rows decide.
+
+A run is a ladder of calls of ``fit``, each twice as long as the last and with its own annealing.
+So every rung is a finished fit that can be judged, and no length has to be guessed.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from torch.optim.lr_scheduler import LambdaLR
+
+from .._guide import EnsemblePatchGuide
+from .._model import LiftedModel
+from ..training import fit
+from ._rows import Rows, split
+
+Pair = tuple[LiftedModel, EnsemblePatchGuide]
+_RATE, _WARM_UP = 0.01, 0.05
+_FEWEST_STEPS, _PATIENCE, _TOLERANCE = 25, 2, 0.02
+
+
+class Candidate(NamedTuple):
+    """``share`` is its longest rung over the longest that is allowed."""
+
+    embedded: bool
+    prior_scale: float
+    share: float
+
+
+CANDIDATES = (Candidate(False, 1.0, 0.25), Candidate(True, 5.0, 1.0))
+"""A smooth network suits noisy tables, and a detailed one suits precise or large ones."""
+
+
+@dataclass(frozen=True)
+class _Rung:
+    nll: float
+    steps: int
+    before: Pair
+    after: Pair
+
+
+def longest_rung(rows: int) -> int:
+    return round(min(max(6 * rows, 100), 1600) * max(rows / 1000, 1) ** (1 / 3))
+
+
+def search(
+    rows: Rows,
+    build: Callable[[Rows, Candidate], Pair],
+    calibrate: Callable[[Pair, Rows], float],
+    most: int,
+) -> tuple[Pair, int]:
+    """The fit, and the steps of its last rung. ``calibrate`` returns the NLL that it reaches.
+
+    The best rung is trained again on all rows, and keeps the calibration that it had without them.
+    """
+    train, held = split(rows)
+    each = (_climb(build(train, c), train, held, calibrate, c.share * most) for c in CANDIDATES)
+    best = min(each, key=lambda rung: rung.nll)
+    model = best.before[0]
+    model.num_data = len(rows.y)
+    _train(best.before, rows, best.steps)
+    model.likelihood = best.after[0].likelihood
+    return best.before, best.steps
+
+
+def _climb(
+    pair: Pair, train: Rows, held: Rows, calibrate: Callable[[Pair, Rows], float], most: float
+) -> _Rung:
+    """A longer rung wins a near tie, since it gains more from the rows that are added at last."""
+    halvings = min(max(int(math.log2(most / _FEWEST_STEPS)), 0), 5)
+    best, lowest, worse = None, math.inf, 0
+    for steps in (math.ceil(most / 2**power) for power in range(halvings, -1, -1)):
+        before = copy.deepcopy(pair)
+        _train(pair, train, steps)
+        nll = calibrate(pair, held)
+        lowest, worse = min(lowest, nll), worse + 1
+        if best is None or nll < lowest + _TOLERANCE * min(100 / len(held.y), 1) ** 0.5:
+            best, worse = _Rung(nll, steps, before, copy.deepcopy(pair)), 0
+        elif worse == _PATIENCE:
+            break
+    assert best is not None
+    return best
+
+
+def _train(pair: Pair, rows: Rows, steps: int) -> None:
+    count = len(rows.y)
+    batches = math.ceil(count / (256 * min(max(count / 10_000, 1) ** 0.3, 4)))
+    epochs = max(round(steps / batches), 1)
+    fit(
+        *pair,
+        rows.data,
+        epochs=epochs,
+        batch_size=math.ceil(count / batches),
+        lr=_RATE,
+        patch_lr=_RATE,
+        scheduler=partial(LambdaLR, lr_lambda=partial(_schedule, epochs * batches)),
+        holdout=None,
+        distributed=False,
+        progress=False,
+    )
+
+
+def _schedule(steps: int, step: int) -> float:
+    return min((step + 1) / (_WARM_UP * steps), 1) * (1 + math.cos(math.pi * step / steps)) / 2

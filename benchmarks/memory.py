@@ -39,7 +39,9 @@ def training(depth: str, method: str) -> None:
     if method == "plain":
         plain_epoch(net, x, y, BATCH)()
         return
-    model = lift(net, "categorical", num_data=len(x), sites="all" if method == "AutoNormal" else "patch")
+    model = lift(
+        net, "categorical", num_data=len(x), sites="all" if method == "AutoNormal" else "patch"
+    )
     guide: Any
     if method == "AutoNormal":
         guide = AutoNormal(model, init_loc_fn=init_to_network, init_scale=1e-3)

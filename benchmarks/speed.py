@@ -44,7 +44,12 @@ RESNET_18, WIDE_MLP = partial(torchvision_resnet, 18, 10), partial(mlp, 784, 256
 PREDICTIONS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int, dict[str, Any]]] = {
     "ResNet-18, 32 px, 64 rows": (RESNET_18, (64, 3, 32, 32), 1, {}),
     "ResNet-18, 224 px, 4 rows": (RESNET_18, (4, 3, 224, 224), 1, {}),
-    "ResNet-18, 224 px, 4 rows, output layer alone": (RESNET_18, (4, 3, 224, 224), 1, {"sites": "output"}),
+    "ResNet-18, 224 px, 4 rows, output layer alone": (
+        RESNET_18,
+        (4, 3, 224, 224),
+        1,
+        {"sites": "output"},
+    ),
     "ResNet-18, 224 px, 1 row": (RESNET_18, (1, 3, 224, 224), 1, {}),
     "MLP 784-256-256-10, 256 rows": (WIDE_MLP, (256, 784), 10, {}),
     "MLP 784-256-256-10, 1 row": (WIDE_MLP, (1, 784), 50, {}),

@@ -38,9 +38,17 @@ def svi_speed() -> str:
 
 
 def compiled_speed() -> str:
-    pairs = [("plain compiled", "plain"), ("ours", "plain"), ("ours compiled", "plain"), ("ours compiled", "plain compiled")]
+    pairs = [
+        ("plain compiled", "plain"),
+        ("ours", "plain"),
+        ("ours compiled", "plain"),
+        ("ours compiled", "plain compiled"),
+    ]
     rows = [[key[8:], *(ratio(key, *each) for each in pairs)] for key in cases("compile")]
-    return table(["Network", "Plain, compiled", "Ours", "Ours, compiled", "Ours over plain, both compiled"], rows)
+    return table(
+        ["Network", "Plain, compiled", "Ours", "Ours, compiled", "Ours over plain, both compiled"],
+        rows,
+    )
 
 
 def predict_speed() -> str:
@@ -59,7 +67,16 @@ def serving() -> str:
         for case, found in Results("serving").read().items()
         if case != "hardware"
     ]
-    return table(["One row of", "Against a plain pass of", "In torch", "In ONNX Runtime", "File: `.pt2`, `.onnx`"], rows)
+    return table(
+        [
+            "One row of",
+            "Against a plain pass of",
+            "In torch",
+            "In ONNX Runtime",
+            "File: `.pt2`, `.onnx`",
+        ],
+        rows,
+    )
 
 
 def memory() -> str:
@@ -68,7 +85,9 @@ def memory() -> str:
         plain, *others = (peaks[f"training/{depth}/{m}"] for m in METHODS)
         shown = [f"{peak:.0f} ({peak / plain:.2f}×)" for peak in others]
         rows.append([f"ResNet-{depth}", f"{plain:.0f}", *shown])
-    return table(["Peak MiB", "Plain torch", "Default", "`gains=None`", "AutoNormal, all weights"], rows)
+    return table(
+        ["Peak MiB", "Plain torch", "Default", "`gains=None`", "AutoNormal, all weights"], rows
+    )
 
 
 TABLES: dict[str, Callable[[], str]] = {

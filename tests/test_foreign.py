@@ -176,3 +176,15 @@ def test_a_callback_runs_when_the_backward_pass_has_ended():
     y.register_hook(lambda _: foreign.after_backward(lambda: seen.append(x.grad.tolist())))
     y.sum().backward()
     assert seen == [[2, 2]]
+
+
+def test_the_fused_step_is_torchs_adam():
+    ours, theirs = (torch.arange(6.0).view(2, 3).requires_grad_() for _ in range(2))
+    optimizer = torch.optim.Adam([theirs], 0.1, (0.8, 0.9), weight_decay=0.3)
+    state = {"step": torch.zeros(()), "exp_avg": torch.zeros(2, 3), "exp_avg_sq": torch.zeros(2, 3)}
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn(2, 3)
+        optimizer.step()
+        with torch.no_grad():
+            foreign.fused_adam([ours], [state], optimizer.param_groups[0])
+    torch.testing.assert_close((ours, state), (theirs, optimizer.state[theirs]))

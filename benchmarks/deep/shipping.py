@@ -1,7 +1,7 @@
 """What each setting costs, and what one pass loses.
 
-    python -m benchmarks.deep.shipping --data DIR one-pass
-    python -m benchmarks.deep.shipping --data DIR cost     # alone, on a quiet machine
+python -m benchmarks.deep.shipping --data DIR one-pass
+python -m benchmarks.deep.shipping --data DIR cost     # alone, on a quiet machine
 """
 
 import argparse
@@ -41,7 +41,9 @@ def condensed(name: str, folder: Path, seed: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("work", choices=["cost", "one-pass"])
     args = parser.parse_args()

@@ -59,9 +59,10 @@ def baseline(method: str, train: Pair, test: Pair, seed: int) -> dict[str, float
         (torch.tensor(scaler.transform(x)).float(), torch.tensor((y - centre) / unit).float())
         for x, y in (train, test)
     )
-    candidates = BASELINES[method](*hold_out(rows), rounding_noise(rows[1]))
-    calibration, refit = min(candidates, key=lambda each: each.nll)
-    predicted = refit(rows)(x)
+    kept, held = hold_out(rows)
+    candidates = BASELINES[method](kept, held, rounding_noise(rows[1]))
+    predictor, calibration = min(candidates, key=lambda each: each.nll).finished(kept, rows)
+    predicted = predictor(x)
     return {
         "log_likelihood": calibration.log_likelihood(predicted, y) - math.log(unit),
         "rmse": float((predicted[0].mean(0) - y).square().mean().sqrt()) * unit,

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from .scoring import Fitted, Pair, Predictor, calibrated
 
-DROPOUT_RATES, DROPOUT_DRAWS = (0.005, 0.03, 0.15), 32
+DROPOUT_RATES, DROPOUT_DRAWS = (0.005, 0.05), 32
 
 
 class Networks(nn.Module):
@@ -47,7 +47,7 @@ class Networks(nn.Module):
             x = torch.cat([x, 0.6 * (self.ramps @ ramps + self.waves @ waves).flatten(1, 2).mT], 2)
         x = x * self.gain
         for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = functional.silu(x) if number else x
+            x = x if not number else functional.silu(x) if number > 1 else x.relu()
             if number and self.dropout:
                 x = x * torch.rand_like(x).gt_(self.dropout).div_(1 - self.dropout)
             x = torch.baddbmm(bias, x, weight)
@@ -88,7 +88,8 @@ def _ladders(train: Pair, held: Pair, floor: float, count: int, dropout: float) 
         for power in range(min(max(int(math.log2(most / 25)), 0), 5), -1, -1):
             recipe = prior_scale, floor, math.ceil(most / 2**power)
             again = partial(_train, copy.deepcopy(net), *recipe)
-            rung = Fitted(calibrated(_train(net, *recipe, train), held, floor), again)
+            _train(net, *recipe, train)
+            rung = Fitted(copy.deepcopy(net).predict, calibrated(net.predict, held, floor), again)
             lowest, worse = min(lowest, rung.nll), worse + 1
             if rung.nll < lowest + 0.02 * min(100 / len(held[1]), 1) ** 0.5:
                 best, worse = rung, 0

@@ -66,7 +66,7 @@ def gaussian_process(train: Pair, held: Pair, floor: float) -> Iterator[Fitted]:
             loss, start, (smooth,), jac=True, bounds=bounds, options={"maxiter": 40, "ftol": 1e-5}
         )
         fit = partial(_conditioned, smooth, floor, torch.tensor(best.x))
-        yield Fitted(calibrated(fit(train), held, floor), fit)
+        yield Fitted(predictor := fit(train), calibrated(predictor, held, floor), fit)
 
 
 def _boosted(
@@ -97,4 +97,6 @@ def ngboost(train: Pair, held: Pair, floor: float) -> Iterator[Fitted]:
     for depth in (3, 6):
         predictor, rounds = _boosted(depth, 1500 // depth, train, held)
         again = partial(_boosted, depth, rounds)
-        yield Fitted(calibrated(predictor, held, floor), lambda data, fit=again: fit(data)[0])
+        yield Fitted(
+            predictor, calibrated(predictor, held, floor), lambda data, fit=again: fit(data)[0]
+        )

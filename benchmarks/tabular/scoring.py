@@ -60,14 +60,25 @@ def rounding_noise(y: Tensor) -> float:
 
 
 class Fitted(NamedTuple):
-    """A candidate's calibration on held-out rows, and how to train it again on all rows."""
+    """A candidate with its calibration on held-out rows, and how to train it again on all rows."""
 
+    predictor: Predictor
     calibration: Calibration
     refit: Callable[[Pair], Predictor]
 
     @property
     def nll(self) -> float:
         return self.calibration.nll
+
+    def finished(self, train: Pair, rows: Pair) -> tuple[Predictor, Calibration]:
+        """Trained again, with the mean log scale that it had before."""
+        again, x = self.refit(rows), train[0][:1000]
+        before, after = (
+            float(p(x)[1].clamp_min(1e-6).log().mean()) for p in (self.predictor, again)
+        )
+        return again, self.calibration._replace(
+            factor=self.calibration.factor * math.exp(before - after)
+        )
 
 
 def hold_out(data: Pair) -> tuple[Pair, Pair]:

@@ -58,7 +58,9 @@ class Categorical(Likelihood):
         if not usual or own or has_hooks(self):
             return super().nll(output, y, weights)
         ignore = -100 if self.ignore_index is None else self.ignore_index
-        return functional.cross_entropy(output, y, ignore_index=ignore, reduction="sum") / y.shape[0]
+        return (
+            functional.cross_entropy(output, y, ignore_index=ignore, reduction="sum") / y.shape[0]
+        )
 
 
 class Bernoulli(Likelihood):

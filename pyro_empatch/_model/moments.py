@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributions import Bernoulli, StudentT
 
 from .._data import GLOBAL_STATE, Data
-from .._foreign import buffer_table, has_hooks
+from .._foreign import buffer_table, has_hooks, parameter_table
 from .._predictive import class_log_probs, unwrap
-from .kinds import Categorical
+from .kinds import Categorical, Normal
 from .likelihood import Likelihood
 
 
@@ -23,12 +23,16 @@ class Moments(NamedTuple):
 
 
 def moments_of(likelihood: Likelihood, output: Data, site: str) -> Moments:
-    if type(likelihood) is Categorical and not (
-        likelihood.takes_probabilities or has_hooks(likelihood)
-    ):
-        logits = likelihood.tensor_of(output)  # Making its distribution would cost an MLP's pass.
-        logits = logits if logits.dim() == 2 else logits.movedim(likelihood.class_dim, -1)
-        return Moments((logits / buffer_table(likelihood)["temperature"]).softmax(-1))
+    """The two commonest likelihoods make no distribution, which would cost an MLP's whole pass."""
+    if type(likelihood) in (Categorical, Normal) and not has_hooks(likelihood):
+        own, temperature = likelihood.tensor_of(output), buffer_table(likelihood)["temperature"]
+        if type(likelihood) is Normal and own.shape[1:] == (1,) and temperature.dim() == 0:
+            mean, scale = own[:, 0], parameter_table(likelihood)["log_scale"].exp() * temperature
+            if len(scale) == 1:
+                return Moments(mean, (scale * scale).expand_as(mean))
+        if type(likelihood) is Categorical and not likelihood.takes_probabilities:
+            own = own if own.dim() == 2 else own.movedim(likelihood.class_dim, -1)
+            return Moments((own / temperature).softmax(-1))
     head, output, *_ = likelihood.parts(likelihood.tensor_of(output), None)[site]
     if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
         with GLOBAL_STATE, pyro.validation_enabled(False):  # It would read the values.

@@ -84,9 +84,8 @@ class Evaluation:
     def _share_first_layer(self, varying: Collection[str]) -> None:
         """If it does not vary and is given the data themselves, it runs once for all draws."""
         runner = self.runner
-        name, layer = next(
-            ((n, m) for n, m in runner.modules.items() if parameter_table(m)), ("", None)
-        )
+        name = next((name for name, own in runner.modules.items() if parameter_table(own)), "")
+        layer = runner.modules[name]
         if self._in_place or type(layer) not in _PLAIN_LAYERS or has_hooks(layer) or is_traced():
             return
         own = parameter_table(layer)

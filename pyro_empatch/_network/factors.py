@@ -135,7 +135,7 @@ class Factored(Tensor):
             kind: self.values[kind][None] if draws is None else draws.rows(site)
             for kind, site in self.sites.items()
         }
-        if rows.keys() == {"in_gain"} and not last and can_fuse(x, self.own, bias, rest):
+        if draws and rows.keys() == {"in_gain"} and not last and can_fuse(x, self.own, bias, rest):
             return ScaledConvolution.apply(x, 1 + rows["in_gain"], self.own, bias, layer, *rest)
         if "in_gain" in rows:
             x = scale_rows(x, 1 + rows["in_gain"], last=last)

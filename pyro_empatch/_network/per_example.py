@@ -84,7 +84,8 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, last: bool
 def scale_rows(x: Tensor, gains: Tensor, *, last: bool) -> Tensor:
     """Multiply each row's features or channels by its own ``gains`` [N, C]."""
     gains = gains.to(x.dtype)
-    if not last and x.is_cpu and x.is_contiguous() and x.element_size() >= 4 and not is_traced():
+    usual = x.is_cpu and x.is_contiguous() and x.element_size() >= 4
+    if not last and usual and not is_traced() and len(gains) > 1:
         return PerExampleScale.apply(x, gains)
     ones = (1,) * (x.dim() - 2)
     return x * gains.view(len(gains), *ones, -1) if last else x * gains.view(*gains.shape, *ones)

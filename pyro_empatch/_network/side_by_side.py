@@ -23,7 +23,9 @@ _SUMS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__)
 _CASTS = (Tensor.to, Tensor.float, Tensor.type_as, Tensor.contiguous)
 _NORMS = (functional.batch_norm, functional.group_norm, functional.layer_norm, functional.rms_norm)
 _ATTENTION = functional.multi_head_attention_forward
-_ARGUMENTS = {each: list(inspect.signature(each).parameters) for each in (*_NORMS, _ATTENTION)}
+_ARGUMENTS: dict[object, list[str]] = {
+    each: list(inspect.signature(each).parameters) for each in (*_NORMS, _ATTENTION)
+}
 
 
 class _Unsupported(Exception):

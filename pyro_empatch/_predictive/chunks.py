@@ -32,7 +32,7 @@ def _stacked(distributions: Sequence[Distribution]) -> Normal | StudentT | None:
     for kind, names in ((Normal, ("loc", "scale")), (StudentT, ("df", "loc", "scale"))):
         if all(isinstance(each, kind) for each in distributions):
             parts = (torch.stack([getattr(d, name) for d in distributions]) for name in names)
-            return kind(*parts, validate_args=False)
+            return kind(*parts, validate_args=False)  # type: ignore[arg-type, misc]
     return None
 
 

@@ -23,7 +23,7 @@ def is_chain(net: nn.Module, tables: Mapping[str, Tensor]) -> bool:
             type(layer) in _KNOWN
             and not (has_hooks(layer) or "forward" in vars(layer))
             and getattr(layer, "running_mean", True) is not None
-            and getattr(layer, "start_dim", 1) == 1
+            and (getattr(layer, "start_dim", 1), getattr(layer, "end_dim", -1)) == (1, -1)
             and len(getattr(layer, "normalized_shape", [1])) == 1
         )
 
@@ -39,6 +39,7 @@ class Chain(Passes):
         self, network: Network, net: nn.Module, tables: Mapping[str, Tensor], count: int
     ) -> None:
         super().__init__(network, net, tables, count)
+        self.flattens = isinstance(next(self.net.children(), None), nn.Flatten)
         self.steps: list[tuple[Kind, nn.Module, str]] = []
         for name, layer in self.net.named_modules(remove_duplicate=False):
             if type(layer) in _ELEMENTWISE:
@@ -78,6 +79,8 @@ class Chain(Passes):
             self.steps.append((kind, layer, key))
 
     def outputs(self, x: Data) -> tuple[list[Data], int]:
+        if self.flattens and isinstance(x, Tensor) and x.dim() > 2:
+            x = x.flatten(1)
         if not (isinstance(x, Tensor) and x.dim() == 2 and self.keys):
             return super().outputs(x)
         held = buffer_table(self)

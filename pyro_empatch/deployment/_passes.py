@@ -132,9 +132,9 @@ class Passes(nn.Module):
             for table, key in places.get(name, ()):
                 found[id(table[key])] = Varying(values, {})
         for layer, sites in self.factors.items():
-            key = id(self.runner.modules[layer].weight)
-            own = found[key].values if key in found else None
-            found[key] = Varying(own, {kind: tables[site] for kind, site in sites.items()})
+            weight = id(self.runner.modules[layer].weight)
+            own = found[weight].values if weight in found else None
+            found[weight] = Varying(own, {kind: tables[site] for kind, site in sites.items()})
         return found
 
     @torch.no_grad()

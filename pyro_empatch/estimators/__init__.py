@@ -1,4 +1,11 @@
-"""Scikit-learn estimators for tables. They need ``pip install "pyro-empatch[estimators]"``."""
+"""Scikit-learn estimators for tables."""
+
+from importlib.util import find_spec
+
+if find_spec("sklearn") is None:
+    raise ModuleNotFoundError(
+        'The estimators need scikit-learn: pip install "pyro-empatch[estimators]".', name="sklearn"
+    )
 
 from ._classifier import EnsemblePatchClassifier
 from ._regressor import EnsemblePatchRegressor

@@ -20,7 +20,7 @@ from ._columns import as_frame, cleaned, in_order, kind_of, target_frame
 from ._features import Features
 from ._network import network, patched
 from ._rows import Rows, canonical, read_weights
-from ._search import Candidate, Pair, longest_rung, search
+from ._search import Candidate, Found, Pair, longest_rung, search
 
 RandomState = int | np.random.RandomState | None
 BATCH_SIZE = 4096
@@ -48,7 +48,7 @@ class TableEstimator(BaseEstimator):
         twin = copy.copy(self)
         with seeded(check_random_state(self.random_state).randint(2**31)):
             torch.inference_mode(False)(twin._fit)(as_frame(X), y, sample_weight)
-        self.__dict__ = vars(twin)
+        self.__dict__ = dict(vars(twin))
         return self
 
     def _fit(self, frame: pd.DataFrame, y: Data, sample_weight: Data) -> None:
@@ -72,7 +72,9 @@ class TableEstimator(BaseEstimator):
         most = self.max_steps or longest_rung(len(x))
         with warnings.catch_warnings():  # A batch of skewed targets can look badly scaled.
             warnings.filterwarnings("ignore", "The targets, which lie from")
-            (model, guide), self.n_steps_ = search(rows, self._build, self._calibrate, most)
+            found = search(rows, self._build, self._calibrate, most)
+        self._carry_over(found)
+        (model, guide), self.n_steps_ = found.pair, found.steps
         # In single precision a row's prediction would depend a little on the rest of its batch.
         self.model_, self.guide_ = model.double().eval(), guide.double()
 
@@ -87,7 +89,8 @@ class TableEstimator(BaseEstimator):
         """The arguments of ``model_`` for these rows, for ``to_arviz`` and ``diagnose``."""
         check_is_fitted(self, "model_")
         frame = as_frame(X)
-        if hasattr(self, "feature_names_in_") and hasattr(X, "columns"):
+        named = hasattr(self, "feature_names_in_") and hasattr(X, "columns")
+        if named or (hasattr(X, "columns") and set(frame) == set(self._names)):
             frame = in_order(frame, self._names, "X")
         validate_data(self, frame, reset=False, skip_check_array=True)
         x = self._features(cleaned(frame.set_axis(self._names, axis=1), self._kinds))
@@ -144,3 +147,6 @@ class TableEstimator(BaseEstimator):
 
     def _calibrate(self, pair: Pair, held: Rows) -> float:
         raise NotImplementedError
+
+    def _carry_over(self, found: Found) -> None:
+        """Adapt the calibration to the fit that has seen all rows."""

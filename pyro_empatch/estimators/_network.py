@@ -63,7 +63,7 @@ def network(x: Tensor, outputs: int, width: int, depth: int, *, embedded: bool) 
     net.add_module("signs", InputGain(sizes[0]))
     for number, (before, after) in enumerate(pairwise(sizes)):
         net.add_module(f"hidden{number}", nn.Linear(before, after))
-        net.add_module(f"activation{number}", nn.SiLU())
+        net.add_module(f"activation{number}", nn.SiLU() if number else nn.ReLU())
     net.add_module("head", nn.Linear(width, outputs))
     return net.float()
 

@@ -55,8 +55,9 @@ class Noise(Likelihood):
     def calibrate(self, outputs: Tensor, y: Tensor, weights: Tensor) -> float:
         """Set each target's factor and tails by the mixture's likelihood, and return its NLL.
 
-        ``outputs`` are every component's, [K, rows, 2 · targets]. A prior keeps the trained variance,
-        firmly from below: on few rows, narrow components that happen to hit the targets look good.
+        ``outputs`` are every component's, [K, rows, 2 · targets]. A prior keeps the trained
+        variance, firmly from below: on few rows, narrow components that happen to hit the targets
+        look good.
         """
         y, shares = y.reshape(len(y), -1), weights / weights.sum()
         freedoms = self.floor.new_tensor(_FREEDOMS)
@@ -74,3 +75,8 @@ class Noise(Likelihood):
         self.freedom = freedoms[index]
         self.temperature = centres[:, 0].gather(0, index[None])[0].exp()
         return float(lowest.mean())
+
+
+def log_scales(output: Tensor) -> Tensor:
+    """Of the noise as it was trained, before any factor or floor."""
+    return functional.softplus(output.chunk(2, -1)[1]).clamp_min(1e-6).log()

@@ -11,9 +11,9 @@ from .._data import Data
 from ..prediction import sample_outputs
 from ._base import BATCH_SIZE, RandomState, TableEstimator
 from ._columns import numbers
-from ._noise import Noise
+from ._noise import Noise, log_scales
 from ._rows import Rows
-from ._search import Pair
+from ._search import Found, Pair
 
 _FINEST = 1e-3
 
@@ -79,6 +79,15 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         assert isinstance(noise, Noise)
         outputs = sample_outputs(*pair, held.x, batch_size=BATCH_SIZE)
         return noise.calibrate(outputs, held.y, held.weights)
+
+    def _carry_over(self, found: Found) -> None:
+        """More rows are overfitted less, so the trained noise grows although the errors do not."""
+        x = found.train.x[torch.randperm(len(found.train.x))[:BATCH_SIZE]]
+        before, after = (
+            log_scales(sample_outputs(*pair, x, batch_size=BATCH_SIZE)).mean((0, 1))
+            for pair in (found.judged, found.pair)
+        )
+        found.pair[0].likelihood.temperature *= (before - after).exp()
 
 
 def _rounding(column: np.ndarray) -> float:

@@ -47,16 +47,22 @@ def longest_rung(rows: int) -> int:
     return round(min(max(6 * rows, 100), 1600) * max(rows / 1000, 1) ** (1 / 3))
 
 
+class Found(NamedTuple):
+    """``pair`` has the calibration of ``judged``, its twin that trained only on ``train``."""
+
+    pair: Pair
+    judged: Pair
+    train: Rows
+    steps: int
+
+
 def search(
     rows: Rows,
     build: Callable[[Rows, Candidate], Pair],
     calibrate: Callable[[Pair, Rows], float],
     most: int,
-) -> tuple[Pair, int]:
-    """The fit, and the steps of its last rung. ``calibrate`` returns the NLL that it reaches.
-
-    The best rung is trained again on all rows, and keeps the calibration that it had without them.
-    """
+) -> Found:
+    """The best rung, trained again on all rows. ``calibrate`` returns the NLL that it reaches."""
     train, held = split(rows)
     each = (_climb(build(train, c), train, held, calibrate, c.share * most) for c in CANDIDATES)
     best = min(each, key=lambda rung: rung.nll)
@@ -64,7 +70,7 @@ def search(
     model.num_data = len(rows.y)
     _train(best.before, rows, best.steps)
     model.likelihood = best.after[0].likelihood
-    return best.before, best.steps
+    return Found(best.before, best.after, train, best.steps)
 
 
 def _climb(
@@ -88,7 +94,7 @@ def _climb(
 
 def _train(pair: Pair, rows: Rows, steps: int) -> None:
     count = len(rows.y)
-    batches = math.ceil(count / (256 * min(max(count / 10_000, 1) ** 0.3, 4)))
+    batches = math.ceil(count / (min(max(count / 4, 256), 1024)))
     epochs = max(round(steps / batches), 1)
     fit(
         *pair,

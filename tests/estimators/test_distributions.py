@@ -44,16 +44,24 @@ def test_density_interval_moments_and_draws_are_of_one_distribution(problem):
     below = integrate.cumulative_trapezoid(density, grid, initial=0)
     ends = estimator.predict_interval(row, 0.8)[0]
     np.testing.assert_allclose(np.interp([*ends, grid[-1]], grid, below), [0.1, 0.9, 1], atol=1e-4)
-    assert integrate.trapezoid(density * (grid - mean) ** 2, grid) == pytest.approx(std**2, rel=0.03)
+    assert integrate.trapezoid(density * (grid - mean) ** 2, grid) == pytest.approx(
+        std**2, rel=0.03
+    )
     draws = estimator.sample(row, 1500, random_state=0)
     assert draws.shape == (1, 1500)
     assert stats.kstest(draws[0], lambda y: np.interp(y, grid, below)).pvalue > 0.01
 
 
 def test_its_loss_is_a_normals(problem):
-    noise, output, y = problem[0].model_.likelihood, torch.randn(9, 2).double(), torch.randn(9).double()
+    noise, output, y = (
+        problem[0].model_.likelihood,
+        torch.randn(9, 2).double(),
+        torch.randn(9).double(),
+    )
     for targets in (y, Weighted(y, torch.rand(9).double())):
-        torch.testing.assert_close(noise.train().nll(output, targets), Likelihood.nll(noise, output, targets))
+        torch.testing.assert_close(
+            noise.train().nll(output, targets), Likelihood.nll(noise, output, targets)
+        )
     noise.eval()
 
 
@@ -92,11 +100,15 @@ def test_class_probabilities_and_text_labels():
     random, names = np.random.default_rng(0), np.array(["ash", "elm", "oak"])
     x = random.normal(size=(3000, 3))
     labels = names[(2 * x + random.gumbel(size=x.shape)).argmax(1)]
-    estimator = EnsemblePatchClassifier(**SMALL).fit(x[:1500], pd.Series(labels[:1500], dtype="category"))
+    estimator = EnsemblePatchClassifier(**SMALL).fit(
+        x[:1500], pd.Series(labels[:1500], dtype="category")
+    )
     x, labels = x[1500:], labels[1500:]
     probabilities = estimator.predict_proba(x)
     assert abs(probabilities - special.softmax(2 * x, 1)).mean() < 0.03
-    np.testing.assert_allclose(np.exp(estimator.log_prob(x, labels)), probabilities[labels[:, None] == names])
+    np.testing.assert_allclose(
+        np.exp(estimator.log_prob(x, labels)), probabilities[labels[:, None] == names]
+    )
     shares = (estimator.sample(x[:2], 1000)[..., None] == names).mean(1)
     np.testing.assert_allclose(shares, probabilities[:2], atol=0.05)
     with pytest.raises(ValueError, match="label 'yew'"):
@@ -105,7 +117,9 @@ def test_class_probabilities_and_text_labels():
 
 def test_several_labels_with_their_own_classes():
     x = np.random.default_rng(0).normal(size=(400, 2))
-    y = pd.DataFrame({"sign": np.where(x[:, 0] > 0, "+", "-"), "third": np.digitize(x[:, 1], [-0.5, 0.5])})
+    y = pd.DataFrame(
+        {"sign": np.where(x[:, 0] > 0, "+", "-"), "third": np.digitize(x[:, 1], [-0.5, 0.5])}
+    )
     estimator = EnsemblePatchClassifier(**SMALL).fit(x, y)
     assert (estimator.predict(x) == y.to_numpy()).mean() > 0.95
     for probabilities, count in zip(estimator.predict_proba(x), (2, 3), strict=True):

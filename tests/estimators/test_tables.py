@@ -11,7 +11,9 @@ EFFECTS = {"north": -2.0, "south": 0.0, "west": 2.0}
 
 
 def regressor(**options):
-    return EnsemblePatchRegressor(4, **{"width": 24, "depth": 2, "max_steps": 40, "random_state": 0} | options)
+    return EnsemblePatchRegressor(
+        4, **{"width": 24, "depth": 2, "max_steps": 40, "random_state": 0} | options
+    )
 
 
 def table(rows=200):
@@ -43,7 +45,9 @@ def test_it_learns_from_text_and_from_what_is_missing():
 
 
 SAME = {
-    "categories": lambda f: f.astype({"region": pd.CategoricalDtype(["west", "east", *list(EFFECTS)[:2]])}),
+    "categories": lambda f: f.astype(
+        {"region": pd.CategoricalDtype(["west", "east", *list(EFFECTS)[:2]])}
+    ),
     "nullable": lambda f: f.convert_dtypes(),
     "objects": lambda f: f.astype(object),
     "numbers as text": lambda f: f.assign(size=f["size"].map(repr, na_action="ignore")),
@@ -58,7 +62,9 @@ SAME = {
 def test_the_same_table_in_another_form_gives_the_same_fit(fitted, name):
     frame, y = table()
     other = SAME[name](frame)
-    np.testing.assert_allclose(regressor().fit(other, y).predict(other), fitted.predict(frame), atol=1e-4)
+    np.testing.assert_allclose(
+        regressor().fit(other, y).predict(other), fitted.predict(frame), atol=1e-4
+    )
 
 
 def test_neither_order_matters(fitted):
@@ -97,7 +103,9 @@ def test_weights_count_rows():
     classifier = EnsemblePatchClassifier(4, width=8, max_steps=100, random_state=0)
     probability = classifier.fit(x, y, sample_weight=np.where(y, 0.75, 0.25)).predict_proba(x)[:, 1]
     assert probability.mean() == pytest.approx(0.75, abs=0.04)
-    assert regressor().fit(x, y, np.where(y, 0.75, 0.25)).predict(x).mean() == pytest.approx(0.75, abs=0.04)
+    assert regressor().fit(x, y, np.where(y, 0.75, 0.25)).predict(x).mean() == pytest.approx(
+        0.75, abs=0.04
+    )
 
 
 def test_copies_of_rows_do_not_flatter_the_fit(fitted):
@@ -111,7 +119,9 @@ def test_equal_rows_of_a_discrete_table_are_separate_observations():
     rows = cells.loc[cells.index.repeat([3600, 400, 1000, 3000])]
     estimator = EnsemblePatchClassifier(4, width=8, max_steps=100, random_state=0)
     estimator.fit(rows[["class"]], rows["lived"])
-    np.testing.assert_allclose(estimator.predict_proba(cells[["class"]][::2])[:, 1], [0.9, 0.25], atol=0.04)
+    np.testing.assert_allclose(
+        estimator.predict_proba(cells[["class"]][::2])[:, 1], [0.9, 0.25], atol=0.04
+    )
 
 
 def test_a_fit_takes_no_random_number_of_torchs(fitted):
@@ -125,7 +135,10 @@ def test_a_fit_takes_no_random_number_of_torchs(fitted):
 
 BAD = {
     "'size' holds infinity": lambda f, y: (f.assign(size=np.inf), y),
-    r"'size' holds numbers, but also '\?'": lambda f, y: (f.assign(size=f["size"].astype(object).fillna("?")), y),
+    r"'size' holds numbers, but also '\?'": lambda f, y: (
+        f.assign(size=f["size"].astype(object).fillna("?")),
+        y,
+    ),
     "'region' holds a collection": lambda f, y: (f.assign(region=[[1]] * len(f)), y),
     "several columns named 'size'": lambda f, y: (pd.concat([f, f["size"]], axis=1), y),
     "'price' is missing": lambda f, y: (f, y.where(y > 0)),

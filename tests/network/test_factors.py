@@ -197,3 +197,39 @@ def test_a_layer_that_also_sees_something_other_than_the_batch_trains():
     guide = EnsemblePatchGuide(model, gains="inputs")
     history = fit(model, guide, classes(), epochs=30, lr=0.03)
     assert guide.per_example and history.nll[-1] < 0.7 * history.nll[0]
+
+
+@pytest.mark.parametrize("options", KINDS, ids=str)
+def test_a_matrix_larger_than_its_inputs_gives_the_same_outputs_and_gradients(options, double):
+    layers = nn.Conv1d(2, 120, 1), nn.Conv1d(120, 120, 3), nn.Flatten(), nn.Linear(240, 150)
+    net = nn.Sequential(*layers, nn.Tanh(), nn.Linear(150, 3))
+    model = lift(net, "categorical", num_data=4, prior_scale=1e9)
+    guide = EnsemblePatchGuide(model, 2, weights=[0, 1], **options)
+    x, y = torch.randn(4, 2, 4), torch.randint(3, (4,))
+    logits = torch.func.functional_call(net, by_hand(net, guide.components(), 1), x)
+    assert_close(predict(model, guide, x).mean, logits.softmax(1))
+    learned = [*guide.parameters(), net[1].weight, net[3].weight]
+    losses = DirectLoss(model, guide)(x, y), nn.functional.cross_entropy(logits, y)
+    assert_close(*(torch.autograd.grad(loss, learned) for loss in losses), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_with_gains_keeps_one_copy_of_its_inputs(layout):
+    def kept(gains):
+        layers = (
+            nn.Conv2d(2, 4, 1),
+            nn.ReLU(),
+            nn.Conv2d(4, 4, 3, 2),
+            nn.Flatten(),
+            nn.Linear(196, 3),
+        )
+        model = lift(nn.Sequential(*layers).to(memory_format=layout), "categorical", num_data=8)
+        loss, found = (
+            DirectLoss(model, EnsemblePatchGuide(model, gains=gains, per_example=True)),
+            [],
+        )
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: found.append(t) or t, lambda t: t):
+            loss(torch.randn(8, 2, 16, 16), torch.randint(3, (8,))).backward()
+        return len({t.data_ptr() for t in found if t.shape == (8, 4, 16, 16)})
+
+    assert kept("inputs") == kept(None) == 1

@@ -227,3 +227,41 @@ def test_two_lifts_of_one_network_warn_but_training_on_does_not(frozen):
     for _ in range(3):
         svi.step(*data)
     evaluate(second, later, data)
+
+
+def test_a_generator_decides_the_draws():
+    (model, guide), x = classifier(), torch.randn(5, 4)
+    generator = torch.Generator().manual_seed(1)
+    first, second = (predict(model, guide, x, seed=generator).mean for _ in range(2))
+    assert not torch.allclose(first, second)
+    assert torch.equal(predict(model, guide, x, seed=generator.manual_seed(1)).mean, first)
+
+
+def test_a_shared_first_layer_runs_once_for_each_batch():
+    net = nn.Sequential(
+        nn.Flatten(), nn.Linear(4, 6), nn.ReLU(True), nn.LayerNorm(6), nn.Linear(6, 3)
+    )
+    model = lift(net, "categorical", num_data=9)
+    guide, x, calls = EnsemblePatchGuide(model, coupling="joint"), torch.randn(9, 2, 2), []
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func is nn.functional.linear and args[1] is net[1].weight)
+            return func(*args, **kwargs or {})
+
+    with Counting():
+        found = predict(model, guide, x, batch_size=3).mean
+    each = [network_with(net, component(guide, k))(x).softmax(1) for k in range(5)]
+    torch.testing.assert_close(found, torch.stack(each).mean(0))
+    assert sum(calls) == 3
+
+
+@pytest.mark.parametrize("apart", [0.1, 30.0])
+def test_intervals_of_student_t_draws_are_exact(apart, double):
+    (model, guide), x = regressor("student_t", coupling="joint"), torch.randn(6, 3)
+    guide.components()["3.bias"].data += apart * torch.arange(5.0)[:, None]
+    locs = np.stack(
+        [network_with(model.net, component(guide, k))(x).detach()[:, 0] for k in range(5)]
+    )
+    for end, level in zip(predict(model, guide, x).interval(0.9), (0.05, 0.95), strict=True):
+        np.testing.assert_allclose(stats.t.cdf(end, 2 + np.e, locs).mean(0), level, atol=1e-9)

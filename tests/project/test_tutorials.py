@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
         ("check_in_arviz", "too few: 10 distinct", ["ppc.png", "diabetes.nc"]),
         ("own_loop", "Lightning learned.*Trainer learned", ["trainer/fit.safetensors"]),
         ("segmentation", "For each pixel", ["segmentation.png"]),
+        ("penguins", "intervals hold", ["penguins.png"]),
         ("abstain", "Answered", ["abstain.png"]),
         ("language_model", r"(own loss: (\S+).*same weights: \2.*){2}", []),
     ],

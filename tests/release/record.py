@@ -15,6 +15,7 @@ from pyro_empatch.prediction import calibrate
 from . import cases
 
 MODULES = ["", ".diagnostics", ".guide", ".network", ".prediction", ".storage", ".training"]
+MODULES += [".deployment", ".estimators"]
 
 
 def parameters(function):

@@ -14,29 +14,39 @@ from pyro_empatch import load
 from . import cases
 from .record import parameters
 
-RELEASE = Path(__file__).with_name("016743c")
-EXPECTED = json.loads((RELEASE / "expected.json").read_text())
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+pytestmark = pytest.mark.parametrize(
+    "release",
+    [Path(__file__).with_name(name) for name in ("016743c", "version-2")],
+    ids=lambda path: path.name,
+)
+
+
+def recorded(release, name):
+    return json.loads((release / f"{name}.json").read_text())
 
 
 @pytest.mark.parametrize("name", cases.FILES)
-def test_a_file_opens_and_predicts_as_it_did(name):
+def test_a_file_opens_and_predicts_as_it_did(release, name):
     pair = cases.FILES[name][0]()
-    load(RELEASE / f"{name}.safetensors", *pair)
-    torch.testing.assert_close(cases.predicted(*pair), torch.tensor(EXPECTED[name]))
+    load(release / f"{name}.safetensors", *pair)
+    torch.testing.assert_close(
+        cases.predicted(*pair), torch.tensor(recorded(release, "expected")[name])
+    )
 
 
-def test_a_checkpoint_resumes_to_the_end_of_the_unbroken_run(tmp_path):
-    path = shutil.copy(RELEASE / "checkpoint.safetensors", tmp_path)
+def test_a_checkpoint_resumes_to_the_end_of_the_unbroken_run(release, tmp_path):
+    path = shutil.copy(release / "checkpoint.safetensors", tmp_path)
     pair, epochs = cases.resumable(), []
     history = cases.run(pair, path, callbacks=[lambda epoch: epochs.append(epoch.number)])
-    assert epochs == [3, 4, 5] and history.nll == pytest.approx(EXPECTED["history"], rel=1e-4)
-    expected = torch.tensor(EXPECTED["resumed"])
+    assert epochs == [3, 4, 5] and history.nll == pytest.approx(
+        recorded(release, "expected")["history"], rel=1e-4
+    )
+    expected = torch.tensor(recorded(release, "expected")["resumed"])
     torch.testing.assert_close(cases.predicted(*pair), expected, atol=2e-3, rtol=0)
 
 
-def test_every_name_and_argument_is_still_accepted():
-    for key, then in INTERFACE.items():
+def test_every_name_and_argument_is_still_accepted(release):
+    for key, then in recorded(release, "interface").items():
         module, _, path = key.partition(":")
         item = functools.reduce(getattr, path.split("."), importlib.import_module(module))
         if then is None:

@@ -16,7 +16,7 @@ from .._foreign import differences, is_traced, norms
 from .._network import Runner, Selector, Weight, is_trained, select_sites
 
 Centre = Literal["auto", "zero", "start"]
-_FEW = 2**17
+_FEW = 2**14
 Priors = Distribution | Mapping[Selector, Distribution] | None
 
 

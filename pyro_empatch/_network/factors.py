@@ -16,7 +16,7 @@ from torch.nn import functional
 from .._data import Data, map_tensors
 from .._family import RowDraws
 from .._foreign import parameter_table
-from .per_example import call_layer, is_batch, scale_rows, shift_rows
+from .per_example import PerExample, call_layer, is_batch, scale_rows, shift_rows
 from .scaling import ScaledConvolution, can_fuse
 
 Gains = Literal["auto", "inputs", "outputs", "both", None]
@@ -135,8 +135,10 @@ class Factored(Tensor):
             kind: self.values[kind][None] if draws is None else draws.rows(site)
             for kind, site in self.sites.items()
         }
-        if draws and rows.keys() == {"in_gain"} and not last and can_fuse(x, self.own, bias, rest):
-            return ScaledConvolution.apply(x, 1 + rows["in_gain"], self.own, bias, layer, *rest)
+        if draws and rows.keys() == {"in_gain"} and not last and can_fuse(x, self.own, rest):
+            shared = None if isinstance(bias, PerExample) else bias
+            y = ScaledConvolution.apply(x, 1 + rows["in_gain"], self.own, shared, layer, *rest)
+            return y if bias is None or bias is shared else shift_rows(y, bias, last=False)
         if "in_gain" in rows:
             x = scale_rows(x, 1 + rows["in_gain"], last=last)
         if "left" in rows:

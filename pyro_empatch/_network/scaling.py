@@ -27,9 +27,9 @@ class PerExampleScale(torch.autograd.Function):
         return grad * spread(gain, x), channel_dots(grad, x)
 
 
-def can_fuse(x: Tensor, weight: Tensor, bias: Tensor | None, options: Sequence[object]) -> bool:
+def can_fuse(x: Tensor, weight: Tensor, options: Sequence[object]) -> bool:
     """Whether a convolution with these stride, padding, dilation and groups is an ordinary one."""
-    plain = all(each is None or type(each) in (Tensor, nn.Parameter) for each in (x, weight, bias))
+    plain = all(type(each) in (Tensor, nn.Parameter) for each in (x, weight))
     numeric = len(options) == 4 and all(isinstance(each, tuple) for each in options[:3])
     recorded = torch.is_grad_enabled() and not (
         is_traced() or torch.is_autocast_enabled(x.device.type)

@@ -114,9 +114,11 @@ class TableEstimator(BaseEstimator):
         state = check_random_state(self.random_state if random_state is None else random_state)
         with seeded(state.randint(2**31)), torch.no_grad():
             outputs = sample_outputs(self.model_, self.guide_, x, batch_size=BATCH_SIZE)
-            picks = torch.randint(len(outputs), (n_samples,))
-            draws = [self.model_.likelihood(outputs[k]).sample() for k in picks]
-        return torch.stack(draws, -1).reshape(len(x), self.n_outputs_, n_samples)
+            counts = torch.randint(len(outputs), (n_samples,)).bincount(minlength=len(outputs))
+            pairs = zip(outputs, counts.tolist(), strict=True)
+            draws = torch.cat([self.model_.likelihood(own).sample((n,)) for own, n in pairs if n])
+            draws = draws[torch.randperm(n_samples)]
+        return draws.movedim(0, -1).reshape(len(x), self.n_outputs_, n_samples)
 
     def _shaped(self, values: np.ndarray) -> np.ndarray:
         """``values`` [rows, targets, ...] without the targets' dimension, if y had none."""

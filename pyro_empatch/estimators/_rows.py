@@ -11,7 +11,7 @@ from .._data import Data
 from .._predictive import Weighted
 
 _SHARE, _MOST_HELD = 5, 4000
-_FEW, _HEAVY, _MOST_REPEATS = 50, 20, 100_000
+_FEW, _COPIED, _HEAVY, _MOST_REPEATS = 50, 1.4, 20, 100_000
 
 
 class Rows(NamedTuple):
@@ -47,14 +47,15 @@ def canonical(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows and their weights, the same in whatever order or however repeated they were given.
 
-    Copies of a row become one, since a copy among the held-out rows would flatter the fit. But
-    where the inputs are discrete, equal rows are separate observations, and stay apart.
+    Equal rows are separate observations if they are occasional, or if the inputs are discrete.
+    Otherwise they are copies, and become one row, since a held-out copy would flatter the fit.
     """
     inputs = _ranks(frame)
     whole = _ranks(pd.DataFrame(np.column_stack([inputs, y])))
     first, totals = np.unique(whole, return_index=True)[1], np.bincount(whole, weights)
     distinct = len(first) >= _FEW and inputs.max() + 1 >= 0.9 * len(first)
-    if distinct and totals.max() <= _HEAVY * np.median(totals):
+    copied = totals.mean() >= _COPIED
+    if distinct and copied and totals.max() <= _HEAVY * np.median(totals):
         return first, totals
     if (weights % 1 == 0).all() and totals.sum() <= max(len(y), _MOST_REPEATS):
         return first.repeat(totals.astype(int)), np.ones(int(totals.sum()))

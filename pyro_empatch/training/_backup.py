@@ -16,7 +16,8 @@ class Backup:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._live = [tensor.detach() for tensor in tensors]
-        self._large = sum(t.numel() * t.element_size() for t in tensors) > _IN_MEMORY
+        dense = all(type(t) is Tensor and t.layout == torch.strided for t in self._live)
+        self._large = dense and sum(t.numel() * t.element_size() for t in tensors) > _IN_MEMORY
         self._copies: list[Tensor] = []
         self._file: BufferedRandom | None = None
 

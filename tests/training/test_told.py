@@ -159,7 +159,7 @@ def test_a_full_disk_does_not_end_a_run(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    monkeypatch.setattr("tempfile.TemporaryFile", full)
+    monkeypatch.setattr("pyro_empatch.training._backup._bytes_of", full)
     monkeypatch.setattr("pyro_empatch.training._backup._IN_MEMORY", 0)
     with pytest.warns(UserWarning, match="No space"):
         assert len(fit(*classifier(), classes(), epochs=3, checkpoint=tmp_path / "run")) == 3

@@ -132,6 +132,21 @@ class Components:
         for means in (learned[name].detach() for name in names):
             means.lerp_(self.mixture.moments(means)[0], 1 - factor)
 
+    def pick(self) -> Tensor:
+        """A component for each slot."""
+        uniform = torch.rand(self.num_slots, dtype=torch.float32, device=self.like.device)
+        return self.mixture.pick(uniform)
+
+    def draw_among(self, each: Mapping[str, Sequence[Tensor]], index: Tensor) -> Draw:
+        """θ = M_k, where ``each`` holds every site's means apart, and no site has two slots."""
+        numbers, slots = index.tolist(), self.slots
+        values = {
+            name: own[numbers[slots[name].start] if name in slots else 0]
+            for name, own in each.items()
+        }
+        patch = {name: self.table[self.keys[name]] for name in self.patch}
+        return Draw(index, values, values, {}, patch, self.mixture, slots, bool(self.per_example))
+
     def draw(
         self, index: Tensor, *, noisy: bool = True, generator: torch.Generator | None = None
     ) -> Draw:

@@ -18,7 +18,7 @@ from .._predictive import Prediction
 from ..prediction import predict, sample_outputs
 from ._columns import as_frame, cleaned, in_order, kind_of, target_frame
 from ._features import Features
-from ._network import network, patched
+from ._network import network, patched, usual_components
 from ._rows import Rows, canonical, read_weights
 from ._search import Candidate, Found, Pair, longest_rung, search
 
@@ -29,7 +29,7 @@ BATCH_SIZE = 4096
 class TableEstimator(BaseEstimator):
     def __init__(
         self,
-        num_components: int = 16,
+        num_components: int | None = None,
         *,
         width: int = 96,
         depth: int = 3,
@@ -43,7 +43,7 @@ class TableEstimator(BaseEstimator):
         """A row counts as often as its weight. A fit that fails leaves the estimator as it was."""
         for name in ("num_components", "width", "depth", "max_steps"):
             value = getattr(self, name)
-            if not is_count(value) and not (value is None and name == "max_steps"):
+            if not is_count(value) and not (value is None and name in ("num_components", "max_steps")):
                 raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
         twin = copy.copy(self)
         with seeded(check_random_state(self.random_state).randint(2**31)):
@@ -83,7 +83,8 @@ class TableEstimator(BaseEstimator):
         net = network(rows.x, outputs, self.width, self.depth, embedded=candidate.embedded)
         if last is not None:
             net.add_module("shape", last)
-        return patched(net, likelihood, len(rows.y), candidate.prior_scale, self.num_components)
+        count = self.num_components or usual_components(len(rows.y))
+        return patched(net, likelihood, len(rows.y), candidate.prior_scale, count)
 
     def encode(self, X: Data, y: Data = None) -> tuple[Tensor, ...]:
         """The arguments of ``model_`` for these rows, for ``to_arviz`` and ``diagnose``."""

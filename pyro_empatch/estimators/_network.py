@@ -68,6 +68,11 @@ def network(x: Tensor, outputs: int, width: int, depth: int, *, embedded: bool) 
     return net.float()
 
 
+def usual_components(rows: int) -> int:
+    """Few rows gain from more components. On many, they crowd the matrices that they share."""
+    return 16 if rows < 2000 else 8
+
+
 def patched(
     net: nn.Sequential, likelihood: Likelihood, rows: int, prior_scale: float, count: int
 ) -> tuple[LiftedModel, EnsemblePatchGuide]:

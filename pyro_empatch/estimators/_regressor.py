@@ -24,6 +24,7 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     Results are in the targets' own units. Several targets make a second dimension.
 
     :param num_components: the number of networks in the mixture, which share their matrices.
+        By default it is 16, or 8 from 2,500 rows.
     :param width: with ``depth``, the size and the number of the hidden layers.
     :param max_steps: the longest stretch of training that is tried. By default it follows the rows.
     :ivar model_: the lifted model, of standardised targets. ``encode`` gives its arguments.

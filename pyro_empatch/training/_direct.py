@@ -4,7 +4,8 @@ import torch
 from pyro.poutine.util import is_validation_enabled
 from torch import Tensor, nn
 
-from .._data import Data
+from .._data import Data, Placement
+from .._family import Components, Draw
 from .._fits import Fit, resolve
 from .._foreign import is_traced, leave_out_of_ddp
 from .._guide import EnsemblePatchGuide, Planned, state_of
@@ -108,28 +109,46 @@ def reduced_terms(
     """The loss without the point estimates' prior, and its data term without gradient."""
     if resampling is not None and resampling.bootstrap and rows is None:
         raise ValueError("bootstrap=True needs the batch's row numbers: loss(x, y, rows).")
-    components, likelihood = state_of(guide).components, model.likelihood
-    overlaps, mixture = components.density == "mixture", components.mixture
-    # Negligible noise is within a few roundings of the weights, except in double precision.
-    noisy = not mixture.is_atomic or runner.placement.dtype == torch.float64 or overlaps
+    components = state_of(guide).components
+    noisy = is_noisy(components, runner.placement)
     if must_be_called(model, guide):
         called = Planned(components, noisy)(guide)
         loss, nll = elbo_terms(model, called, (x, y), model.num_data, resampling, rows)
         return loss - point_penalty(model, runner), nll
-    uniform = torch.rand(components.num_slots, dtype=torch.float32, device=components.like.device)
-    draw = components.draw(mixture.pick(uniform), noisy=noisy)
-    by_row, values, weights = runner.rows_of(draw, x, y), dict(draw.values), None
-    own = None if by_row is None else dict.fromkeys(draw.means, by_row)
-    output = likelihood.tensor_of(runner(values, likelihood.inputs(x, y), own))
-    for part in likelihood.parts(output, y).values() if check else ():
-        part.head.check_targets(part.y, part.head(part.output))
-    if resampling is not None and resampling.bootstrap:
-        weights = resampling.weights(draw, by_row, torch.as_tensor(rows))
-    nll = likelihood.nll(output, y, weights)
-    prior = prior_of(model)
+    draw = components.draw(components.pick(), noisy=noisy)
+    nll = nll_of(model, runner, draw, resampling, x, y, rows, check)
+    prior, values = prior_of(model), dict(draw.values)
     if resampling is not None and resampling.anchor:
         for name in draw.means:
             own_prior = prior.of_site(name, values[name].shape, runner)
             values[name] = values[name] - resampling.offset(draw, name, own_prior)
     loss = nll + prior.penalty(values, runner, model.num_data)
-    return loss + draw.log_overlap().sum() / model.num_data if overlaps else loss, nll.detach()
+    if components.density == "mixture":
+        loss = loss + draw.log_overlap().sum() / model.num_data
+    return loss, nll.detach()
+
+
+def is_noisy(components: Components, placement: Placement) -> bool:
+    """Negligible noise is within a few roundings of the weights, except in double precision."""
+    overlaps = components.density == "mixture"
+    return not components.mixture.is_atomic or placement.dtype == torch.float64 or overlaps
+
+
+def nll_of(
+    model: LiftedModel,
+    runner: Runner,
+    draw: Draw,
+    resampling: Resampling | None,
+    x: Data,
+    y: Data,
+    rows: Data,
+    check: bool = False,
+) -> Tensor:
+    likelihood, by_row, weights = model.likelihood, runner.rows_of(draw, x, y), None
+    own = None if by_row is None else dict.fromkeys(draw.means, by_row)
+    output = likelihood.tensor_of(runner(draw.values, likelihood.inputs(x, y), own))
+    for part in likelihood.parts(output, y).values() if check else ():
+        part.head.check_targets(part.y, part.head(part.output))
+    if resampling is not None and resampling.bootstrap:
+        weights = resampling.weights(draw, by_row, torch.as_tensor(rows))
+    return likelihood.nll(output, y, weights)

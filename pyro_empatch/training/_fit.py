@@ -29,6 +29,7 @@ from ._direct import is_reducible
 from ._history import History
 from ._holdout import split
 from ._identity import identity_of
+from ._leaves import LeafObjective
 from ._objectives import DirectObjective, ElboObjective, Objective
 from ._options import Callback, Interval, OptimizerOption, Options, SchedulerOption
 from ._posterior import fit_posterior
@@ -158,9 +159,11 @@ def _assemble(
     resampling = resampling_for(fit, options.bootstrap, options.anchor, shard)
     objective: Objective
     if fit.lifted is not None and is_reducible(fit):
-        objective = DirectObjective(
-            fit.lifted, fit.guide, first, resampling, batches.args is not None
-        )
+        pair, shuffled = (fit.lifted, fit.guide), batches.args is not None
+        if shard.size == 1 and not options.compile and resampling is None:
+            objective = LeafObjective(*pair, first, shuffled)
+        else:
+            objective = DirectObjective(*pair, first, resampling, shuffled)
     else:
         objective = ElboObjective(fit, batches, first, resampling)
         settings = settings if fit.lifted else settings_of(fit)  # Only now is the guide set up.

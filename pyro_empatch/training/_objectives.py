@@ -64,6 +64,9 @@ class Objective(nn.Module):
     def refresh(self) -> None:
         """Follow whatever a callback has done to the network."""
 
+    def after_backward(self, share: float) -> None:
+        """Add any gradient that is not autograd's, for a batch that is this ``share`` of a step."""
+
     def centres(self) -> dict[Tensor, Tensor]:
         """The prior's centre, for those of ``decayed`` where it is not zero."""
         return {}

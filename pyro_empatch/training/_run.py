@@ -138,7 +138,9 @@ class Run:
             self._steer(total_nll / seen, number / self.epochs, (number + 1) / self.epochs)
         if self.batches.num_rows is None and self.fit.lifted is not None:
             check_num_data(self.fit.lifted, round(seen), slack=round(largest))
-        self.history.loss.append(total_loss / seen + self.objective.left_out())
+        if not math.isfinite(penalty := self.objective.left_out()):
+            self._give_up(f"The prior's part of the loss became non-finite ({penalty})")
+        self.history.loss.append(total_loss / seen + penalty)
         self.history.nll.append(total_nll / seen)
         self.history.lr.append(lr)
         if self.holdout is not None and self.fit.components and self.fit.components.spread:
@@ -162,6 +164,7 @@ class Run:
                     loss, nll = self._call(self._placed(batch.args), batch.rows)
                 share = batch.size / rows
                 (loss if share == 1 else loss * share).backward()
+                self.objective.after_backward(share)
             loss_value += share * loss.item()
             nll_value += share * nll.item()
         loss_value, nll_value = self.team.mean(loss_value, nll_value)

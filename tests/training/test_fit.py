@@ -77,6 +77,35 @@ def test_a_step_of_fit_follows_that_gradient_and_spares_idle_components(likeliho
     assert [int(step.flatten(1).any(1).sum()) for step in steps[:4]] == [1, 1, 1, 1]
 
 
+@pytest.mark.parametrize("coupling", ["joint", "layer"])
+@pytest.mark.parametrize("per_example", [False, True])
+@pytest.mark.parametrize("centre", ["zero", "start"])
+def test_the_priors_gradient_is_autograds_which_a_hook_on_the_means_sees(
+    coupling, per_example, centre
+):
+    data, states, seen = classes(), [], []
+    for hooked in (False, True):
+        torch.manual_seed(1)
+        model = lift(small_net(), "categorical", num_data=40, prior_scale=0.3, prior_centre=centre)
+        guide = EnsemblePatchGuide(model, coupling=coupling, per_example=per_example)
+        if hooked:
+            next(guide.parameters()).register_hook(seen.append)
+        fit(model, guide, data, epochs=3, batch_size=10, accumulate=2, optimizer=sgd(0.2))
+        states.append(state_of(model, guide))
+    torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
+    assert len(seen) == 12
+
+
+def test_a_callback_can_freeze_the_patch():
+    (model, guide), kept = classifier(), []
+
+    def freeze(epoch):
+        kept.append(copy.deepcopy(guide.requires_grad_(False).components()))
+
+    fit(model, guide, classes(), epochs=3, optimizer=sgd(0.2), patch_lr=0.2, callbacks=[freeze])
+    assert_same(kept[0], kept[2])
+
+
 @pytest.mark.parametrize("clip_norm", [None, 0.05])
 def test_one_component_trains_as_plain_torch_does(clip_norm, double):
     x, y = classes()
@@ -394,7 +423,7 @@ def test_a_loss_that_diverges_leaves_the_last_good_state(on_disk, monkeypatch):
         if epoch.number == 2:
             epoch.optimizer.param_groups[0]["lr"] = 1e30
 
-    with pytest.raises(FloatingPointError, match=r"epoch 5.*last good state"):
+    with pytest.raises(FloatingPointError, match=r"epoch 4.*last good state"):
         fit(model, guide, data, epochs=9, optimizer=sgd(0.1), callbacks=[sabotage])
     assert_same(guide.components(), states[2])
     assert evaluate(model, guide, data)["nll"] < 2

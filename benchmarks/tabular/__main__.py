@@ -30,7 +30,7 @@ from pyro_empatch.estimators import EnsemblePatchClassifier, EnsemblePatchRegres
 from ..results import RESULTS, Results
 from . import networks, others
 from .data import CLASSIFICATION, REGRESSION, SPLITS, Pair, read_split
-from .scoring import hold_out, rounding_noise
+from .scoring import folds, rounding_noise
 from .tables import BOOSTING, CLASSIFIERS, OURS, REGRESSORS, SIZES
 
 BASELINES = dict(
@@ -59,9 +59,9 @@ def baseline(method: str, train: Pair, test: Pair, seed: int) -> dict[str, float
         (torch.tensor(scaler.transform(x)).float(), torch.tensor((y - centre) / unit).float())
         for x, y in (train, test)
     )
-    kept, held = hold_out(rows)
-    candidates = BASELINES[method](kept, held, rounding_noise(rows[1]))
-    predictor, calibration = min(candidates, key=lambda each: each.nll).finished(kept, rows)
+    splits = folds(rows)
+    candidates = BASELINES[method](*splits[0], rounding_noise(rows[1]))
+    predictor, calibration = min(candidates, key=lambda each: each.nll).finished(splits, rows)
     predicted = predictor(x)
     return {
         "log_likelihood": calibration.log_likelihood(predicted, y) - math.log(unit),

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -62,14 +63,30 @@ class Networks(nn.Module):
         return locs, scales
 
 
-def _train(net: Networks, prior_scale: float, floor: float, steps: int, data: Pair) -> Predictor:
+class Recipe(NamedTuple):
+    embedded: bool
+    prior_scale: float
+    share: float
+    rate: float
+    batch_size: int
+
+
+RECIPES = Recipe(False, 1.0, 0.25, 0.01, 256), Recipe(True, 5.0, 1.0, 0.015, 512)
+
+
+def _train(net: Networks, recipe: Recipe, floor: float, steps: int, data: Pair) -> Predictor:
+    """A single network takes the estimators' batches, and each member of an ensemble about 256."""
     x, y = data
-    decay, size = 1 / (prior_scale**2 * len(y)), math.ceil(len(y) / math.ceil(len(y) / 256))
-    optimizer = torch.optim.Adam(net.parameters(), weight_decay=decay, fused=True)
+    size = 256 if net.count > 1 else min(max(len(y) / 4, recipe.batch_size), 1024)
+    size = math.ceil(len(y) / max(round(len(y) / size), 1))
+    decay = 1 / (recipe.prior_scale**2 * len(y))
+    optimizer = torch.optim.Adam(
+        net.parameters(), betas=(0.9, 0.95), weight_decay=decay, fused=True
+    )
     order = torch.zeros(net.count, 0, dtype=torch.long)
     for step in range(steps):
-        warm = min((step + 1) / (0.05 * steps), 1)
-        optimizer.param_groups[0]["lr"] = 0.01 * warm * (1 + math.cos(math.pi * step / steps)) / 2
+        rate = recipe.rate * min((step + 1) / (0.05 * steps), 1)
+        optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
         order = order if order.numel() else torch.rand(net.count, len(y)).argsort(1)
         rows, order = order[:, :size], order[:, size:]
         loc, scale = net(x[rows])
@@ -83,13 +100,21 @@ def _train(net: Networks, prior_scale: float, floor: float, steps: int, data: Pa
 def _ladders(train: Pair, held: Pair, floor: float, count: int, dropout: float) -> Iterator[Fitted]:
     rows = len(train[1]) + len(held[1])
     longest = min(max(6 * rows, 100), 1600) * max(rows / 1000, 1) ** (1 / 3)
-    for embedded, prior_scale, most in ((False, 1.0, longest / 4), (True, 5.0, longest)):
-        net, lowest, worse = Networks(train[0], count, embedded, dropout), math.inf, 0
+
+    def fresh(recipe: Recipe, ladder: list[int], data: Pair) -> Predictor:
+        net = Networks(data[0], count, recipe.embedded, dropout)
+        return [_train(net, recipe, floor, steps, data) for steps in ladder][-1]
+
+    for recipe in RECIPES:
+        net, most = Networks(train[0], count, recipe.embedded, dropout), longest * recipe.share
+        lowest, worse, ladder = math.inf, 0, []
         for power in range(min(max(int(math.log2(most / 25)), 0), 5), -1, -1):
-            recipe = prior_scale, floor, math.ceil(most / 2**power)
-            again = partial(_train, copy.deepcopy(net), *recipe)
-            _train(net, *recipe, train)
-            rung = Fitted(copy.deepcopy(net).predict, calibrated(net.predict, held, floor), again)
+            ladder = [*ladder, steps := math.ceil(most / 2**power)]
+            again = partial(_train, copy.deepcopy(net), recipe, floor, steps)
+            _train(net, recipe, floor, steps, train)
+            found = calibrated(net.predict(held[0]), held[1], floor)
+            others = partial(fresh, recipe, ladder), round(longest) // (2 * steps)
+            rung = Fitted(copy.deepcopy(net).predict, found, again, *others)
             lowest, worse = min(lowest, rung.nll), worse + 1
             if rung.nll < lowest + 0.02 * min(100 / len(held[1]), 1) ** 0.5:
                 best, worse = rung, 0

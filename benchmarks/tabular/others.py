@@ -66,7 +66,8 @@ def gaussian_process(train: Pair, held: Pair, floor: float) -> Iterator[Fitted]:
             loss, start, (smooth,), jac=True, bounds=bounds, options={"maxiter": 40, "ftol": 1e-5}
         )
         fit = partial(_conditioned, smooth, floor, torch.tensor(best.x))
-        yield Fitted(predictor := fit(train), calibrated(predictor, held, floor), fit)
+        predictor = fit(train)
+        yield Fitted(predictor, calibrated(predictor(held[0]), held[1], floor), fit, fit)
 
 
 def _boosted(
@@ -96,7 +97,8 @@ def _boosted(
 def ngboost(train: Pair, held: Pair, floor: float) -> Iterator[Fitted]:
     for depth in (3, 6):
         predictor, rounds = _boosted(depth, 1500 // depth, train, held)
-        again = partial(_boosted, depth, rounds)
-        yield Fitted(
-            predictor, calibrated(predictor, held, floor), lambda data, fit=again: fit(data)[0]
-        )
+
+        def fit(data: Pair, depth: int = depth, rounds: int = rounds) -> Predictor:
+            return _boosted(depth, rounds, data)[0]
+
+        yield Fitted(predictor, calibrated(predictor(held[0]), held[1], floor), fit, fit)

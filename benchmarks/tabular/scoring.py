@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -35,9 +36,7 @@ class Calibration(NamedTuple):
         return float((abs(below - 0.5) <= 0.45).mean())
 
 
-def calibrated(predictor: Predictor, held: Pair, floor: float) -> Calibration:
-    predicted, y = predictor(held[0]), held[1]
-
+def calibrated(predicted: Pair, y: Tensor, floor: float) -> Calibration:
     def tried(freedom: float, change: float) -> tuple[Calibration, float]:
         """``change`` is the log factor on the variance's root, which has the estimators' prior."""
         own = Calibration(0, math.exp(change) * math.sqrt(1 - 2 / freedom), freedom, floor)
@@ -60,28 +59,43 @@ def rounding_noise(y: Tensor) -> float:
 
 
 class Fitted(NamedTuple):
-    """A candidate with its calibration on held-out rows, and how to train it again on all rows."""
+    """A candidate with its calibration on held-out rows, and how to train it again.
+
+    ``refit`` may go on from what it has seen. ``fresh`` may not, and is affordable ``spare`` times.
+    """
 
     predictor: Predictor
     calibration: Calibration
     refit: Callable[[Pair], Predictor]
+    fresh: Callable[[Pair], Predictor]
+    spare: int = 4
 
     @property
     def nll(self) -> float:
         return self.calibration.nll
 
-    def finished(self, train: Pair, rows: Pair) -> tuple[Predictor, Calibration]:
-        """Trained again, with the mean log scale that it had before."""
-        again, x = self.refit(rows), train[0][:1000]
-        before, after = (
-            float(p(x)[1].clamp_min(1e-6).log().mean()) for p in (self.predictor, again)
-        )
-        return again, self.calibration._replace(
-            factor=self.calibration.factor * math.exp(before - after)
-        )
+    def finished(
+        self, splits: list[tuple[Pair, Pair]], rows: Pair
+    ) -> tuple[Predictor, Calibration]:
+        """Trained on all rows, with the mean log scale that it had on the folds that calibrate it."""
+        again, each, growth = self.refit(rows), [], []
+        more = min(190 // len(splits[0][1][1]), self.spare)
+        for number, (train, held) in enumerate(splits[: 1 + more]):
+            own = self.fresh(train) if number else self.predictor
+            each.append((*own(held[0]), held[1]))
+            before, after = (p(train[0][:1000])[1].clamp_min(1e-6).log() for p in (own, again))
+            growth.append(float(after.mean() - before.mean()))
+        loc, scale, y = (torch.cat(part, -1) for part in zip(*each, strict=True))
+        found = calibrated((loc, scale), y, self.calibration.floor)
+        return again, found._replace(factor=found.factor / math.exp(fmean(growth)))
 
 
-def hold_out(data: Pair) -> tuple[Pair, Pair]:
-    rows = torch.randperm(len(data[1]))
-    held, kept = rows[: len(rows) // 5], rows[len(rows) // 5 :]
-    return (data[0][kept], data[1][kept]), (data[0][held], data[1][held])
+def folds(data: Pair) -> list[tuple[Pair, Pair]]:
+    """Rows to train on and to hold out, with each fifth spread evenly over the targets."""
+    x, y = data
+    order = torch.randperm(len(y))
+    order = order[y[order].argsort(stable=True)]
+    labels = torch.rand(len(y) // 5 + 1, 5).argsort(1).flatten()[: len(y)]
+    each = ((order[labels != fold], order[labels == fold]) for fold in range(5))
+    each = ((kept[torch.randperm(len(kept))], held) for kept, held in each)
+    return [((x[kept], y[kept]), (x[held], y[held])) for kept, held in each]

@@ -43,7 +43,9 @@ class TableEstimator(BaseEstimator):
         """A row counts as often as its weight. A fit that fails leaves the estimator as it was."""
         for name in ("num_components", "width", "depth", "max_steps"):
             value = getattr(self, name)
-            if not is_count(value) and not (value is None and name in ("num_components", "max_steps")):
+            if not is_count(value) and not (
+                value is None and name in ("num_components", "max_steps")
+            ):
                 raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
         twin = copy.copy(self)
         with seeded(check_random_state(self.random_state).randint(2**31)):

@@ -76,19 +76,32 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         return 2 * self.n_outputs_, Noise(torch.from_numpy(self._floor).float()), None
 
     def _calibrate(self, pair: Pair, held: Rows) -> float:
-        noise = pair[0].likelihood
-        assert isinstance(noise, Noise)
-        outputs = sample_outputs(*pair, held.x, batch_size=BATCH_SIZE)
-        return noise.calibrate(outputs, held.y, held.weights)
+        return _noise(pair).calibrate(_outputs(pair, held.x), held.y, held.weights)
 
     def _carry_over(self, found: Found) -> None:
-        """More rows are overfitted less, so the trained noise grows although the errors do not."""
-        x = found.train.x[torch.randperm(len(found.train.x))[:BATCH_SIZE]]
-        before, after = (
-            log_scales(sample_outputs(*pair, x, batch_size=BATCH_SIZE)).mean((0, 1))
-            for pair in (found.judged, found.pair)
-        )
-        found.pair[0].likelihood.temperature *= (before - after).exp()
+        """Calibrate on every trial's held-out rows, and keep the size that their noise then has.
+
+        More rows are overfitted less, so the trained noise grows although the errors do not.
+        """
+        outputs, held, growth = [], [], []
+        for trial in found.trials:
+            outputs.append(_outputs(trial.pair, trial.held.x))
+            held.append(trial.held)
+            x = trial.train.x[torch.randperm(len(trial.train.x))[:BATCH_SIZE]]
+            before, after = (log_scales(_outputs(pair, x)) for pair in (trial.pair, found.pair))
+            growth.append((after - before).mean((0, 1)))
+        noise, pooled = _noise(found.pair), Rows(*map(torch.cat, zip(*held, strict=True)))
+        noise.calibrate(torch.cat(outputs, 1), pooled.y, pooled.weights)
+        noise.temperature /= torch.stack(growth).mean(0).exp()
+
+
+def _outputs(pair: Pair, x: Tensor) -> Tensor:
+    return sample_outputs(*pair, x, batch_size=BATCH_SIZE)
+
+
+def _noise(pair: Pair) -> Noise:
+    assert isinstance(pair[0].likelihood, Noise)
+    return pair[0].likelihood
 
 
 def _rounding(column: np.ndarray) -> float:

@@ -1,5 +1,6 @@
 """Which rows to train on, with what weights, and which of them to hold out."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from .._data import Data
 from .._predictive import Weighted
 
-_SHARE, _MOST_HELD = 5, 4000
+_FOLDS, _MOST_HELD = 5, 4000
 _FEW, _COPIED, _HEAVY, _MOST_REPEATS = 50, 1.4, 20, 100_000
 
 
@@ -68,17 +69,12 @@ def _ranks(frame: pd.DataFrame) -> np.ndarray:
     return frame.groupby(list(frame), dropna=False).ngroup().to_numpy()
 
 
-def split(rows: Rows) -> tuple[Rows, Rows]:
-    """A fifth is held out, evenly over the first target's values."""
-    order = torch.randperm(len(rows.y))
+def folds(rows: Rows) -> Iterator[tuple[Rows, Rows]]:
+    """Rows to train on and to hold out. Each fifth is spread evenly over the first target."""
+    count, order = min(_FOLDS, len(rows.y)), torch.randperm(len(rows.y))
     order = order[rows.y[order].reshape(len(order), -1)[:, 0].argsort(stable=True)]
-    count = min(max(len(order) // _SHARE, 1), _MOST_HELD)
-    held = torch.zeros(len(order), dtype=torch.bool)
-    held[
-        order[
-            ((torch.arange(count) + torch.rand(count)).double() * len(order) / count)
-            .long()
-            .clamp_max(len(order) - 1)
-        ]
-    ] = True
-    return rows.take(~held), rows.take(held)
+    labels = torch.rand(len(order) // count + 1, count).argsort(1).flatten()[: len(order)]
+    for fold in range(count):
+        own, held = order[labels == fold], torch.zeros(len(order), dtype=torch.bool)
+        held[own[torch.randperm(len(own))[:_MOST_HELD]]] = True
+        yield rows.take(~held), rows.take(held)

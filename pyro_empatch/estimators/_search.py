@@ -6,9 +6,10 @@ So every rung is a finished fit that can be judged, and no length has to be gues
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -17,11 +18,12 @@ from torch.optim.lr_scheduler import LambdaLR
 from .._guide import EnsemblePatchGuide
 from .._model import LiftedModel
 from ..training import fit
-from ._rows import Rows, split
+from ._rows import Rows, folds
 
 Pair = tuple[LiftedModel, EnsemblePatchGuide]
 _WARM_UP, _BETAS = 0.05, (0.9, 0.95)
 _FEWEST_STEPS, _PATIENCE, _TOLERANCE = 25, 2, 0.02
+_ENOUGH = 190
 
 
 class Candidate(NamedTuple):
@@ -51,12 +53,20 @@ def longest_rung(rows: int) -> int:
     return round(min(max(6 * rows, 100), 1600) * max(rows / 1000, 1) ** (1 / 3))
 
 
+class Trial(NamedTuple):
+    pair: Pair
+    train: Rows
+    held: Rows
+
+
 class Found(NamedTuple):
-    """``pair`` has the calibration of ``judged``, its twin that trained only on ``train``."""
+    """``pair`` has seen all rows. It has the calibration of the first of ``trials``.
+
+    The others repeat its training without other rows, and are trained only when they are read.
+    """
 
     pair: Pair
-    judged: Pair
-    train: Rows
+    trials: Iterator[Trial]
     steps: int
 
 
@@ -67,14 +77,32 @@ def search(
     most: int,
 ) -> Found:
     """The best rung, trained again on all rows. ``calibrate`` returns the NLL that it reaches."""
-    train, held = split(rows)
+    splits = folds(rows)
+    train, held = next(splits)
     each = (_climb(build(train, c), train, held, calibrate, c, most) for c in CANDIDATES)
     best = min(each, key=lambda rung: rung.nll)
     model = best.before[0]
     model.num_data = len(rows.y)
     _train(best.before, rows, best.candidate, best.steps)
     model.likelihood = best.after[0].likelihood
-    return Found(best.before, best.after, train, best.steps)
+
+    def trials() -> Iterator[Trial]:
+        """Until enough rows have been held out, or they have taken ``most`` steps."""
+        yield Trial(best.after, train, held)
+        for kept, left in islice(splits, min(_ENOUGH // len(held.y), most // (2 * best.steps))):
+            pair = build(kept, best.candidate)
+            for steps in _ladder(best.candidate, most):
+                if steps <= best.steps:
+                    _train(pair, kept, best.candidate, steps)
+            yield Trial(pair, kept, left)
+
+    return Found(best.before, trials(), best.steps)
+
+
+def _ladder(candidate: Candidate, most: int) -> list[int]:
+    longest = most * candidate.share
+    halvings = min(max(int(math.log2(longest / _FEWEST_STEPS)), 0), 5)
+    return [math.ceil(longest / 2**power) for power in range(halvings, -1, -1)]
 
 
 def _climb(
@@ -83,13 +111,11 @@ def _climb(
     held: Rows,
     calibrate: Callable[[Pair, Rows], float],
     candidate: Candidate,
-    most: float,
+    most: int,
 ) -> _Rung:
     """A longer rung wins a near tie, since it gains more from the rows that are added at last."""
-    most *= candidate.share
-    halvings = min(max(int(math.log2(most / _FEWEST_STEPS)), 0), 5)
     best, lowest, worse = None, math.inf, 0
-    for steps in (math.ceil(most / 2**power) for power in range(halvings, -1, -1)):
+    for steps in _ladder(candidate, most):
         before = copy.deepcopy(pair)
         _train(pair, train, candidate, steps)
         nll = calibrate(pair, held)

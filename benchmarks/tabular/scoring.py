@@ -77,7 +77,7 @@ class Fitted(NamedTuple):
     def finished(
         self, splits: list[tuple[Pair, Pair]], rows: Pair
     ) -> tuple[Predictor, Calibration]:
-        """Trained on all rows, with the mean log scale that it had on the folds that calibrate it."""
+        """Trained on all rows, with the mean log scale that it had on the calibrating folds."""
         again, each, growth = self.refit(rows), [], []
         more = min(190 // len(splits[0][1][1]), self.spare)
         for number, (train, held) in enumerate(splits[: 1 + more]):

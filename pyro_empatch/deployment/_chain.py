@@ -92,7 +92,7 @@ class Chain(Passes):
             elif kind == "shared":
                 x = functional.linear(x, parameter_table(layer)["weight"])
             elif kind == "own":
-                x = x @ held[key].mT
+                x = x @ held[key].mT if x.dim() == 2 else x.bmm(held[key].mT)
             elif kind == "norm":
                 x = functional.layer_norm(x, x.shape[-1:], eps=vars(layer)["eps"])
             else:

@@ -73,9 +73,9 @@ class Served(nn.Module):
         if variances is not None:
             disagreement = (weights * (means - mean).square()).sum(0)
             return mean, (weights * variances).sum(0) + disagreement, disagreement
-        logs = mean.clamp_min(_TINY).log()
-        disagreement = (weighted * (means.clamp_min(_TINY).log() - logs)).sum((0, -1)).relu()
-        entropy = -(mean * logs).sum(-1)
+        logs = mean.clamp_min(_TINY).log_()
+        disagreement = (weighted * (means.clamp_min(_TINY).log_() - logs)).sum((0, -1)).relu_()
+        entropy = (mean * logs).sum(-1).neg_()
         if is_binary:
             return mean[..., 1], entropy, disagreement
         return mean if mean.dim() == 2 else mean.movedim(-1, self.class_dim), entropy, disagreement

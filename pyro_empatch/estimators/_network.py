@@ -44,11 +44,13 @@ class Embedding(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         own = x.T[self.columns, None]  # [columns, 1, rows]
-        ramps = ((own - self.starts) * self.slopes).clamp(0, 1) - 0.5
+        ramps = (own - self.starts).mul_(self.slopes).clamp_(0, 1).sub_(0.5)
         waves = torch.addcmul(self.phases, own, self.frequencies, value=2 * math.pi * _FREQUENCY)
         made = torch.baddbmm(
-            self.ramps @ ramps, self.waves, waves.cos(), beta=_VOLUME, alpha=_VOLUME
+            self.ramps.bmm(ramps), self.waves, waves.cos(), beta=_VOLUME, alpha=_VOLUME
         )
+        if made.requires_grad:  # Products with a transposed gradient are several times slower.
+            made.register_hook(Tensor.contiguous)
         return torch.cat([x, made.flatten(0, 1).T], 1)
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from .._guide import EnsemblePatchGuide
@@ -137,14 +137,21 @@ def _train(pair: Pair, rows: Rows, candidate: Candidate, steps: int) -> None:
         rows.data,
         epochs=epochs,
         batch_size=math.ceil(count / batches),
-        optimizer=partial(torch.optim.Adam, lr=candidate.rate, betas=_BETAS, fused=True),
+        lr=candidate.rate,
         patch_lr=candidate.rate,
-        scheduler=partial(LambdaLR, lr_lambda=partial(_schedule, epochs * batches)),
+        scheduler=partial(_schedule, epochs * batches),
         holdout=None,
         distributed=False,
         progress=False,
     )
 
 
-def _schedule(steps: int, step: int) -> float:
+def _schedule(steps: int, optimizer: Optimizer) -> LambdaLR:
+    """It sets Adam's memory too, so that ``fit`` can keep its own, faster Adam."""
+    for group in optimizer.param_groups:
+        group["betas"] = _BETAS
+    return LambdaLR(optimizer, partial(_factor, steps))
+
+
+def _factor(steps: int, step: int) -> float:
     return min((step + 1) / (_WARM_UP * steps), 1) * (1 + math.cos(math.pi * step / steps)) / 2

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 class History:
     """One entry an epoch, each per datum.
 
-    ``nll`` is the data term alone. ``loss`` adds the penalty; with a guide or model that needs
-    the full ELBO, it includes that constant too. ``validation`` holds ``evaluate``'s results.
+    ``nll`` is the data term alone. ``loss`` adds the penalty, which may be taken once, at the
+    epoch's end; with a guide or model that needs the full ELBO, it includes that constant too.
+    ``validation`` holds ``evaluate``'s results.
     ``held_out`` counts the rows that set the temperature, and the ``spread`` after each epoch.
 
     A posterior guide has one entry for its start and one for each stage of its fit, no ``lr``, and

@@ -32,10 +32,10 @@ Task = Callable[[], Any]
 # Network, shape of a batch, steps a round, rounds.
 CASES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int, int]] = {
     "MLP 13-50-10, batch 128": (partial(mlp, 13, 50, 10), (128, 13), 200, 15),
-    "ResNet-18, 32 px, batch 64": (partial(torchvision_resnet, 18, 10), (64, 3, 32, 32), 3, 7),
-    "ResNet-18, 224 px, batch 16": (partial(torchvision_resnet, 18), (16, 3, 224, 224), 1, 5),
-    "ResNet-50, 224 px, batch 8": (partial(torchvision_resnet, 50), (8, 3, 224, 224), 1, 5),
-    "ResNet-110, 32 px, batch 32": (partial(CifarResNet, 110), (32, 3, 32, 32), 1, 7),
+    "ResNet-18, 32 px, batch 64": (partial(torchvision_resnet, 18, 10), (64, 3, 32, 32), 3, 11),
+    "ResNet-18, 224 px, batch 16": (partial(torchvision_resnet, 18), (16, 3, 224, 224), 1, 11),
+    "ResNet-50, 224 px, batch 8": (partial(torchvision_resnet, 50), (8, 3, 224, 224), 1, 11),
+    "ResNet-110, 32 px, batch 32": (partial(CifarResNet, 110), (32, 3, 32, 32), 2, 11),
     "ResNet-8, 32 px, batch 64": (partial(CifarResNet, 8), (64, 3, 32, 32), 2, 9),
 }
 MLP, SMALL_18, *_, RESNET_8 = CASES
@@ -238,7 +238,7 @@ def main() -> None:
     }
     jobs |= {f"svi/{case}": partial(svi_steps, case) for case in (MLP, SMALL_18)}
     jobs |= {
-        f"predict/{name}": partial(prediction, build, torch.randn(shape), 7, repeats, **options)
+        f"predict/{name}": partial(prediction, build, torch.randn(shape), 15, repeats, **options)
         for name, (build, shape, repeats, options) in PREDICTIONS.items()
     }
     jobs |= {f"compile/{case}": partial(compiled_steps, case) for case in (MLP, RESNET_8)}

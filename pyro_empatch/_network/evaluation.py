@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from .._data import GLOBAL_STATE, Data, tensors_in
 from .._foreign import has_hooks, is_traced, own_attributes, parameter_table, shell_of
@@ -82,15 +83,19 @@ class Evaluation:
         return output
 
     def _share_first_layer(self, varying: Collection[str]) -> None:
-        """If it does not vary and is given the data themselves, it runs once for all draws."""
+        """If it is given the data themselves, it runs once for all draws.
+
+        Only a linear layer's bias may vary.
+        """
         runner = self.runner
         name = next((name for name, own in runner.modules.items() if parameter_table(own)), "")
         layer = runner.modules[name]
         if self._in_place or type(layer) not in _PLAIN_LAYERS or has_hooks(layer) or is_traced():
             return
         own = parameter_table(layer)
-        places = (table for site in varying for table, _ in runner.places.get(site, ()))
-        if name in runner.factors_in(varying) or any(table is own for table in places):
+        keys = {k for site in varying for table, k in runner.places.get(site, ()) if table is own}
+        shifts = keys == {"bias"} and type(layer) is nn.Linear
+        if name in runner.factors_in(varying) or (keys and not shifts):
             return
         given = {each.data_ptr() for each in tensors_in(self._inputs) if not each.is_sparse}
         made: dict[object, Tensor] = {}
@@ -101,8 +106,8 @@ class Evaluation:
                 return forward(twin(), input)
             key = input.data_ptr(), input.shape, input.stride()
             if key not in made:
-                made[key] = forward(twin(), input)
-            return made[key].clone()
+                made[key] = linear(input, own["weight"]) if shifts else forward(twin(), input)
+            return made[key] + own["bias"].to(made[key].dtype) if shifts else made[key].clone()
 
         vars(layer)["forward"] = once
 

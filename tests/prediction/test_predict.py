@@ -237,11 +237,11 @@ def test_a_generator_decides_the_draws():
     assert torch.equal(predict(model, guide, x, seed=generator.manual_seed(1)).mean, first)
 
 
-def test_a_shared_first_layer_runs_once_for_each_batch():
-    net = nn.Sequential(
-        nn.Flatten(), nn.Linear(4, 6), nn.ReLU(True), nn.LayerNorm(6), nn.Linear(6, 3)
-    )
+@pytest.mark.parametrize("middle", [nn.LayerNorm, nn.Identity])
+def test_a_shared_first_matrix_is_used_once_for_each_batch(middle):
+    net = nn.Sequential(nn.Flatten(), nn.Linear(4, 6), nn.ReLU(True), middle(6), nn.Linear(6, 3))
     model = lift(net, "categorical", num_data=9)
+    assert ("1.bias" in model.site_names) == (middle is nn.Identity)
     guide, x, calls = EnsemblePatchGuide(model, coupling="joint"), torch.randn(9, 2, 2), []
 
     class Counting(torch.overrides.TorchFunctionMode):

@@ -20,13 +20,13 @@ from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift, predict, to_ar
 from pyro_empatch.diagnostics import plot_reliability
 from pyro_empatch.network import init_to_network
 
-EPOCHS, SEEDS = (1, 2) if os.environ.get("SHORT") else (40, 3)
+EPOCHS, SEEDS, TEST_ROWS = (1, 2, 100) if os.environ.get("SHORT") else (40, 3, None)
 OUTPUT = Path("output")
 
 images, labels = load_digits(return_X_y=True)
 images = images.reshape(-1, 1, 8, 8) / 16
 x, x_test, y, y_test = train_test_split(
-    images, labels, train_size=300, random_state=0, stratify=labels
+    images, labels, train_size=300, test_size=TEST_ROWS, random_state=0, stratify=labels
 )
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pyro
@@ -7,6 +8,12 @@ import torch
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["HF_HUB_OFFLINE"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """The collector would otherwise keep walking everything that has been imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

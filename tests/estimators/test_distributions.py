@@ -92,7 +92,7 @@ def test_several_targets_keep_their_own_units_and_names():
 def test_grades_get_no_spikes():
     x = np.random.default_rng(0).normal(size=(300, 1))
     grades = (x[:, 0] > 0).astype(int)
-    estimator = EnsemblePatchRegressor(**SMALL).fit(x, grades)
+    estimator = EnsemblePatchRegressor(**SMALL | {"max_steps": 100}).fit(x, grades)
     assert 0.2 < estimator.log_prob(x, grades).max() <= stats.norm.logpdf(0, 0, 12**-0.5)
 
 
@@ -120,7 +120,7 @@ def test_several_labels_with_their_own_classes():
     y = pd.DataFrame(
         {"sign": np.where(x[:, 0] > 0, "+", "-"), "third": np.digitize(x[:, 1], [-0.5, 0.5])}
     )
-    estimator = EnsemblePatchClassifier(**SMALL).fit(x, y)
+    estimator = EnsemblePatchClassifier(**SMALL | {"max_steps": 100}).fit(x, y)
     assert (estimator.predict(x) == y.to_numpy()).mean() > 0.95
     for probabilities, count in zip(estimator.predict_proba(x), (2, 3), strict=True):
         assert probabilities.shape == (400, count)

@@ -17,7 +17,7 @@ SMALL = {"num_components": 2, "width": 24, "depth": 1, "max_steps": 40}
 @parametrize_with_checks([EnsemblePatchRegressor(**SMALL), EnsemblePatchClassifier(**SMALL)])
 def test_scikit_learns_own_checks(estimator, check):
     needs_a_score = check.func.__name__.endswith(("_train", "_classes"))
-    check(estimator if needs_a_score else clone(estimator).set_params(max_steps=4))
+    check(estimator if needs_a_score else clone(estimator).set_params(max_steps=2))
 
 
 def test_a_pipeline_in_two_processes_and_in_a_file(tmp_path):

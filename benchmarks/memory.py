@@ -24,7 +24,7 @@ from .results import Results
 from .speed import plain_epoch
 
 BATCH = 16
-METHODS = ("plain", "ours", "lean", "AutoNormal")
+METHODS = ("plain", "ours", "no average", "AutoNormal")
 
 
 def peak() -> float:
@@ -46,8 +46,9 @@ def training(depth: str, method: str) -> None:
     if method == "AutoNormal":
         guide = AutoNormal(model, init_loc_fn=init_to_network, init_scale=1e-3)
     else:
-        guide = EnsemblePatchGuide(model, gains=None if method == "lean" else "auto")
-    fit(model, guide, (x, y), epochs=1, lr=1e-4, batch_size=BATCH, progress=False)
+        guide = EnsemblePatchGuide(model)
+    options = {"batch_size": BATCH, "holdout": None, "average": method == "ours"}
+    fit(model, guide, (x, y), epochs=1, lr=1e-4, progress=False, **options)
 
 
 def in_new_process(key: str) -> float:

@@ -1,4 +1,4 @@
-"""Rewrite the tables in the README and docs, and draw the figures, from benchmarks/results.
+"""Rewrite the tables in the README and docs from benchmarks/results.
 
 python -m benchmarks.report
 """
@@ -9,12 +9,11 @@ from pathlib import Path
 
 from . import tables
 from .deep import tables as deep_tables
-from .images import tables as image_tables
 from .posteriors import tables as posterior_tables
 from .tabular import tables as tabular_tables
 
 ROOT = Path(__file__).parent.parent
-TABLES = tables.TABLES | image_tables.TABLES | deep_tables.TABLES | posterior_tables.TABLES
+TABLES = tables.TABLES | deep_tables.TABLES | posterior_tables.TABLES
 TABLES |= tabular_tables.TABLES
 MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -27,7 +26,6 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         page.write_text(filled(page.read_text()))
-    image_tables.draw_severity(ROOT / "docs" / "figures" / "severity.png")
 
 
 if __name__ == "__main__":

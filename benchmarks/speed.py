@@ -3,7 +3,7 @@
 python -m benchmarks.speed
 
 The methods of one comparison take turns, and each figure is the median over the rounds of the
-ratio within a round. Plain torch gets the optimiser, groups and schedule that fit uses.
+ratio within a round. Plain torch gets the optimiser that fit uses.
 """
 
 import argparse
@@ -88,12 +88,7 @@ def pair(net: nn.Module, rows: int, sites: str = "patch", **options: Any) -> tup
 
 
 def plain_epoch(net: nn.Module, x: Tensor, y: Tensor, size: int) -> Task:
-    patch = lift(net, "categorical", num_data=len(x)).site_names
-    groups = [
-        {"params": [p for name, p in net.named_parameters() if name not in patch]},
-        {"params": [net.get_parameter(name) for name in patch], "lr": 3e-4},
-    ]
-    optimizer = torch.optim.Adam(groups, 1e-3, weight_decay=1e-5, fused=True)
+    optimizer = torch.optim.Adam(net.parameters(), 1e-3, weight_decay=1e-5, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10**6)
 
     def epoch() -> None:
@@ -109,7 +104,7 @@ def plain_epoch(net: nn.Module, x: Tensor, y: Tensor, size: int) -> Task:
 
 
 def step_ratio(
-    build: Callable[[], nn.Module], x: Tensor, y: Tensor, size: int, rounds: int, **options: Any
+    build: Callable[[], nn.Module], x: Tensor, y: Tensor, size: int, rounds: int
 ) -> dict[str, Any]:
     """``fit`` itself, with a plain epoch run between its epochs by a callback.
 
@@ -131,13 +126,13 @@ def step_ratio(
             times["ours"].append((marks[-1] - marks[-1 - steps]) / steps)
 
     settings = {"epochs": rounds + 1, "lr": 1e-3, "batch_size": size, "holdout": None}
-    fit(*pair(build(), len(x), **options), (x, y), callbacks=[between], progress=False, **settings)
+    fit(*pair(build(), len(x)), (x, y), callbacks=[between], progress=False, **settings)
     return ratios(times)
 
 
-def fit_steps(case: str, **options: Any) -> dict[str, Any]:
+def fit_steps(case: str) -> dict[str, Any]:
     build, (size, *_), steps, rounds = CASES[case]
-    return step_ratio(build, *make_data(case, steps + 1), size, rounds, **options)
+    return step_ratio(build, *make_data(case, steps + 1), size, rounds)
 
 
 def svi_steps(case: str) -> dict[str, Any]:
@@ -231,11 +226,7 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
-    jobs: dict[str, Task] = {
-        f"{kind}/{case}": partial(fit_steps, case, **options)
-        for case in CASES
-        for kind, options in (("fit", {}), ("lean", {"gains": None}))
-    }
+    jobs: dict[str, Task] = {f"fit/{case}": partial(fit_steps, case) for case in CASES}
     jobs |= {f"svi/{case}": partial(svi_steps, case) for case in (MLP, SMALL_18)}
     jobs |= {
         f"predict/{name}": partial(prediction, build, torch.randn(shape), 15, repeats, **options)

@@ -21,8 +21,7 @@ def cases(prefix: str) -> list[str]:
 
 
 def fit_speed() -> str:
-    rows = [[key[4:], ratio(key, "ours"), ratio(f"lean/{key[4:]}", "ours")] for key in cases("fit")]
-    return table(["Network", "Default", "`gains=None`"], rows)
+    return table(["Network", "Default"], [[key[4:], ratio(key, "ours")] for key in cases("fit")])
 
 
 def svi_speed() -> str:
@@ -86,7 +85,7 @@ def memory() -> str:
         shown = [f"{peak:.0f} ({peak / plain:.2f}×)" for peak in others]
         rows.append([f"ResNet-{depth}", f"{plain:.0f}", *shown])
     return table(
-        ["Peak MiB", "Plain torch", "Default", "`gains=None`", "AutoNormal, all weights"], rows
+        ["Peak MiB", "Plain torch", "Default", "`average=False`", "AutoNormal, all weights"], rows
     )
 
 

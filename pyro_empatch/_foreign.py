@@ -80,12 +80,8 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors))
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-
-
-def zero_each(tensors: list[Tensor]) -> None:
-    torch._foreach_zero_(tensors)
+def lerp_each(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(list(targets), list(ends), weight)
 
 
 def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor], alpha: float) -> None:

@@ -9,7 +9,6 @@ from pyro.poutine.runtime import Message
 from torch import Tensor, nn
 
 from ._data import Data, is_count
-from ._fits import inherit
 from ._model import (
     WEIGHT_KEY,
     Centre,
@@ -110,11 +109,9 @@ def lift(
     head = make_likelihood(likelihood, net, layers, options)
     scale, usual = float(prior_scale), selectors == ["patch"]
     own = make_prior(net, weights, names, scale, prior_centre, prior)
-    model = LiftedModel(
+    return LiftedModel(
         net, head, weights, names, layers, int(num_data), scale, prior=own, is_usual=usual
     )
-    inherit(model)
-    return model
 
 
 def init_to_network(site: Message | None = None) -> Tensor | Callable[[Message], object]:

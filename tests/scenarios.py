@@ -19,6 +19,8 @@ from pyro_empatch import EnsemblePatchGuide, lift, predict
 ROOT = Path(__file__).parent.parent
 COUPLINGS = ["joint", "layer", "unit", "element"]
 fit = functools.partial(pyro_empatch.fit, progress=False)
+plain_fit = functools.partial(fit, holdout=None, average=False)
+"""The steps alone, with no trial runs and nothing chosen at the end."""
 
 
 def classes(rows=40, features=4, count=3):
@@ -40,7 +42,8 @@ def shifts_apart(guide):
     means = guide.components()
     for site, shifts in means.items():
         gains = means.get(site.removesuffix("bias") + "weight")
-        if gains is not None and gains.shape == shifts.shape and (shifts == shifts[0]).all():
+        alike = gains is not None and gains.shape == shifts.shape and (shifts == shifts[0]).all()
+        if alike and isinstance(shifts, nn.Parameter):
             shifts.data += (gains - gains.mean(0)).detach().flip(-1)
     return guide
 
@@ -48,6 +51,11 @@ def shifts_apart(guide):
 def classifier(norm=nn.BatchNorm1d, rows=40, **options):
     model = lift(small_net(norm), "categorical", num_data=rows)
     return model, shifts_apart(EnsemblePatchGuide(model, **options))
+
+
+def free_classifier(norm=nn.BatchNorm1d, rows=40, **options):
+    """Its components have their own norms and output layer, and no gains."""
+    return classifier(norm, rows, **{"gains": None, "init_spread": 0.3, **options})
 
 
 def regressor(likelihood="normal", rows=40, **options):

@@ -77,16 +77,8 @@ def test_operations_on_lists():
     assert [norm.item() for norm in foreign.norms(tensors)] == [5, 1]
     foreign.add_each(tensors, [torch.ones(2), torch.ones(1)], 2)
     assert torch.cat(tensors).tolist() == [5, 6, 3]
-    foreign.zero_each(tensors)
-    assert torch.cat(tensors).tolist() == [0, 0, 0]
-
-
-@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook"])
-def test_a_tensors_gradient_hooks_are_seen(kind):
-    tensor = nn.Parameter(torch.ones(2))
-    with getattr(tensor, kind)(lambda _: None):
-        assert foreign.has_gradient_hooks(tensor)
-    assert not foreign.has_gradient_hooks(tensor)
+    foreign.lerp_each(tensors, [torch.ones(2), torch.ones(1)], 0.5)
+    assert torch.cat(tensors).tolist() == [3, 3.5, 2]
 
 
 def test_the_store_holds_the_very_tensor():

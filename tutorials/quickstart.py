@@ -7,6 +7,7 @@
 # %%
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -20,14 +21,15 @@ from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift, predict, to_ar
 from pyro_empatch.diagnostics import plot_reliability
 from pyro_empatch.network import init_to_network
 
-EPOCHS, SEEDS, TEST_ROWS = (1, 2, 100) if os.environ.get("SHORT") else (40, 3, None)
+EPOCHS, SEEDS, TEST_ROWS = (1, 2, 100) if os.environ.get("SHORT") else (60, 5, None)
 OUTPUT = Path("output")
 
 images, labels = load_digits(return_X_y=True)
 images = images.reshape(-1, 1, 8, 8) / 16
 x, x_test, y, y_test = train_test_split(
-    images, labels, train_size=300, test_size=TEST_ROWS, random_state=0, stratify=labels
+    images, labels, train_size=400, test_size=TEST_ROWS, random_state=0, stratify=labels
 )
+x, x_held, y, y_held = train_test_split(x, y, train_size=200, random_state=0, stratify=y)
 
 
 def network() -> nn.Module:
@@ -42,11 +44,16 @@ def network() -> nn.Module:
 # %% [markdown]
 # Each guide gets a network of its own, since the weights outside the patch train in place.
 # `AutoNormal` covers every weight, and starts from the network's weights rather than from zero.
+#
+# All three train on 200 images, and get a temperature from the same 200 others. The two baselines
+# get the cosine schedule with which they are usually trained, and ours its own recipe.
 
 # %%
+RECIPE = {"epochs": EPOCHS, "batch_size": 50, "holdout": (x_held, y_held), "progress": False}
+auto_normal = partial(AutoNormal, init_loc_fn=init_to_network, init_scale=1e-3)
 METHODS = {
-    "MAP": ("patch", EnsemblePatchGuide.map),
-    "AutoNormal": ("all", lambda m: AutoNormal(m, init_loc_fn=init_to_network, init_scale=1e-3)),
+    "Point estimate": ("patch", EnsemblePatchGuide.map),
+    "AutoNormal": ("all", auto_normal),
     "EnsemblePatchGuide": ("patch", EnsemblePatchGuide),
 }
 rows, predictions = [], {}
@@ -56,7 +63,7 @@ for seed in range(SEEDS):
         model = lift(network(), "categorical", num_data=len(x), sites=sites)
         guide = make_guide(model)
         start = time.perf_counter()
-        fit(model, guide, (x, y), epochs=EPOCHS, batch_size=50, progress=False)
+        history = fit(model, guide, (x, y), **RECIPE)
         seconds = time.perf_counter() - start
         scores = evaluate(model, guide, (x_test, y_test))
         points = [p for n, p in model.net.named_parameters() if n not in model.site_names]
@@ -64,7 +71,7 @@ for seed in range(SEEDS):
         rows.append({"method": name, **scores, "parameters": count, "seconds": seconds})
         predictions[name] = predict(model, guide, x_test)
 
-print(guide.summary(), end="\n\n")
+print(guide.summary(), history.summary, sep="\n", end="\n\n")
 runs = pd.DataFrame(rows).groupby("method", sort=False)
 scores = ["accuracy", "nll", "ece"]
 table = runs[scores].mean().map("{:.3f}".format) + runs[scores].sem().map(" ± {:.3f}".format)
@@ -72,7 +79,7 @@ table["parameters"], table["seconds"] = (
     runs["parameters"].first(),
     runs["seconds"].median().round(1),
 )
-print(f"Mean ± standard error over {SEEDS} seeds, with the same untuned settings for all:")
+print(f"Mean ± standard error over {SEEDS} seeds, with the same rows, rate and epochs:")
 print(table.to_string())
 
 # %% [markdown]

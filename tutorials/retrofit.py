@@ -8,7 +8,6 @@
 # huggingface.co, and reads Debian's `dataset-fashion-mnist`, or the folder in `FASHION_MNIST`.
 
 # %%
-import copy
 import os
 from pathlib import Path
 
@@ -16,17 +15,17 @@ import pandas as pd
 import timm
 import torch
 
-from benchmarks.images.corruptions import corrupt
-from benchmarks.images.data import FASHION_MNIST, load_splits
+from benchmarks.deep.corruptions import corrupt
+from benchmarks.deep.images import FASHION_MNIST, fashion_mnist
 from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift, save
-from pyro_empatch.prediction import calibrate, sample_network
+from pyro_empatch.prediction import calibrate
 
 torch.manual_seed(0)
 torch.set_flush_denormal(True)
 folder = Path(os.environ.get("FASHION_MNIST", FASHION_MNIST))
-splits = load_splits("fashion-mnist", folder, num_train=3000, num_validation=1000, augment=False)
-train, held_out = ((part.x / 255, part.y) for part in (splits.train, splits.validation))
-test = splits.test.x[:2000] / 255, splits.test.y[:2000]
+(x, y), (x_test, y_test) = fashion_mnist(folder)
+train, held_out = (x[:3000], y[:3000]), (x[-1000:], y[-1000:])
+test = x_test[:2000], y_test[:2000]
 noisy = corrupt(test[0][:500], "gaussian_noise", 2), test[1][:500]
 
 
@@ -44,18 +43,16 @@ net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10, in_
 model = lift(net, "categorical", num_data=3000)
 point = EnsemblePatchGuide.map(model)
 fit(model, point, train, epochs=6, lr=2e-3, batch_size=64)
-trained = sample_network(model, point)
 table = {"point estimate": scores(model, point)}
 calibrate(model, point, held_out)
 table["with a temperature"] = scores(model, point)
 
 # %% [markdown]
-# The retrofit. Frozen weights outside the patch stay frozen; those inside it become sites.
-# BatchNorm's running statistics move to those of the mixture, so work on a copy. The network has
-# seen every training row, so other rows have to set the temperature.
+# The retrofit. A frozen network stays exactly as it is, and the guide learns copies of its patch.
+# The network has seen every training row, so other rows have to set the temperature.
 
 # %%
-model = lift(copy.deepcopy(trained).requires_grad_(False).train(), "categorical", num_data=3000)
+model = lift(net.requires_grad_(False), "categorical", num_data=3000)
 guide = EnsemblePatchGuide(model)
 fit(model, guide, train, epochs=3, holdout=held_out)
 table["retrofit"] = scores(model, guide)

@@ -3,113 +3,99 @@
     python -m benchmarks.deep --data DIR
     python -m benchmarks.deep --data DIR --settings minilm resnet18
 
-DIR holds cifar-100/subset.npz and clinc150/data_small.json; docs/deep.md describes them.
+DIR holds cifar-100/subset.npz, clinc150/data_small.json and uci/; docs/deep.md describes them.
 """
 
 import argparse
-import functools
-import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from scipy.optimize import minimize_scalar
-from torch import Tensor
-from torchmetrics.functional.classification import binary_auroc
 
-from ..images.scoring import metrics
 from ..results import SCRATCH, Results, lock
 from . import methods
-from .tasks import ENSEMBLE, LEAN, OURS, PEER, PLAIN, RETROFIT, SETTINGS
+from .tasks import SETTINGS, Task
 
-SEEDS, POOL = 3, 5
-TIMED = ("fashion", "resnet32-short")
-PEER_SCALES = (0.1, 0.3)
-TRAINERS = {
-    PLAIN: methods.plain,
-    PEER: methods.batch_ensemble,
-    OURS: methods.ours,
-    LEAN: functools.partial(methods.ours, gains=None),
-    RETROFIT: methods.retrofit,
+SEEDS, MEMBERS = 3, 5
+RATES, DROPOUT_RATES = (0.3, 1, 3), (0.03, 0.1, 0.2)
+ABLATIONS = {
+    "K = 1": {"num_components": 1},
+    "no σ": {"sigma": 1e-6},
+    "no average": {"average": False},
 }
+STAGES = ("main", "dropout", "ablation", "rates", "time")
 
 
-@functools.cache
-def task_of(name: str, folder: Path) -> Any:
-    return SETTINGS[name].load(folder)
+@dataclass
+class Benchmark:
+    name: str
+    folder: Path
+    results: Results
 
+    @cached_property
+    def task(self) -> Task:
+        return SETTINGS[self.name].load(self.folder)
 
-def trained(name: str, folder: Path, method: str, seed: int, options: dict[str, float]) -> Any:
-    """A run's logits on each part of the data. It is trained once, however often it is used."""
-    path = SCRATCH / "deep" / f"{name},{method},{seed},{list(options.values())}.pt"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with lock(str(path)):
-        if not path.exists():
-            task = task_of(name, folder)
-            torch.manual_seed(seed)
-            run = TRAINERS[method](task, SETTINGS[name], **options)
-            inputs = {"test": task.test[0], "unfamiliar": task.unfamiliar}
-            if method in (PLAIN, PEER) or len(SETTINGS[name].rates) > 1:
-                inputs["validation"] = task.validation[0]
-            with torch.no_grad():
-                logits = {
-                    part: torch.cat([run.logits(rows) for rows in x.split(200)], 1)
-                    for part, x in inputs.items()
-                    if x is not None
-                }
-            torch.save({"logits": logits, "seconds": run.seconds, **run.notes}, path)
-    return torch.load(path)
+    def outputs(self, seed: int, lr: float, dropout: float = 0.0) -> dict[str, torch.Tensor]:
+        """Of a plain run, which is trained once however often it is used."""
+        path = SCRATCH / "deep" / f"{self.name},{seed},{lr:g},{dropout:g}.pt"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with lock(str(path)):
+            if not path.exists():
+                task = self.task
+                torch.manual_seed(seed)
+                torch.save(methods.plain(task, SETTINGS[self.name], lr, dropout), path)
+        return torch.load(path)
 
+    def plain(self, seed: int, **options: float) -> dict[str, Any]:
+        return methods.calibrated_scores(self.task, self.outputs(seed, **options))
 
-def members(name: str, folder: Path, method: str, seed: int, options: dict[str, float]) -> Any:
-    if method != ENSEMBLE:
-        return trained(name, folder, method, seed, options)
-    runs = [trained(name, folder, PLAIN, seed + i, options) for i in range(POOL)]
-    logits = {part: torch.cat([run["logits"][part] for run in runs]) for part in runs[0]["logits"]}
-    return {"logits": logits, "seconds": sum(run["seconds"] for run in runs)}
+    def ensemble(self, lr: float) -> dict[str, Any]:
+        runs = [self.outputs(seed, lr) for seed in range(MEMBERS)]
+        joined = {part: torch.cat([run[part] for run in runs]) for part in runs[0]}
+        return methods.calibrated_scores(self.task, joined)
 
+    def ours(self, seed: int, **options: Any) -> dict[str, Any]:
+        task, setting = self.task, SETTINGS[self.name]
+        torch.manual_seed(seed)
+        return methods.ours(task, setting, tuning=setting.full and seed == 0, **options)
 
-def mixed(logits: Tensor, temperature: float) -> Tensor:
-    return (logits / temperature).log_softmax(-1).logsumexp(0) - math.log(len(logits))
+    def jobs(self, method: Callable[..., Any], seeds: int, **options: Any) -> dict[str, Any]:
+        label = ", ".join([method.__name__, *(f"{k}={v:g}" for k, v in options.items())])
+        return {f"{self.name}/{label}/{i}": partial(method, i, **options) for i in range(seeds)}
 
+    def run(self, jobs: dict[str, Any]) -> None:
+        for key, job in jobs.items():
+            self.results.ensure(key, job, wait=False)
 
-def cooled(logits: Tensor, y: Tensor) -> Any:
-    nll = torch.nn.functional.nll_loss
-    return minimize_scalar(lambda t: float(nll(mixed(logits, t), y)), bounds=(0.05, 20))
+    def tune(self, method: Callable[..., Any], candidates: list[dict[str, float]]) -> None:
+        """Give every seed to the candidate with the best validation NLL at the first."""
+        jobs = {k: job for each in candidates for k, job in self.jobs(method, 1, **each).items()}
+        scores = [run["validation"]["nll"] for run in self.results.ensure_all(jobs).values()]
+        self.run(self.jobs(method, SEEDS, **candidates[scores.index(min(scores))]))
 
-
-def score(name: str, folder: Path, method: str, seed: int, options: dict[str, float]) -> Any:
-    run, task = members(name, folder, method, seed, options), task_of(name, folder)
-    logits, temperatures = run.pop("logits"), {"plain": 1.0}
-    if method not in (OURS, LEAN, RETROFIT):
-        temperatures["cooled"] = cooled(logits["validation"], task.validation[1]).x
-    for kind, temperature in temperatures.items():
-        run[kind] = metrics(test := mixed(logits["test"], temperature), task.test[1])
-        if "unfamiliar" in logits:
-            both = torch.cat([test, mixed(logits["unfamiliar"], temperature)])
-            entropy = torch.special.entr(both.exp()).sum(1)
-            strange = torch.arange(len(both)) >= len(test)
-            run[kind]["auroc"] = float(binary_auroc(entropy / entropy.max(), strange))
-    return run | {"options": options}
-
-
-def tuned(name: str, folder: Path, method: str, results: Results) -> dict[str, float]:
-    """The candidate with the best validation NLL at the first seed, after any temperature."""
-    candidates = [{"lr": lr} for lr in SETTINGS[name].rates]
-    if method == PEER:
-        candidates = [each | {"scale": scale} for each in candidates for scale in PEER_SCALES]
-
-    def trial(options: dict[str, float]) -> float:
-        logits = members(name, folder, method, 0, options)["logits"]["validation"]
-        y = task_of(name, folder).validation[1]
-        own = method in (OURS, LEAN)
-        return metrics(mixed(logits, 1), y)["nll"] if own else cooled(logits, y).fun
-
-    if len(candidates) == 1:
-        return candidates[0]
-    jobs = {f"tune/{name}/{method}/{each}": functools.partial(trial, each) for each in candidates}
-    scores = list(results.ensure_all(jobs).values())
-    return candidates[scores.index(min(scores))]
+    def stage(self, stage: str) -> None:
+        setting = SETTINGS[self.name]
+        lr = setting.lr
+        if stage == "main":
+            self.run(self.jobs(self.plain, MEMBERS if setting.full else SEEDS, lr=lr))
+            self.run(self.jobs(self.ours, SEEDS, lr=lr))
+            self.run(
+                {f"{self.name}/ensemble/0": partial(self.ensemble, lr)} if setting.full else {}
+            )
+        elif stage == "time":
+            self.run({f"{self.name}/time/0": lambda: methods.time_ratio(self.task, setting)})
+        elif setting.full and stage == "dropout":
+            self.tune(self.plain, [{"lr": lr, "dropout": rate} for rate in DROPOUT_RATES])
+        elif setting.full and stage == "ablation":
+            for options in ABLATIONS.values():
+                self.run(self.jobs(self.ours, SEEDS, lr=lr, **options))
+        elif setting.full:
+            for method in (self.plain, self.ours):
+                self.tune(method, [{"lr": lr * factor} for factor in RATES])
 
 
 def main() -> None:
@@ -118,22 +104,14 @@ def main() -> None:
     )
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    parser.add_argument("--methods", nargs="+", choices=[*TRAINERS, ENSEMBLE])
-    args, results = parser.parse_args(), Results("deep")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
+    args = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    for name in args.settings:
-        for method in SETTINGS[name].methods:
-            if args.methods is None or method in args.methods:
-                options = tuned(name, args.data, method, results)
-                for seed in range(1 if method == ENSEMBLE else SEEDS):
-                    job = functools.partial(score, name, args.data, method, seed, options)
-                    results.ensure(f"{name}/{method}/{seed}", job, wait=False)
-                if name in TIMED and method in (OURS, LEAN):
-                    own = options | ({"gains": None} if method == LEAN else {})
-                    given = task_of(name, args.data), SETTINGS[name]
-                    job = functools.partial(methods.time_ratio, *given, **own)
-                    results.ensure(f"time/{name}/{method}", job, wait=False)
+    each = [Benchmark(name, args.data, Results("deep")) for name in args.settings]
+    for stage in args.stages:
+        for benchmark in each:
+            benchmark.stage(stage)
 
 
 if __name__ == "__main__":

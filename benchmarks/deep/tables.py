@@ -1,102 +1,105 @@
-"""The tables of the deep and pretrained networks."""
+"""The tables of the networks that are trained from scratch or fine-tuned."""
 
 from collections.abc import Callable
-from functools import partial
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 from ..results import Results, column, runs, table
-from .tasks import ENSEMBLE, OURS, PLAIN, SETTINGS
+from .tasks import SETTINGS
 
-TITLES = {
-    "fashion": "ResNet-6, Fashion-MNIST",
-    "resnet32-short": "ResNet-32, 15 epochs",
-    "resnet32-long": "ResNet-32, 30 epochs",
-    "resnet110": "ResNet-110",
-    "signals": "MNIST-1D",
-    "minilm": "Pretrained MiniLM",
-    "resnet18": "Pretrained ResNet-18",
-}
+FULL = [name for name, setting in SETTINGS.items() if setting.full]
 
 
-def _found(name: str) -> dict[str, list[Any]]:
-    results = Results("deep").read()
-    each = {method: runs(results, f"{name}/{method}") for method in SETTINGS[name].methods}
-    return {method: own for method, own in each.items() if own}
+def found(name: str, method: str, options: str = "") -> list[Any]:
+    """Every seed of a method at the setting's own rate."""
+    rate = f", lr={SETTINGS[name].lr:g}" * (method not in ("ensemble", "time"))
+    return runs(Results("deep").read(), f"{name}/{method}{rate}{options}")
 
 
-def _cooled(own: list[Any], metric: str) -> list[float]:
-    return [run.get("cooled", run["plain"])[metric] for run in own]
+def tuned(name: str, method: str, *, dropout: bool) -> tuple[str, list[Any]]:
+    """The last option of the candidate with the best validation NLL, and its seeds."""
+    results, start = Results("deep").read(), f"{name}/{method}, lr="
+    tried = {
+        key.removesuffix("/0"): run["validation"]["nll"]
+        for key, run in results.items()
+        if key.startswith(start) and key.endswith("/0") and key.count("=") == 1 + dropout
+    }
+    best = min(tried, key=tried.__getitem__)
+    return best.rpartition("=")[2], runs(results, best)
 
 
-def scores(*names: str, auroc: bool = False) -> str:
-    rows = []
-    for name in names:
-        found = _found(name)
-        for number, (method, own) in enumerate(found.items()):
-            raw = "cooled" in own[0]
-            cells = [column(own, "plain", "accuracy")]
-            for metric in ("nll", "ece", *["auroc"] * auroc):
-                before = f" ({fmean(run['plain'][metric] for run in own):.3f})" * raw
-                cells.append(column(_cooled(own, metric)) + before)
-            rows.append([TITLES[name] * (not number), method, *cells])
-    return table(["", "Method", "Accuracy", "NLL", "ECE", *["AUROC"] * auroc], rows)
+def share(name: str, own: list[Any], part: str = "test") -> tuple[float, float]:
+    """Of the ensemble's gain in NLL over one plain network, with its error over seeds."""
+    plain = [run["test"]["nll"] for run in found(name, "plain")]
+    ours, gain = (
+        [run[part]["nll"] for run in own],
+        fmean(plain) - found(name, "ensemble")[0]["test"]["nll"],
+    )
+    error = sum(stdev(each) ** 2 / len(each) for each in (plain, ours)) ** 0.5
+    return (fmean(plain) - fmean(ours)) / gain, error / gain
 
 
-def _time(name: str, method: str) -> str:
-    ratio = Results("deep").read().get(f"time/{name}/{method}")
-    return "" if ratio is None else f"{ratio:.2f}×"
-
-
-def shares() -> str:
-    rows = []
-    for name in TITLES:
-        found = _found(name)
-        for method in (m for m in found if ENSEMBLE in found and m not in (PLAIN, ENSEMBLE)):
-            own = fmean(_cooled(found[method], "nll"))
-            raw = [fmean(run["plain"]["nll"] for run in found[m]) for m in (PLAIN, ENSEMBLE)]
-            cooled = [fmean(_cooled(found[m], "nll")) for m in (PLAIN, ENSEMBLE)]
-            each = (
-                f"{(one - own) / (one - five):.0%}".replace("-0%", "0%").replace("-", "−")
-                for one, five in (cooled, raw)
-            )
-            rows.append([TITLES[name], method, *each, _time(name, method)])
-    return table(["", "Method", "Baselines with a temperature", "Without", "Training time"], rows)
+def percent(value: float, error: float | None = None) -> str:
+    text = f"{value:.0%}" if error is None else f"{100 * value:.0f} ± {error:.0%}"
+    return text.replace("-", "−")
 
 
 def headline() -> str:
     rows = []
-    for name, title in TITLES.items():
-        found = _found(name)
-        if OURS in found:
-            nll = (
-                column(_cooled(found[m], "nll")) if m in found else ""
-                for m in (PLAIN, OURS, ENSEMBLE)
-            )
-            accuracy = " → ".join(
-                f"{fmean(_cooled(found[m], 'accuracy')):.3f}" for m in (PLAIN, OURS)
-            )
-            cost = Results("deep").read()[f"cost/{name}"]
-            costs = f"{cost['step']:.2f}×, 5×", f"{cost['ours']:.1f}×, {cost['ensemble']:.1f}×"
-            rows.append([title, *nll, accuracy, *costs])
-    header = ["", "NLL, plain", "Ours", ENSEMBLE, "Accuracy, plain → ours"]
-    return table([*header, "Training: ours, ensemble", "Prediction: ours, ensemble"], rows)
+    for name, setting in SETTINGS.items():
+        plain, ours, ensemble = (found(name, method) for method in ("plain", "ours", "ensemble"))
+        nll = [column(own, "test", "nll") if own else "" for own in (plain, ours, ensemble)]
+        gain = percent(*share(name, ours)) if ensemble else ""
+        rows.append([setting.title, *nll, gain, f"{found(name, 'time')[0]:.2f}×"])
+    return table(
+        ["", "NLL, plain", "Ours", "Ensemble of 5", "Our share of its gain", "Our time"], rows
+    )
 
 
-def one_pass() -> str:
+def _by_method(part: str, metric: str) -> str:
     rows = []
-    for name, title in TITLES.items():
-        if own := runs(Results("deep").read(), f"one-pass/{name}"):
-            for kind, label in (("five", "Five draws"), ("one", "One pass")):
-                cells = (column(own, kind, metric) for metric in ("accuracy", "nll", "ece"))
-                rows.append([title * (kind == "five"), label, *cells])
-    return table(["", "", "Accuracy", "NLL", "ECE"], rows)
+    for name, setting in SETTINGS.items():
+        dropout = tuned(name, "plain", dropout=True)[1] if setting.full else []
+        each = found(name, "plain"), dropout, found(name, "ours"), found(name, "ensemble")
+        if metric in each[0][0].get(part, ()):
+            rows.append(
+                [setting.title, *(column(own, part, metric) if own else "" for own in each)]
+            )
+    return table(["", "Plain", "MC dropout", "Ours", "Ensemble of 5"], rows)
+
+
+def best_rates() -> str:
+    rows = []
+    for name in FULL:
+        each = [tuned(name, "plain", dropout=False), tuned(name, "ours", dropout=False)]
+        each.append(tuned(name, "plain", dropout=True))
+        cells = (f"{column(own, 'test', 'nll')} ({value})" for value, own in each)
+        rows.append([SETTINGS[name].title, *cells])
+    return table(["NLL", "Plain (its rate)", "Ours (its rate)", "MC dropout (its p)"], rows)
+
+
+def ablation() -> str:
+    options = {"K = 1": ", num_components=1", "No σ": ", sigma=1e-06", "No average": ", average=0"}
+    shares = [
+        [
+            share(name, found(name, "ours")),
+            share(name, found(name, "ours"), "mean network"),
+            *(share(name, found(name, "ours", each)) for each in options.values()),
+        ]
+        for name in FULL
+    ]
+    rows = [
+        [SETTINGS[name].title, *(percent(*each) for each in own)]
+        for name, own in zip(FULL, shares, strict=True)
+    ]
+    rows.append(["Mean", *(percent(fmean(s for s, _ in own)) for own in zip(*shares, strict=True))])
+    return table(["", "Default", "Its mean network", *options], rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {
     "headline": headline,
-    "from-scratch": partial(scores, *list(TITLES)[:5]),
-    "fine-tuned": partial(scores, "minilm", "resnet18", auroc=True),
-    "shares": shares,
-    "one-pass": one_pass,
+    "accuracy": lambda: _by_method("test", "accuracy"),
+    "corrupted": lambda: _by_method("corrupted", "nll"),
+    "best-rates": best_rates,
+    "ablation": ablation,
 }

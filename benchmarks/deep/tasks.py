@@ -1,7 +1,7 @@
 """What every method is given alike: the rows, the network, the epochs and the rates to try."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,54 +12,93 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from models import CifarResNet
+from models import CifarResNet, mlp
 
-from ..images.data import load_splits
+from .corruptions import corrupt_in_turn
+from .images import Rows, cifar_100, fashion_mnist, shift_and_flip
 
-Rows = tuple[Tensor, Tensor]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_CORRUPTED = 2000
 
 
 @dataclass
 class Task:
-    """``unfamiliar`` are inputs of classes that training never sees."""
+    """``validation`` rows choose rates. Temperatures come from rows held out of ``train``."""
 
     build: Callable[[], nn.Module]
     train: Rows
     validation: Rows
     test: Rows
-    unfamiliar: Tensor | None = None
+    corrupted: Rows | None = None
+    augment: Callable[[Tensor], Tensor] | None = None
+
+    @property
+    def likelihood(self) -> str:
+        return "normal" if self.train[1].is_floating_point() else "categorical"
 
 
-def _cifar(folder: Path) -> tuple[Rows, Rows]:
-    arrays = np.load(folder / "cifar-100" / "subset.npz")
-    train, test = (
-        (torch.tensor(arrays[f"x_{part}"]).permute(0, 3, 1, 2) / 255, arrays[f"y_{part}"])
-        for part in ("train", "test")
-    )
-    return tuple(((x - 0.48) / 0.27, torch.tensor(y).long()) for x, y in (train, test))
+def _images(build: Callable[[], nn.Module], data: Sequence[Rows], rows: int, size: int) -> Task:
+    """Corruptions come before the images are resized."""
+    (x, y), (test_x, test_y) = data
+    mean, deviation = x[:rows].mean(), x[:rows].std()
+
+    def prepared(x: Tensor, y: Tensor) -> Rows:
+        x = functional.interpolate(x, size, mode="area" if size < x.shape[-1] else "bilinear")
+        return ((x - mean) / deviation).contiguous(), y
+
+    parts = (x[:rows], y[:rows]), (x[rows:][:2000], y[rows:][:2000]), (test_x, test_y)
+    corrupted = corrupt_in_turn(test_x[:_CORRUPTED]), test_y[:_CORRUPTED]
+    return Task(build, *(prepared(*part) for part in (*parts, corrupted)))
 
 
-def from_scratch(folder: Path, depth: int, rows: int = 8000) -> Task:
-    (x, y), (test_x, test_y) = _cifar(folder)
-    x, test_x = (functional.avg_pool2d(each, 2).contiguous() for each in (x, test_x))
-    build = partial(CifarResNet, depth, 100, 3, widths=(16, 16, 32, 64), strides=(2, 1, 2, 2))
-    return Task(build, (x[:rows], y[:rows]), (x[-2000:], y[-2000:]), (test_x, test_y))
+def _four_layers(channels: int, classes: int, widths: Sequence[int]) -> nn.Module:
+    layers: list[nn.Module] = []
+    for width, stride in zip(widths, (2, 1, 2, 1), strict=True):
+        layers += [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)]
+        layers, channels = [*layers, nn.ReLU()], width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
+
+
+def fashion(_: Path) -> Task:
+    return _images(partial(_four_layers, 1, 10, (16, 32, 32, 64)), fashion_mnist(), 5000, 14)
+
+
+def fashion_mlp(_: Path) -> Task:
+    return _images(partial(mlp, 196, 128, 128, 10), fashion_mnist(), 5000, 14)
+
+
+def overfitted(folder: Path) -> Task:
+    return _images(partial(_four_layers, 3, 100, (16, 32, 64, 96)), cifar_100(folder), 6000, 16)
+
+
+def augmented(folder: Path) -> Task:
+    build = partial(CifarResNet, 8, 100, strides=(2, 1, 2, 2))
+    task = _images(build, cifar_100(folder), 6000, 16)
+    task.augment = shift_and_flip
+    return task
+
+
+def _twenty_classes(folder: Path) -> list[Rows]:
+    return [(x[y % 5 == 0], y[y % 5 == 0] // 5) for x, y in cifar_100(folder)]
+
+
+def residual(folder: Path, depth: int, *, as_identity: bool = False) -> Task:
+    """``as_identity`` starts each block's last gain at zero (Goyal et al., 2017)."""
+
+    def build() -> nn.Module:
+        net = CifarResNet(depth, 20, widths=(16, 16, 24, 32), strides=(2, 1, 2, 2))
+        for block in net.blocks if as_identity else ():
+            nn.init.zeros_(block.branch[-1].weight)
+        return net
+
+    return _images(build, _twenty_classes(folder), 2000, 16)
 
 
 def pretrained_resnet(folder: Path) -> Task:
-    """Every fifth class, at 48 pixels."""
     import timm
 
-    def part(x: Tensor, y: Tensor, rest: int) -> Rows:
-        own = y % 5 == rest
-        return functional.interpolate(x[own], 48, mode="bilinear").contiguous(), y[own] // 5
-
-    train, test = _cifar(folder)
-    x, y = part(*train, 0)
     build = partial(timm.create_model, "resnet18.a1_in1k", pretrained=True, num_classes=20)
-    parts = (x[:1500], y[:1500]), (x[-500:], y[-500:]), part(*test, 0)
-    return Task(build, *parts, part(*test, 2)[0][:400])
+    return _images(build, _twenty_classes(folder), 1500, 48)
 
 
 class Padded(nn.Module):
@@ -91,7 +130,7 @@ def pretrained_text(folder: Path) -> Task:
 
     def encode(pairs: list[Any]) -> Rows:
         texts = [text for text, _ in pairs]
-        labels = [intents.index(intent) if intent in intents else -1 for _, intent in pairs]
+        labels = [intents.index(intent) for _, intent in pairs]
         tokens = tokenizer(texts, padding=True, return_tensors="pt").input_ids
         return tokens, torch.tensor(labels)
 
@@ -103,18 +142,8 @@ def pretrained_text(folder: Path) -> Task:
 
     x, y = encode(known("train"))
     rows = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))[:900]
-    rest = by_length(known("val")), by_length(known("test")), by_length(parts["oos_test"][::3])[0]
+    rest = by_length(known("val")), by_length(known("test"))
     return Task(partial(Padded, len(intents)), (x[rows], y[rows]), *rest)
-
-
-def fashion(_: Path) -> Task:
-    splits = load_splits(
-        "fashion-mnist", None, num_train=10_000, num_validation=10_000, augment=False
-    )
-    parts = (
-        ((p.x / 255 - 0.3) / 0.35, p.y) for p in (splits.train, splits.validation, splits.test)
-    )
-    return Task(partial(CifarResNet, 6, 10, 1, widths=(16, 32, 64), strides=(2, 2, 2)), *parts)
 
 
 def signals(_: Path) -> Task:
@@ -133,28 +162,47 @@ def signals(_: Path) -> Task:
             layers += [nn.Conv1d(inputs, 32, 3, stride, 1), nn.BatchNorm1d(32), nn.ReLU()]
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(160, 10))
 
-    return Task(build, (x[:1500], y[:1500]), (x[4000:5000], y[4000:5000]), (x[5000:], y[5000:]))
+    return Task(build, (x[:1500], y[:1500]), (x[3000:5000], y[3000:5000]), (x[5000:], y[5000:]))
+
+
+def concrete(folder: Path) -> Task:
+    """The first standard split, standardised. A quarter of its training rows are for validation."""
+    source = folder / "uci" / "concrete" / "data"
+    table = torch.tensor(np.loadtxt(source / "data.txt")).float()
+    train, test = (
+        torch.tensor(np.loadtxt(source / f"index_{part}_0.txt")).long()
+        for part in ("train", "test")
+    )
+    table = (table - table[train].mean(0)) / table[train].std(0)
+    parts = *train.tensor_split([3 * len(train) // 4]), test
+    return Task(partial(mlp, 8, 64, 64, 1), *((table[i, :-1], table[i, -1]) for i in parts))
 
 
 @dataclass(frozen=True)
 class Setting:
+    """A ``full`` one has an ensemble, MC dropout, other rates and the ablation too."""
+
+    title: str
     load: Callable[[Path], Task]
     epochs: int
-    rates: tuple[float, ...]
-    methods: tuple[str, ...]
+    lr: float = 0.01
     batch_size: int = 128
+    full: bool = True
     pretrained: bool = False
 
 
-PLAIN, ENSEMBLE, PEER = "Plain", "Ensemble of 5", "BatchEnsemble"
-OURS, LEAN, RETROFIT = "Ours", "Ours, gains=None", "Ours, retrofit"
-_PAIR, _ALL = (PLAIN, OURS), (PLAIN, ENSEMBLE, PEER, OURS, LEAN)
+_FINE_TUNED: dict[str, Any] = {"batch_size": 32, "full": False, "pretrained": True}
 SETTINGS = {
-    "fashion": Setting(fashion, 15, (0.04,), (*_ALL, RETROFIT)),
-    "resnet32-short": Setting(partial(from_scratch, depth=32), 15, (0.01,), (*_PAIR, ENSEMBLE)),
-    "resnet32-long": Setting(partial(from_scratch, depth=32), 30, (0.01,), (*_PAIR, ENSEMBLE)),
-    "resnet110": Setting(partial(from_scratch, depth=110, rows=4000), 15, (0.003,), _PAIR),
-    "minilm": Setting(pretrained_text, 4, (4e-4,), _PAIR, 32, pretrained=True),
-    "resnet18": Setting(pretrained_resnet, 4, (1e-3,), _PAIR, 32, pretrained=True),
-    "signals": Setting(signals, 40, (0.003, 0.01, 0.03), _ALL),
+    "signals": Setting("MNIST-1D", signals, 40),
+    "fashion": Setting("Fashion-MNIST", fashion, 20),
+    "overfitted": Setting("CIFAR-100, overfitted", overfitted, 20),
+    "augmented": Setting("CIFAR-100, augmented", augmented, 15),
+    "resnet32": Setting("ResNet-32", partial(residual, depth=32), 25),
+    "concrete": Setting("Concrete (a table)", concrete, 200),
+    "fashion-mlp": Setting("Fashion-MNIST, MLP", fashion_mlp, 30),
+    "resnet110": Setting(
+        "ResNet-110", partial(residual, depth=110, as_identity=True), 15, full=False
+    ),
+    "minilm": Setting("Pretrained MiniLM", pretrained_text, 4, 4e-4, **_FINE_TUNED),
+    "resnet18": Setting("Pretrained ResNet-18", pretrained_resnet, 4, 1e-3, **_FINE_TUNED),
 }

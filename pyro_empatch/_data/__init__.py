@@ -1,6 +1,15 @@
 """Turning what users pass as data into checked tensors and batches."""
 
-from .batches import Arguments, Arrange, Batch, Batches, hold_out, is_stream, open_batches
+from .batches import (
+    Arguments,
+    Arrange,
+    Batch,
+    Batches,
+    first_rows,
+    hold_out,
+    is_stream,
+    open_batches,
+)
 from .digests import digest, fingerprint
 from .loaders import in_order
 from .memory import require_memory

@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 class TensorBatches:
     """Data held in memory. With ``batch_size=None`` they are one batch, and need no rows."""
 
-    generator = None
+    generator, is_one_shot = None, False
 
     def __init__(
         self,
@@ -111,9 +111,13 @@ class LoaderBatches:
         except TypeError:
             return 0
 
+    @property
+    def is_one_shot(self) -> bool:
+        return isinstance(self.loader, Iterator)
+
     def first(self) -> Batch:
         """The first batch, which an iterator will still give again."""
-        if not isinstance(self.loader, Iterator):
+        if not self.is_one_shot:
             batch, size = next(self.epoch()), getattr(self.loader, "batch_size", None)
             if size is not None and batch.size > size:  # An item holds many rows, as graphs do.
                 self.num_rows = None
@@ -197,21 +201,45 @@ def open_batches(
     return LoaderBatches(data, arrange, numbered=numbered)
 
 
-def hold_out(data: Data, arrange: Arrange, rows: int, count: int) -> tuple[Data, Data] | None:
-    """The data without ``count`` of their ``rows``, and those: the same ones every time.
+class Parts(NamedTuple):
+    """Data to train on, with their row ``numbers`` in the whole, and the data that are held out."""
 
-    None if the rows cannot be told apart, or are not that many.
+    kept: Data
+    held: Data
+    numbers: Tensor
+
+
+def hold_out(data: Data, arrange: Arrange, rows: int, count: int, fold: int = 0) -> Parts | None:
+    """Set apart ``count`` of the ``rows``: the same ones every time, and others in each ``fold``.
+
+    Data in memory come back arranged. None if the rows cannot be told apart, or are not that many.
     """
     order = torch.randperm(rows, generator=torch.Generator().manual_seed(0), device="cpu")
+    order = order.roll(-fold * count)
     parts = order[count:].sort().values, order[:count]
     if not is_stream(data):
         args = arrange(data)
         if count_rows(args) != rows:
             return None
         kept, held = (map_tensors(partial(_take, part), args) for part in parts)
-        return kept, held
-    if isinstance(data, Dataset):
+    elif isinstance(data, Dataset):
         if isinstance(data, IterableDataset) or not isinstance(data, Sized) or len(data) != rows:
             return None
-        return loading.Subset(data, parts[0].tolist()), loading.Subset(data, parts[1].tolist())
-    return split_loader(data, [part.tolist() for part in parts])
+        kept, held = (loading.Subset(data, part.tolist()) for part in parts)
+    elif loaders := split_loader(data, [part.tolist() for part in parts]):
+        kept, held = loaders
+    else:
+        return None
+    return Parts(kept, held, parts[0])
+
+
+def first_rows(batches: Iterable[Batch], count: int) -> "LoaderBatches":
+    """The first of ``batches`` that hold ``count`` rows between them, kept in memory."""
+    kept, rows = [], 0
+    for batch in batches:
+        kept.append(batch.args)
+        if (rows := rows + batch.size) >= count:
+            break
+    found = LoaderBatches(kept, tuple)
+    found.num_rows = rows
+    return found

@@ -1,6 +1,6 @@
 """The variational family, in plain torch: q(θ) = Σ_k p_k N(M_k, σ²), and its couplings."""
 
-from .components import Components, Density, Resampled, Spread, escape, unescape
+from .components import Adaptive, Components, Density, Noise, Resampled, escape, unescape
 from .coupling import Coupling, stratified
 from .draw import Draw, RowDraws
 from .mixture import Mixture, Weights, log_mixture, select

@@ -1,7 +1,7 @@
 """``Components``: the means, and everything that says how to draw from them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,10 +11,15 @@ from .._data import check_option
 from .._foreign import Table, is_traced
 from .coupling import Coupling, Slots, assign_slots
 from .draw import Draw
-from .mixture import Mixture, select
+from .gains import FlatGains
+from .mixture import NEGLIGIBLE_SIGMA, Mixture, select
 from .site import Marginal, Simulated, Site, factor_site
 
 Density = Literal["component", "mixture"]
+Noise = Literal["all", "real", "none"]
+"""Which sites a draw adds σε to. ``"real"`` leaves out those whose σ is negligible."""
+WIDEST_SIGMA = 0.4
+"""The input gains' σ at a spread of 1."""
 
 
 def escape(name: str) -> str:
@@ -33,12 +38,11 @@ class Resampled(NamedTuple):
     bootstrap: bool
 
 
-class Spread(NamedTuple):
-    """A spread that is left to the data: its level now and at first, and the rows held out."""
+class Adaptive(NamedTuple):
+    """Whether the spread scales the input gains' σ, and the gains' offsets."""
 
-    level: float
-    start: float
-    rows: str = ""
+    sigma: bool = False
+    offsets: bool = False
 
 
 @dataclass(eq=False)
@@ -47,7 +51,11 @@ class Components:
 
     So whatever torch does to that module's parameters, it does to these. ``sites`` is empty
     until the model has run, while ``keys`` and ``patch`` may have been loaded before. ``shared``
-    are output matrices that the patch leaves out for their size.
+    are the sites of the usual patch that have one value for all components.
+
+    A site's σ is its entry in ``sigmas``, or else the mixture's. The input gains' adaptive one is
+    ``gain_sigma``: a tensor, so that a compiled step follows it. The gains' parameters are offsets
+    [K, C], and their means are ``mixing @ offsets``: centred on zero, and scaled by the spread.
     """
 
     table: Table
@@ -57,7 +65,10 @@ class Components:
     pin_zero: bool
     per_example: bool | None
     resampled: Resampled | None = None
-    spread: Spread | None = None
+    adaptive: Adaptive = field(default_factory=Adaptive)
+    sigmas: dict[str, float] = field(default_factory=dict)
+    gain_sigma: Tensor | None = None
+    mixing: Tensor | None = None
     shared: list[str] = field(default_factory=list)
     keys: dict[str, str] = field(default_factory=dict)
     patch: list[str] = field(default_factory=list)
@@ -78,10 +89,71 @@ class Components:
 
     def means(self) -> dict[str, Tensor]:
         """Each latent's components: [K, ...] in the patch, and [1, ...] outside it."""
-        means = self.learned()
+        return self._means()[0]
+
+    def _means(self) -> tuple[dict[str, Tensor], FlatGains | None]:
+        means, gains = self.learned(), None
+        if self.mixing is not None:
+            self.mixing = self.mixing.to(self.like)
+            gains = FlatGains.mixed({name: means[name] for name in self.gains()}, self.mixing)
+            means |= gains.split(gains.means)
         for name in self.patch if self.pin_zero else ():
             means[name] = torch.cat([torch.zeros_like(means[name][:1]), means[name]])
-        return means
+        return means, gains
+
+    def gains(self, side: Literal["in", "out", ""] = "") -> list[str]:
+        """The sites that scale a layer's inputs, its outputs, or either."""
+        endings = tuple(f"._{each}_gain" for each in ([side] if side else ["in", "out"]))
+        return [name for name in self.patch if f".{name}".endswith(endings)]
+
+    def own_sigmas(self) -> dict[str, Tensor | float]:
+        """The σ of each site that does not have the mixture's."""
+        if self.gain_sigma is None:
+            return dict(self.sigmas)
+        return {**self.sigmas, **dict.fromkeys(self.gains("in"), self.gain_sigma)}
+
+    def site_sigmas(self) -> dict[str, float]:
+        own = self.own_sigmas()
+        return {name: float(own.get(name, self.mixture.sigma)) for name in self.keys}
+
+    def site_mixtures(self) -> dict[str, Mixture]:
+        """Each site's own weights and σ."""
+        patch, count, weights = set(self.patch), self.mixture.num_components, self.mixture.weights
+        return {
+            name: Mixture(count, weights, sigma) if name in patch else Mixture(1, None, sigma)
+            for name, sigma in self.site_sigmas().items()
+        }
+
+    def noisy_sites(self, noise: Noise) -> dict[str, Tensor | float]:
+        """The σ of each site that gets this kind of noise."""
+        if noise == "none":
+            return {}
+        usual = self.mixture.sigma > (0 if noise == "all" else NEGLIGIBLE_SIGMA)
+        return {
+            **dict.fromkeys(self.keys if usual else (), self.mixture.sigma),
+            **self.own_sigmas(),
+        }
+
+    def set_spread(self, spread: float) -> None:
+        """Centre the gains, and scale whatever is adaptive: 0 is the mean network, 1 the widest."""
+        if self.adaptive.sigma:
+            sigma = max(spread * WIDEST_SIGMA, self.mixture.sigma)
+            with torch.inference_mode(False):
+                self.gain_sigma = torch.tensor(sigma, dtype=torch.float64, device="cpu")
+        if self.gains() and not self.pin_zero:
+            with torch.inference_mode(False):
+                weights = self.mixture.weights
+                centring = torch.eye(len(weights), device="cpu") - weights
+                self.mixing = (centring * (spread if self.adaptive.offsets else 1)).to(self.like)
+
+    def release_offsets(self) -> None:
+        """Leave the size of the gains' offsets to training from now on, without moving a mean."""
+        if self.adaptive.offsets:
+            means = self.means()
+            self.adopt({name: own.detach() for name, own in means.items()}, self.patch)
+            kept, self.adaptive = self.adaptive, Adaptive()
+            self.set_spread(1.0)
+            self.adaptive = kept._replace(offsets=False)
 
     def centres(self) -> dict[str, Tensor]:
         """The means as unconstrained values of the latents."""
@@ -137,49 +209,62 @@ class Components:
         uniform = torch.rand(self.num_slots, dtype=torch.float32, device=self.like.device)
         return self.mixture.pick(uniform)
 
-    def draw_among(self, each: Mapping[str, Sequence[Tensor]], index: Tensor) -> Draw:
-        """θ = M_k, where ``each`` holds every site's means apart, and no site has two slots."""
-        numbers, slots = index.tolist(), self.slots
-        values = {
-            name: own[numbers[slots[name].start] if name in slots else 0]
-            for name, own in each.items()
-        }
-        patch = {name: self.table[self.keys[name]] for name in self.patch}
-        return Draw(index, values, values, {}, patch, self.mixture, slots, bool(self.per_example))
-
     def draw(
-        self, index: Tensor, *, noisy: bool = True, generator: torch.Generator | None = None
+        self,
+        index: Tensor,
+        *,
+        noise: Noise = "all",
+        generator: torch.Generator | None = None,
+        given: Mapping[str, Tensor] | None = None,
     ) -> Draw:
-        """θ = M_k + σε, for the components ``index`` [*particles, slots]. It changes nothing."""
-        means, sigma, single = self.means(), self.mixture.sigma, index.dim() == 1
+        """θ = M_k + σε, for the components ``index`` [*particles, slots]. It changes nothing.
+
+        ε is drawn afresh, but at the sites for which it is ``given``.
+        """
+        (means, gains), sigmas = self._means(), self.noisy_sites(noise)
+        single, source = index.dim() == 1, {} if generator is None else {"generator": generator}
+        centres, normals, values = dict(means), dict(given or {}), dict(means)
+        together = gains is not None and single and not given and not self.sigmas
+        if gains is not None and together and (self.gain_sigma is None or not self.gains("out")):
+            first = next(iter(gains.sizes))
+            gains = replace(gains, sigma=sigmas.get(first, 0.0))
+            flat = gains.centres({k: self.slots[k].read(index[None]) for k in gains.sizes})[0]
+            centres |= gains.split(flat)
+            if first in sigmas:
+                normals |= gains.split(each := torch.randn_like(flat, **source))  # type: ignore[call-overload]
+                flat = flat + each * gains.sigma
+            values |= gains.split(flat)
+        else:
+            gains = None
         # Plain integers index fastest, where reading them neither waits nor freezes a graph.
         plain = single and self.coupling in ("joint", "layer") and index.is_cpu and not is_traced()
         numbers = index.tolist() if plain else None
-        centres, noise = {}, {}
         for name, table in means.items():
+            if gains is not None and name in gains.sizes:
+                continue
             site, slots = self.sites[name], self.slots.get(name)
             if slots is None:
                 particles = index.shape[: max(index.dim() - 1 - site.batch_dim, 0)]
-                centres[name] = table.squeeze(0).expand(particles + site.shape)
+                centre = table.squeeze(0)
+                centre = centre.expand(particles + site.shape) if particles else centre
             elif numbers is None:
-                centres[name] = select(table, slots.read(index, site.batch_dim))
+                centre = select(table, slots.read(index, site.batch_dim))
             else:
-                centres[name] = table[numbers[slots.start]]
-        values = centres
-        if noisy and sigma:
-            source = {} if generator is None else {"generator": generator}
-            noise = {name: torch.randn_like(each, **source) for name, each in centres.items()}  # type: ignore[call-overload]
-            values = {name: each.add(noise[name], alpha=sigma) for name, each in centres.items()}
+                centre = table[numbers[slots.start]]
+            if name in sigmas and name not in normals:
+                normals[name] = torch.randn_like(centre, **source)  # type: ignore[call-overload]
+            centres[name] = centre
+            values[name] = centre + normals[name] * sigmas[name] if name in sigmas else centre
         by_row = bool(self.per_example) and single and torch.is_grad_enabled()
-        patch = {name: means[name] for name in self.patch}
-        return Draw(index, values, centres, noise, patch, self.mixture, self.slots, by_row)
+        parts = centres, {k: normals[k] for k in sigmas}, sigmas, {k: means[k] for k in self.patch}
+        return Draw(index, values, *parts, self.mixture, self.slots, by_row, gains)
 
     def marginals(self) -> Mapping[str, Marginal | Simulated]:
         """Without ``sites``, they are those of the unconstrained space."""
-        single = Mixture(1, None, self.mixture.sigma)
+        mixtures = self.site_mixtures()
         return {
             name: Marginal(
-                self.mixture if name in self.patch else single,
+                mixtures[name],
                 means,
                 self.sites.get(name, Site(name, means.shape[1:])),
                 self.slots.get(name),

@@ -1,13 +1,14 @@
 """One draw from the family, and the components that it gives the rows of a batch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from .coupling import Slots, stratified
+from .gains import FlatGains
 from .mixture import Mixture
 from .whitening import flatten
 
@@ -25,18 +26,23 @@ class Draw:
     values: Mapping[str, Tensor]
     centres: Mapping[str, Tensor]
     noise: Mapping[str, Tensor]
+    sigmas: Mapping[str, Tensor | float]
     means: Mapping[str, Tensor]
     mixture: Mixture
     slots: Mapping[str, Slots]
     by_row: bool
+    gains: FlatGains | None = None
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
     log_det: Tensor | float = 0.0
 
     def log_density(self, *, exact: bool) -> Tensor:
         """log N(θ; M_k, σ²) for each particle, with no path to M_k, or ``exact``ly log q(θ)."""
-        noise = flatten(self.noise, self.index.shape[:-1].numel())
-        constant = noise.shape[1] * math.log(self.mixture.sigma * math.sqrt(2 * math.pi))
-        log_q = torch.rsub(noise.square().sum(1), -constant, alpha=0.5)
+        count = self.index.shape[:-1].numel()
+        constant = sum(
+            self.noise[name].numel() // count * math.log(float(sigma) * math.sqrt(2 * math.pi))
+            for name, sigma in self.sigmas.items()
+        )
+        log_q = torch.rsub(flatten(self.noise, count).square().sum(1), -constant, alpha=0.5)
         log_q = log_q + self.log_overlap() - self.log_det if exact else log_q
         return log_q.view(self.index.shape[:-1])
 
@@ -49,7 +55,7 @@ class Draw:
         for name, means in self.means.items():
             slots, drawn = self.slots[name], self.centres[name]
             particles = drawn.shape[: drawn.dim() - means.dim() + 1]
-            gap = (drawn.unsqueeze(len(particles)) - means) / self.mixture.sigma
+            gap = (drawn.unsqueeze(len(particles)) - means) / self.sigmas[name]
             terms = -gap * (0.5 * gap + self.noise[name].unsqueeze(len(particles)))
             terms = terms.reshape(particles.numel(), len(means), slots.count, -1).sum(-1)
             ratios[slots.start] = ratios.get(slots.start, 0) + terms
@@ -58,12 +64,13 @@ class Draw:
 
 
 class RowDraws:
-    """The components of the rows in one pass of a network.
+    """The components of the rows in one pass of a network, and their noise at the ``fresh`` sites.
 
     They are drawn before it, so that a layer which is run again takes the same random numbers.
+    At other sites the rows share the step's noise.
     """
 
-    def __init__(self, draw: Draw, num_rows: int) -> None:
+    def __init__(self, draw: Draw, num_rows: int, fresh: Iterable[str] = ()) -> None:
         self.draw, self.slots, self.num_rows = draw, draw.slots, num_rows
         self._by_row: dict[int, bool] = {}
         device, pick = draw.index.device, draw.mixture.pick
@@ -77,6 +84,14 @@ class RowDraws:
             if slots.start not in self._index and slots.count == slots.shape[0]:
                 uniform = torch.rand(num_rows, slots.count, device=device, dtype=torch.float32)
                 self._index[slots.start] = pick(uniform)
+        self._noise, self._scales = dict(draw.noise), {}
+        if (gains := draw.gains) is not None:
+            flat = gains.centres({name: self.index(name) for name in gains.sizes})
+            self._scales = gains.split(flat + torch.randn_like(flat).mul_(gains.sigma).add_(1))
+        for name in fresh:
+            if name not in self._scales and name in draw.noise:
+                own = draw.noise[name]
+                self._noise[name] = own.new_empty(num_rows, *own.shape).normal_()
 
     def index(self, name: str) -> Tensor:
         """The component of each row and slot, [N, slots]."""
@@ -102,9 +117,13 @@ class RowDraws:
         index = index.view(-1, *self.slots[name].shape)
         return self._noisy(name, means.gather(0, index.expand(-1, *means.shape[1:])))
 
+    def scales(self, name: str) -> Tensor:
+        """1 plus each row's value of a gain, [N, C]."""
+        return self._scales[name] if name in self._scales else 1 + self.rows(name)
+
     def _noisy(self, name: str, centres: Tensor) -> Tensor:
-        noise = self.draw.noise.get(name)
-        return centres if noise is None else centres.add(noise, alpha=self.draw.mixture.sigma)
+        noise = self._noise.get(name)
+        return centres if noise is None else centres + noise * self.draw.sigmas[name]
 
     def record(self, name: str, by_row: bool) -> None:
         """Weights that share a draw must all be used by row, or none of them."""

@@ -26,10 +26,6 @@ class Mixture:
         self.weights = _checked_weights(weights, self.num_components)
         self._edges: dict[torch.device, Tensor] = {}
 
-    @property
-    def is_atomic(self) -> bool:
-        return self.sigma <= NEGLIGIBLE_SIGMA
-
     def pick(self, uniform: Tensor) -> Tensor:
         """The components that Uniform(0, 1) draws stand for."""
         if uniform.device not in self._edges:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._foreign import Table
-from .components import Components
+from .components import Components, Noise
 from .draw import Draw
 from .mixture import log_mixture
 from .site import Marginal, Simulated, Site
@@ -52,9 +52,14 @@ class WhitenedComponents(Components):
         return self._mapped(self.means(), self.mixture.num_components)[0]
 
     def draw(
-        self, index: Tensor, *, noisy: bool = True, generator: torch.Generator | None = None
+        self,
+        index: Tensor,
+        *,
+        noise: Noise = "all",
+        generator: torch.Generator | None = None,
+        given: Mapping[str, Tensor] | None = None,
     ) -> Draw:
-        draw = super().draw(index, noisy=noisy, generator=generator)
+        draw = super().draw(index, noise=noise, generator=generator, given=given)
         values, log_det = self._mapped(draw.values, index.numel())
         return replace(draw, values=values, log_det=log_det)
 

@@ -2,8 +2,8 @@
 
 from .draws import Draws, batches_for, require_targets, score_each, whole_data
 from .fit import Fit, Plan, Settings, Source
-from .held_out import HeldOut
+from .held_out import HeldOut, Score
 from .kinds import resolve
 from .provenance import Provenance, provenance_of, remember
 from .running import Sample
-from .sharing import bequeath, inherit, mark_fitted
+from .sharing import mark_fitted

@@ -1,6 +1,7 @@
 """``Fit``: the questions that every kind of fit answers, as any Pyro guide answers them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -22,6 +23,7 @@ from .._model import (
     columns_of,
     lifted_in,
     params_of,
+    prior_of,
     sample_nodes,
     undisturbed,
     unique_name,
@@ -113,6 +115,25 @@ class Fit:
         owners = [self.guide, self.lifted.likelihood if self.lifted else self.model]
         held = {p for each in owners if isinstance(each, nn.Module) for p in each.parameters()}
         return held | set(bind(self.lifted).points.values() if self.lifted else ())
+
+    def mean_values(self) -> Mapping[str, Tensor]:
+        """The centre of each site of a lifted model, if the guide has one."""
+        if not isinstance(self.guide, AutoGuide):
+            return {}
+        with suppress(NotImplementedError), seeded(0), undisturbed(self.model, self.guide):
+            return self.guide.median(None)
+        return {}
+
+    @torch.no_grad()
+    def write_mean(self) -> None:
+        """Give a lifted network's own weights their sites' means, unless they are frozen."""
+        if (lifted := lifted_in(self.model)) is None:
+            return
+        runner = bind(lifted)
+        names = [name for name in lifted.site_names if runner.weight(name).value.requires_grad]
+        means = self.mean_values() if names and not has_own_sites(lifted.net) else {}
+        prior_of(lifted).keep_centres(runner)
+        runner.hold({name: means[name] for name in names if name in means})
 
     def alternatives(self) -> list[tuple["Fit", int | None]]:
         """The whole networks that the fit mixes, each as a fit and perhaps its component."""

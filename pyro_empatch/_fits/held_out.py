@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._data import Batch, Batches
-from .._model import Likelihood
+from .._model import Likelihood, Loss
 from .._predictive import (
     Targets,
     cdf_of,
@@ -28,6 +29,26 @@ _GRID = np.sinh(np.linspace(-2.63, 2.63, 45))
 """Logarithms of factors from 1/1000 to 1000, closest near 1."""
 Each = Iterator[tuple[Tensor, Distribution, Targets]]
 """For one batch, each draw's weight on each row, and its distribution."""
+
+
+class Score(NamedTuple):
+    """The ``nll`` of each of so many ``targets``. It is ``from_zero`` if a perfect fit's is 0."""
+
+    nll: float
+    targets: int
+    from_zero: bool
+    temperature: float
+
+    def gap_to(self, better: "Score") -> float:
+        """The share of this error that ``better`` lacks, from 0 to 1.
+
+        A density's NLL has no zero, so its difference is read as a normal's would be: as half the
+        relative excess of the squared errors.
+        """
+        excess = max(self.nll - better.nll, 0)
+        if not self.from_zero:
+            return 1 - 1 / (1 + 2 * excess)
+        return excess / self.nll if excess and better.nll >= 0 else 0.0
 
 
 @dataclass
@@ -87,29 +108,26 @@ class HeldOut:
             )
         return factors.exp().view(() if axis is None else (-1, *[1] * (needed[0].dim() - axis - 1)))
 
-    def single_nll(self) -> float:
-        """For one draw and one row on average, as training measures it."""
+    def score(self, *, tempered: bool = False) -> Score:
+        """The draws' mean NLL for one target; or, ``tempered``, their mixture's at its best."""
         assert self.fit.lifted is not None
-        total = count = 0.0
-        for weights, distribution, y in (draw for each in self._passes() for draw in each):
-            total += float(
-                weights @ self.fit.lifted.likelihood.log_likelihood(distribution, y).float()
-            )
-            count += float(weights.sum())
-        return -total / count
-
-    def recognised(self) -> tuple[float, int]:
-        """How often a target is likelier than another row's, and how many targets there are."""
-        wins = losses = count = 0
-        for _, distribution, y in (draw for each in self._passes() for draw in each):
-            order = torch.randperm(len(y.values), device=y.values.device)
-            other = Targets(
-                y.values[order], None if y.seen is None else y.seen[order], None, y.soft
-            )
-            gap = other.counted(y.counted(y.log_prob(distribution) - other.log_prob(distribution)))
-            wins, losses = wins + int((gap > 0).sum()), losses + int((gap < 0).sum())
-            count += int((y.counted(torch.ones_like(gap)) > 0).sum())
-        return (wins + 5) / (wins + losses + 10), count
+        heads = self.fit.lifted.likelihood.heads()
+        head, total, mass, count = heads[self.site or next(iter(heads))], 0.0, 0.0, 0
+        for each in self._passes():
+            for weights, distribution, y in each:
+                if isinstance(head, Loss):
+                    terms = head.log_likelihood(distribution, y)
+                else:
+                    terms = y.counted(y.log_prob(distribution))
+                counts = y.counted(torch.ones_like(terms))
+                total -= float((weights * per_row(terms)).sum())
+                mass += float((weights * per_row(counts)).sum())
+            count += int((counts > 0).sum())
+        temperature = 1.0
+        if tempered and head.tempers and count:
+            temperature, total = self.likeliest()
+        from_zero = isinstance(head, Loss) or class_log_probs(distribution) is not None
+        return Score(total / mass if count else 0.0, count, from_zero, temperature)
 
 
 def _profile(each: Each) -> Tensor:

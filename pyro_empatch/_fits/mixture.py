@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._data import GLOBAL_STATE, Arguments, Data, seeded
-from .._family import Components, Mixture, Resampled, Spread, WhitenedComponents, escape
+from .._family import Adaptive, Components, Mixture, Noise, Resampled, WhitenedComponents, escape
 from .._foreign import stored_params
 from .._guide import EnsemblePatchGuide, Planned, state_of
 from .._model import (
@@ -31,6 +31,7 @@ from .sharing import was_fitted
 _PLAN_SIZE = 2**22
 _CACHE_SIZE = 2**22
 _FEWEST_DRAWS = 5
+_BALANCED_DRAWS = 32
 _ADOPTED = ("coupling", "density", "per_example")
 
 
@@ -48,15 +49,20 @@ class MixtureFit(Fit):
         return self.state.caveat()
 
     def usual_draws(self, *, export: bool = False) -> int:
-        """A network's equally likely points are as well served by one balanced round as by many."""
+        """A network's equally likely components are served as well by one balanced round."""
         mixture = self.components.mixture
         even = bool((mixture.weights == mixture.weights[0]).all())
-        if export or not (self.lifted and even and mixture.is_atomic) or self.components.pin_zero:
+        balanced = self.components.own_sigmas().keys() & self.components.gains()
+        even &= self.components.noisy_sites("real").keys() <= balanced
+        if export or not (self.lifted and even) or self.components.pin_zero:
             return super().usual_draws(export=export)
         return mixture.num_components * math.ceil(_FEWEST_DRAWS / mixture.num_components)
 
     def learned(self) -> set[Tensor]:
         return super().learned() | set(self.guide.buffers())  # A posterior's coordinates.
+
+    def mean_values(self) -> Mapping[str, Tensor]:
+        return self.guide.mean(None)
 
     def alternatives(self) -> list[tuple[Fit, int | None]]:
         if self.components.coupling != "joint" and self.components.num_slots != 1:
@@ -109,23 +115,28 @@ class MixtureFit(Fit):
             self.state.set_up(self.guide, args, kwargs)
         components, tables = self.components, self.state.statistics(self.guide)
         sites = components.sites
-        device, is_point = components.like.device, components.mixture.is_atomic
-        noisy = not (plan.centres or (plan.exact and is_point))
+        device, is_point = components.like.device, not components.noisy_sites("real")
+        noise: Noise = "none" if plan.centres else "real" if plan.exact else "all"
+        noisy = components.noisy_sites(noise)
         whole = self.posterior is not None and not any(s.subsampled for s in sites.values())
         direct = (predictor.evaluation or whole) and not is_customised(
             self.guide, EnsemblePatchGuide
         )
-        varying = tuple(components.keys if noisy else components.patch)
-        for seed, (index, weight) in enumerate(_indices(components, plan, noisy), plan.seed):
-            index = index.to(device)
+        varying = tuple(name for name in components.keys if name in (*noisy, *components.patch))
+        normals = _balanced_normals(components, plan)
+        random = bool(noisy) or noise == "all"
+        for seed, (index, weight) in enumerate(_indices(components, plan, random), plan.seed):
+            index, given = index.to(device), next(normals, None)
             statistics = {name: rows[index][0] for name, rows in tables.items()}
             if direct:
                 generator = torch.Generator(device).manual_seed(seed) if noisy else None
-                values = components.draw(index, noisy=noisy, generator=generator).values
+                values = components.draw(
+                    index, noise=noise, generator=generator, given=given
+                ).values
                 values = {name: sites[name].constrain(free) for name, free in values.items()}
                 sample = Sample(predictor, values, weight, seed, varying)
             else:
-                guide = Planned(components, noisy, index, statistics)(self.guide)
+                guide = Planned(components, noise, index, statistics, given)(self.guide)
                 sample = self.traced(guide, predictor, weight, seed, args, kwargs)
             yield replace(sample, index=index, is_point=is_point, statistics=statistics)
 
@@ -150,7 +161,7 @@ class MixtureFit(Fit):
             "real_supports": self.state.real_supports,
             **{name: getattr(components, name) for name in _ADOPTED},
             "shared": components.shared,
-            "spread": components.spread,
+            "adaptive": components.adaptive,
             "resampling_seed": seed,
             "bootstrapped": bootstrapped,
         }
@@ -192,8 +203,7 @@ class MixtureFit(Fit):
         components, seed = self.components, settings["resampling_seed"]
         vars(components).update({name: settings[name] for name in _ADOPTED})
         components.mixture = Mixture(settings["num_components"], None, settings["sigma"])
-        components.shared, spread = settings.get("shared", []), settings.get("spread")
-        components.spread = None if spread is None else Spread(*spread)
+        components.shared, components.adaptive = settings["shared"], Adaptive(*settings["adaptive"])
         components.adopt(
             {name: state[escape(name)] for name in settings["latents"]}, settings["patch"]
         )
@@ -201,6 +211,24 @@ class MixtureFit(Fit):
         components.resampled = None if seed is None else Resampled(seed, settings["bootstrapped"])
         self.state.real_supports, self.state.loaded_params = settings["real_supports"], params
         self.state.restore_params(self.guide)
+
+
+def _balanced_normals(components: Components, plan: Plan) -> Iterator[dict[str, Tensor]]:
+    """Each draw's ε for the gains that have a σ of their own: N(0, 1), but summing to zero.
+
+    The noise's first-order effect then cancels in the draws' mean, so that a few are enough.
+    """
+    own = components.own_sigmas()
+    names = [name for name in components.gains() if name in own]
+    sizes = [components.sites[name].shape[0] for name in names]
+    generator = torch.Generator().manual_seed(plan.seed + plan.count)
+    for start in range(0, plan.count if names and plan.balanced else 0, _BALANCED_DRAWS):
+        count = min(_BALANCED_DRAWS, plan.count - start)
+        normals = torch.randn(count, sum(sizes), generator=generator, device="cpu")
+        if count > 1:
+            normals = (normals - normals.mean(0)) * math.sqrt(count / (count - 1))
+        for row in normals.to(components.like):
+            yield dict(zip(names, row.split(sizes), strict=True))
 
 
 def _indices(components: Components, plan: Plan, noisy: bool) -> Iterator[tuple[Tensor, float]]:

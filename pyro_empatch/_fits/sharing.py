@@ -1,13 +1,12 @@
 """Which guide belongs with a network's backbone."""
 
 import warnings
-import weakref
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._family import Stamp
-from .._model import LiftedModel, Model, bind, lifted_in, network_of
+from .._model import Model, bind, lifted_in
 
 _KEY = "_empatch_fitted"
 
@@ -27,32 +26,6 @@ def mark_fitted(model: Model, guide: object, fitted: bool = True) -> None:
         runner = bind(lifted)
         stamps = Stamp(guide.parameters()), Stamp(runner.points.values())
         vars(guide)[_KEY] = _Fitted(*stamps, runner.batches_seen()) if fitted else None
-
-
-_estates: weakref.WeakKeyDictionary[nn.Module, tuple[Stamp, dict[str, Tensor], dict[str, Tensor]]]
-_estates = weakref.WeakKeyDictionary()
-
-
-def bequeath(model: LiftedModel, means: dict[str, Tensor]) -> None:
-    """Keep the means with which the network's backbone was trained, for a later ``lift`` of it.
-
-    A frozen backbone has learned nothing from them, so each of its fits starts afresh.
-    """
-    runner = bind(model)
-    if runner.trainable_points():
-        learned = {name: t.detach() for name, t in model.likelihood.named_parameters()}
-        kept = {name: t.detach() for name, t in means.items()}
-        _estates[model.net] = Stamp(runner.points.values()), kept, learned
-
-
-def inherit(model: LiftedModel) -> None:
-    """Let the model's guides go on from that fit, unless the weights have been replaced since."""
-    stamp, means, learned = _estates.get(model.net, (None, {}, {}))
-    if stamp is not None and stamp.matches(bind(model).points.values()):
-        network_of(model).inherited = means
-        for name, own in model.likelihood.named_parameters():
-            if name in learned and learned[name].shape == own.shape:
-                own.detach().copy_(learned[name])
 
 
 def was_fitted(guide: nn.Module) -> bool:

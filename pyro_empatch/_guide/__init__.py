@@ -2,6 +2,6 @@
 
 from .ensemble import GuideEnsemble
 from .guide import EnsemblePatchGuide, state_of
-from .start import NARROWEST
+from .setup import RESTING_SPREAD
 from .statements import Planned
 from .survey import given_subsamples

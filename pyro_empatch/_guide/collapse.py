@@ -20,7 +20,11 @@ def caveat_on_spread(components: Components, prior_scales: dict[str, float]) -> 
         )
     mixture, means = components.mixture, components.learned()
     own = [name for name in components.patch if name in prior_scales]
-    plain = mixture.is_atomic and components.resampled is None and not components.pin_zero
+    plain = (
+        not components.noisy_sites("real")
+        and components.resampled is None
+        and not components.pin_zero
+    )
     if not (own and plain and mixture.num_components > 1):
         return None
     spreads = (

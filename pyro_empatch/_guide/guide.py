@@ -44,11 +44,13 @@ from .._model import (
     unique_name,
 )
 from .._network import Gains, Sites, has_own_sites
-from .setup import Start
+from .setup import Sigma, Start
 from .state import GuideState
 from .statements import SameRows, draw_components, sample_density, sample_site
 from .summary import as_table, summarise
 from .survey import InitLoc, given_subsamples
+
+_POINT_SIGMA = 1e-6
 
 
 class EnsemblePatchGuide(AutoGuide):
@@ -61,21 +63,21 @@ class EnsemblePatchGuide(AutoGuide):
         gets one component. By default the lifted sites (the patch, where all are lifted), or
         every latent of a hand-written model.
     :param weights: the components' probabilities; equal by default.
-    :param sigma: every component's scale, in unconstrained space. With 0 the components are
-        points with no density or Jacobian, as in ``AutoDelta``.
+    :param sigma: every site's scale in unconstrained space, or a mapping from what ``sites``
+        takes to scales. With 0 the components are points with no density or Jacobian, as in
+        ``AutoDelta``. By default it is 1e-6, but on the input gains, where ``fit`` sets it.
     :param coupling: what shares a draw: ``"joint"``, ``"layer"``, ``"unit"`` or ``"element"``.
     :param init_loc_fn: called once for each component. By default a lifted network's own
         weights, or else the centre of the prior.
     :param init_spread: how far apart the components start, relative to each site's own size.
-        By default it starts at 0.3, less in a deep network,
-        and ``fit`` sets a lifted network's from data.
+        By default ``fit`` sets that of the gains; it is 0.1 for norms, and else 0.3.
     :param gains: give each linear and convolution layer of a lifted network gains on its
         ``"inputs"``, its ``"outputs"`` or ``"both"``, as further sites; or ``None``. By default
-        on the inputs, unless the sites or their start are chosen, the coupling is joint or
-        the backbone is frozen.
+        on the inputs, unless the sites are chosen or the backbone is frozen. The components of
+        the default patch then differ in these gains alone.
     :param rank: also give those layers' weight matrices components of this rank.
     :param per_example: in training, give each row of a batch its own component. By default,
-        where a lifted network has BatchNorm.
+        where a lifted network has gains or BatchNorm.
     :param density: score the drawn ``"component"``, or the whole ``"mixture"``, which makes
         components within a few σ repel each other.
     :param pin_zero: hold the first component at zero, as ``dropout`` does.
@@ -88,7 +90,7 @@ class EnsemblePatchGuide(AutoGuide):
         *,
         sites: Sites | None = None,
         weights: Weights = None,
-        sigma: float = 1e-6,
+        sigma: Sigma = None,
         coupling: Coupling = "layer",
         init_loc_fn: InitLoc | None = None,
         init_spread: float | None = None,
@@ -102,9 +104,10 @@ class EnsemblePatchGuide(AutoGuide):
         if init_spread is not None and not 0 <= init_spread < math.inf:
             raise ValueError(f"init_spread must be finite and not negative, not {init_spread!r}.")
         super().__init__(model, create_plates=create_plates)
-        mixture, table = Mixture(num_components, weights, sigma), parameter_table(self)
+        usual = _POINT_SIGMA if sigma is None or isinstance(sigma, Mapping) else sigma
+        mixture, table = Mixture(num_components, weights, usual), parameter_table(self)
         components = Components(table, mixture, coupling, density, pin_zero, per_example)
-        start = Start(sites, init_loc_fn, init_spread, gains, rank)
+        start = Start(sites, init_loc_fn, init_spread, gains, rank, sigma)
         self._state = GuideState(components, start, unique_name(type(self).__name__))
         self.register_state_dict_post_hook(_add_state)
         self.register_load_state_dict_pre_hook(_take_state)
@@ -178,7 +181,7 @@ class EnsemblePatchGuide(AutoGuide):
         draw = draw_components(components, k, name=f"{self.component_site}_draw")
 
         # log q(θ): the drawn component's density, or the whole mixture's.
-        scored = self.sigma > 0 and poutine.get_mask() is not False
+        scored = poutine.get_mask() is not False
         if scored and draw.noise:
             log_q = draw.log_density(exact=components.density == "mixture")
             sample_density(f"_{self._state.prefix}_latent", log_q)
@@ -202,11 +205,18 @@ class EnsemblePatchGuide(AutoGuide):
 
     @weights.setter
     def weights(self, weights: Weights) -> None:
-        self._state.components.mixture = Mixture(self.num_components, weights, self.sigma)
+        components = self._state.components
+        components.mixture = Mixture(self.num_components, weights, components.mixture.sigma)
 
     @property
     def sigma(self) -> float:
-        return self._state.components.mixture.sigma
+        """The largest σ of any site: by default that of the input gains."""
+        return max(self.sigmas.values(), default=self._state.components.mixture.sigma)
+
+    @property
+    def sigmas(self) -> dict[str, float]:
+        """Each site's σ, with which every draw is made."""
+        return self._state.components.site_sigmas()
 
     @property
     def coupling(self) -> Coupling:
@@ -224,18 +234,19 @@ class EnsemblePatchGuide(AutoGuide):
     def components(self, *, constrained: bool = False) -> dict[str, Tensor]:
         """The patch's means, as ``{site: [K, ...]}``.
 
-        They are the live parameters, unless they are constrained or the guide is a posterior.
-        An output matrix that is too wide to copy is the same K times, as a view.
+        They are the live parameters, unless they are constrained, gains, or a posterior's.
+        A site that the components share is the same K times, as a view.
         """
         components = self._ready((), {}, supports=constrained)
         centres, sites = components.centres(), components.sites if constrained else {}
-        wide = {
-            k: centres[k].detach().expand(self.num_components, *centres[k].shape[1:])
-            for k in components.shared
-        }
-        found = {
-            k: wide.get(k, v) for k, v in centres.items() if k in components.patch or k in wide
-        }
+        count, found = self.num_components, {}
+        for name, means in centres.items():
+            if name in components.shared:
+                found[name] = means.detach().expand(count, *means.shape[1:])
+            elif name in components.patch:
+                found[name] = (
+                    means if means.is_leaf or components.mixing is None else means.detach()
+                )
         return {k: sites[k].constrain(v) for k, v in found.items()} if sites else found
 
     @torch.no_grad()

@@ -1,17 +1,23 @@
 """From the guide's options and a survey of the model to its patch and first means."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from pyro.poutine.runtime import Message
 
 from .._data import check_option, is_count, require_memory
-from .._family import Components, Site, Spread, factor_site
-from .._model import WEIGHT_KEY, LiftedModel, Model, bind, network_of
-from .._network import Gains, Sites, batch_norms, is_trained, list_factors, select_sites
+from .._family import Adaptive, Components, Site, factor_site
+from .._model import WEIGHT_KEY, LiftedModel, Model, bind
+from .._network import Gains, Selector, Sites, batch_norms, list_factors, select_sites
 from .patch import default_patch, is_plainly_lifted, size_of, too_wide
-from .start import NARROWEST, first_spread, inherit_means, spreads, start_factor, start_means
+from .start import spreads, start_factor, start_means
 from .survey import InitLoc, Nodes
+
+Sigma = float | Mapping[Selector, float] | None
+RESTING_SPREAD = 0.125
+"""The spread of a guide for which no held-out rows have set one. It costs a network little."""
 
 
 @dataclass(frozen=True)
@@ -23,38 +29,40 @@ class Start:
     spread: float | None = None
     gains: Gains = None
     rank: int = 0
+    sigma: Sigma = None
 
     def __post_init__(self) -> None:
         check_option("gains", self.gains, Gains)
         if self.rank != 0 and not is_count(self.rank):
             raise ValueError(f"rank must be a whole number, not {self.rank!r}.")
+        for value in self.sigma.values() if isinstance(self.sigma, Mapping) else ():
+            if not 0 < value < math.inf:
+                raise ValueError(f"A site's sigma must be positive and finite, not {value!r}.")
 
     def fill(
         self, components: Components, model: Model, sites: dict[str, Site], nodes: Nodes
     ) -> None:
         count, like = components.mixture.num_components, next(iter(nodes.values()))["value"]
+        weights = {name: node["infer"].get(WEIGHT_KEY) for name, node in nodes.items()}
         if self.sites is None:
             patch, usual = default_patch(model, nodes)
         else:
-            weights = {name: node["infer"].get(WEIGHT_KEY) for name, node in nodes.items()}
             patch, usual = select_sites(self.sites, weights), False
-        open_ended = count > 1 and not components.pin_zero and self.spread is None
-        # Components with starts or hidden matrices of their own are no variations on one network.
-        open_ended &= self.init_loc_fn is None and all(sites[k].role != "other" for k in patch)
-        open_ended &= not _is_frozen(model)
-        factors = self._factors(model, usual and open_ended and components.coupling != "joint")
-        sites, patch = sites | factors, [*patch, *factors]
-        if usual and count > 1 and isinstance(model, LiftedModel):
-            components.shared = too_wide(model, {k: size_of(sites[k]) for k in patch}, count - 1)
-            patch = [name for name in patch if name not in components.shared]
+        factors = self._factors(model, usual and not components.pin_zero and not _is_frozen(model))
+        sites = sites | factors
+        if usual and factors and self.init_loc_fn is None:
+            components.shared = patch
+        elif usual and count > 1 and isinstance(model, LiftedModel):
+            sizes = {name: size_of(sites[name]) for name in (*patch, *factors)}
+            components.shared = too_wide(model, sizes, count - 1)
+        patch = [name for name in (*patch, *factors) if name not in components.shared]
         require_memory(
             4 * count * sum(size_of(sites[name]) for name in patch) * like.element_size(),
             f"{count:,} components, with gradients and Adam's state,",
             "Lower num_components, or patch less, as with sites='norm'.",
             like.device,
         )
-        spread = first_spread(sites, patch) if self.spread is None else self.spread
-        each, shares = spreads(sites, patch, spread), components.mixture.weights
+        each, shares = spreads(sites, patch, self.spread), components.mixture.weights
         shares = shares[int(components.pin_zero) :] / shares[int(components.pin_zero) :].sum()
         means = {
             name: start_means(
@@ -66,18 +74,23 @@ class Start:
             )
             for name, node in nodes.items()
         }
-        means |= {name: start_factor(sites[name], shares, spread, like) for name in factors}
-        if isinstance(model, LiftedModel) and self.init_loc_fn is None:
-            inherit_means(means, network_of(model).inherited)
+        means |= {name: start_factor(sites[name], shares, each[name], like) for name in factors}
+        sigmas = {
+            name: float(sigma)
+            for selector, sigma in (self.sigma.items() if isinstance(self.sigma, Mapping) else ())
+            for name in select_sites(selector, weights | dict.fromkeys(factors))
+        }
         own = [nodes[name] for name in patch if name in nodes]
-        components.per_example = _per_example(components, model, own)
-        measured = open_ended and is_plainly_lifted(model)
-        components.spread = Spread(spread, spread) if measured else None
+        components.per_example = _per_example(components, model, own, bool(factors))
         components.adopt(means, patch)
-        if measured and _is_fine_tuned(model):  # It cannot bear much noise unless the data ask.
-            components.describe(sites)
-            components.rescale(NARROWEST, components.carriers())
-            components.spread = Spread(spread * NARROWEST, spread)
+        components.sigmas, components.adaptive = (
+            sigmas,
+            Adaptive(
+                sigma=self.sigma is None and bool(components.gains("in")),
+                offsets=self.spread is None and bool(components.gains()) and len(shares) == count,
+            ),
+        )
+        components.set_spread(RESTING_SPREAD)
 
     def _factors(self, model: Model, by_default: bool) -> dict[str, Site]:
         gains = ("inputs" if by_default else None) if self.gains == "auto" else self.gains
@@ -93,21 +106,15 @@ class Start:
 
 
 def _is_frozen(model: Model) -> bool:
-    """Such a backbone cannot learn to bear noise, so its patch must be free to narrow."""
+    """Whether no point estimate trains. Such a backbone cannot learn to bear noisy gains."""
     if not isinstance(model, LiftedModel):
         return False
     runner = bind(model)
     return bool(runner.points) and not runner.trainable_points()
 
 
-def _is_fine_tuned(model: Model) -> bool:
-    if not isinstance(model, LiftedModel) or network_of(model).inherited:
-        return False
-    return is_trained(model.net)
-
-
-def _per_example(components: Components, model: Model, patch: list[Message]) -> bool:
-    """By default, exactly where BatchNorm needs it and it is cheap."""
+def _per_example(components: Components, model: Model, patch: list[Message], factors: bool) -> bool:
+    """By default, where it is cheap, and BatchNorm needs it or layers draw their own factors."""
     weights = [node["infer"].get(WEIGHT_KEY) for node in patch]
     if components.per_example and None in weights:
         raise ValueError("per_example=True needs the patch to be sites made by lift().")
@@ -115,4 +122,5 @@ def _per_example(components: Components, model: Model, patch: list[Message]) -> 
         return bool(components.per_example)
     roots = [model.net] if isinstance(model, LiftedModel) else [each.module for each in weights]
     cheap = all(weight.role != "other" for weight in weights)
-    return any(map(batch_norms, roots)) and cheap and components.mixture.num_components > 1
+    needed = any(map(batch_norms, roots)) and (factors or components.mixture.num_components > 1)
+    return cheap and (needed or (factors and components.coupling != "joint"))

@@ -16,37 +16,28 @@ from .survey import InitLoc, Nodes, describe, unconstrain
 
 _PRIOR_DRAWS = 25
 _SPREAD = 0.3
-_BUDGET = 1.0
-_BESIDE_FACTORS = 0.1
-NARROWEST = 0.15
-"""The share of the first spread that does a network no harm."""
+_NORM_SPREAD = 0.1
+_OFFSET_SPREAD = 0.15
+"""The standard deviation of a gain's offsets at first, before the fit's spread scales them."""
 
 
-def first_spread(sites: Mapping[str, Site], patch: Collection[str]) -> float:
-    """Where the data's say starts from. Layers' noises add, so they share one variance."""
-    noisy = {sites[name].layer for name in patch if sites[name].role == "factor"}
-    depth = len(noisy or _layers_with_gains(sites, patch))
-    return min(_SPREAD, _BUDGET / math.sqrt(depth)) if depth else _SPREAD
+def spreads(
+    sites: Mapping[str, Site], patch: Collection[str], spread: float | None
+) -> dict[str, float]:
+    """How far apart each site's components start, in units of the site's own size.
 
+    Shifts start together where their gains are apart, which costs less accuracy. By default the
+    norms' gains are closer than the rest, since their variances add over the layers.
+    """
+    with_gains = {sites[name].layer for name in patch if sites[name].role == "gain"}
 
-def spreads(sites: Mapping[str, Site], patch: Collection[str], spread: float) -> dict[str, float]:
-    """Each site's spread. Shifts get none where gains carry it, which costs less accuracy."""
-    carried = _layers_with_gains(sites, patch)
-    noisy = len({site.layer for site in sites.values() if site.role == "factor"})
-    rest = gains = spread * _BESIDE_FACTORS if noisy else spread
-    if noisy and carried:  # A shallow network has variance to spare, which steadies it under shift.
-        spare = math.sqrt(max(_BUDGET**2 - noisy * _SPREAD**2, 0) / len(carried))
-        gains = max(gains, min(spare, spread))
-    return {
-        name: gains
-        if site.role == "gain"
-        else rest * (site.role != "shift" or site.layer not in carried)
-        for name, site in sites.items()
-    }
+    def of(site: Site) -> float:
+        if site.role == "shift" and site.layer in with_gains:
+            return 0.0
+        usual = {"gain": _NORM_SPREAD, "factor": _OFFSET_SPREAD}.get(site.role, _SPREAD)
+        return usual if spread is None else spread
 
-
-def _layers_with_gains(sites: Mapping[str, Site], patch: Collection[str]) -> set[str]:
-    return {sites[name].layer for name in patch if sites[name].role == "gain"}
+    return {name: of(site) for name, site in sites.items()}
 
 
 def start_value(init_loc_fn: InitLoc | None, node: Message) -> Tensor:
@@ -136,14 +127,6 @@ def start_factor(site: Site, weights: Tensor, spread: float, like: Tensor) -> Te
         return means
     offsets = _even_offsets(means)
     return (offsets - torch.tensordot(weights.to(offsets), offsets, 1)) * spread
-
-
-def inherit_means(means: dict[str, Tensor], earlier: Mapping[str, Tensor]) -> None:
-    """Go on from an earlier fit's components, or from their centre if their number differs."""
-    for name in means.keys() & earlier.keys():
-        own, old = means[name], earlier[name].to(means[name])
-        if own.shape[1:] == old.shape[1:]:
-            means[name] = old.clone() if own.shape == old.shape else own - own.mean(0) + old.mean(0)
 
 
 def _random_offsets(means: Tensor) -> Tensor:

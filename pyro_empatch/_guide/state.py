@@ -30,6 +30,8 @@ from .setup import Start
 from .start import check_init_names, prior_scales, start_value
 from .survey import describe, survey
 
+_SPREAD = ("gain_sigma", "mixing")
+
 
 @dataclass(eq=False)
 class GuideState:
@@ -136,6 +138,11 @@ class GuideState:
     def extras(self, guide: AutoGuide) -> dict[str, Tensor]:
         """The entries of ``state_dict`` that are not parameters."""
         found = {f"statistics.{name}": table for name, table in self.statistics(guide).items()}
+        for name, sigma in self.components.sigmas.items():
+            found[f"sigma.{name}"] = torch.tensor(sigma, dtype=torch.float64, device="cpu")
+        for name in _SPREAD:
+            if (own := getattr(self.components, name)) is not None:
+                found[name] = own.clone()
         if self.components.resampled is not None:
             found["resampling"] = torch.tensor(self.components.resampled)
         return {"weights": self.components.mixture.weights.clone(), **found}
@@ -147,23 +154,32 @@ class GuideState:
         if means and not components.keys:  # A hand-written model that has not run yet.
             most = max(map(len, means.values()))
             components.adopt(means, [name for name, value in means.items() if len(value) == most])
-        elif (
-            means and (odd := means.keys() ^ components.keys.keys()) and all(map(split_factor, odd))
-        ):
-            patch = [name for name in means if name in components.patch or split_factor(name)]
-            components.adopt(means, patch)  # A guide with other factors, or none.
+        elif means and self._differs_by_factors(means):
+            whole = [k for k, own in means.items() if len(own) > 1 or split_factor(k)]
+            chosen = [k for k in (*components.patch, *components.shared) if k not in whole]
+            components.shared = [name for name in chosen if not split_factor(name)]
+            components.adopt(means, whole)
         if means and isinstance(components, WhitenedComponents):  # Their shapes depend on the fit.
             components.whiten({key: t for key, t in state.items() if key.startswith(PREFIX)})
         if "weights" in state:
             components.mixture = Mixture(mixture.num_components, state["weights"], mixture.sigma)
         tables = [key for key in state if key.startswith("statistics.")]
+        sigmas = [key for key in state if key.startswith("sigma.")]
         if means:
+            components.sigmas = {key.partition(".")[2]: float(state[key]) for key in sigmas}
+            for name in _SPREAD:
+                setattr(components, name, state[name].clone() if name in state else None)
             self.keep_statistics(
                 guide, {k.partition(".")[2]: state[k].clone() for k in tables}, means
             )
             seed, bootstrap = state["resampling"].tolist() if "resampling" in state else (None, 0)
             components.resampled = None if seed is None else Resampled(seed, bool(bootstrap))
-        return [*tables, *state.keys() & {"weights", "resampling"}]
+        return [*tables, *sigmas, *state.keys() & {"weights", "resampling", *_SPREAD}]
+
+    def _differs_by_factors(self, means: Mapping[str, Tensor]) -> bool:
+        """Whether these are a like guide's, with other factors or none."""
+        odd = means.keys() ^ self.components.keys.keys()
+        return bool(odd) and all(map(split_factor, odd))
 
 
 def _passes(guide: AutoGuide) -> int:

@@ -12,7 +12,7 @@ from pyro.poutine.runtime import Message, effectful
 from torch import Tensor
 from torch.distributions import Distribution, register_kl
 
-from .._family import Components, Draw, Site
+from .._family import Components, Draw, Noise, Site
 from .._model import DRAW_KEY
 
 
@@ -26,14 +26,15 @@ class Planned(Messenger):
     """Make the guide that owns ``components`` draw those of ``index``, or else its own choice."""
 
     components: Components
-    noisy: bool
+    noise: Noise
     index: Tensor | None = None
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
+    given: Mapping[str, Tensor] | None = None
 
     def _pyro_draw_components(self, msg: Message) -> None:
         if msg["args"][0] is self.components:
             index = msg["args"][1] if self.index is None else self.index
-            draw = self.components.draw(index, noisy=self.noisy)
+            draw = self.components.draw(index, noise=self.noise, given=self.given)
             msg["value"] = replace(draw, statistics=self.statistics)
 
 

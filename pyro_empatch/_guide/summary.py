@@ -27,6 +27,7 @@ def summarise(components: Components, model: Model) -> str:
     num_weights = sum(math.prod(s.shape) for s in components.sites.values() if s.role != "factor")
     num_weights += sum(p.numel() for p in bind(lifted).points.values()) if lifted else 0
     patched = [components.sites[name] for name in components.patch]
+    shared = [f"Shared by the components: {len(components.shared)} sites"] * bool(components.shared)
     sizes = [math.prod(site.shape) for site in patched]
     extra = sum(learned[site.name][site.role != "factor" :].numel() for site in patched)
     count = mixture.num_components
@@ -41,11 +42,12 @@ def summarise(components: Components, model: Model) -> str:
         networks += f" = {used**num_slots:,}"
     return "\n".join(
         [
-            f"EnsemblePatchGuide: K = {count}, σ = {mixture.sigma:g}, "
+            f"EnsemblePatchGuide: K = {count}, σ = {max(components.site_sigmas().values()):.3g}, "
             f"coupling = {components.coupling!r}, "
             f"drawn per {'example' if components.per_example else 'step'}",
-            f"Patch: {len(patched)} sites, {sum(sizes):,} of {num_weights:,} weights",
+            f"Patch: {len(patched)} sites, {sum(sizes):,} scalars, for {num_weights:,} weights",
             *_site_lines({site.name: site.shape for site in patched}),
+            *shared,
             f"Parameter overhead: {extra:,} ({extra / num_weights:.2%})",
             f"λ: {penalty}",
             f"Distinct networks: {networks}",

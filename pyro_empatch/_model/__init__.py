@@ -15,7 +15,14 @@ from .calling import (
     without_targets,
 )
 from .heads import Loss, Outputs
-from .kinds import Categorical, Described, LabelOptions, make_likelihood
+from .kinds import (
+    Categorical,
+    Described,
+    Heteroscedastic,
+    LabelOptions,
+    Regression,
+    make_likelihood,
+)
 from .lifted import (
     DRAW_KEY,
     POINT_PRIOR,

@@ -91,18 +91,31 @@ class _Dispersed(Likelihood):
         return own.view(loc.shape[1:]) if loc.shape[1:].numel() == len(own) else own.mean()
 
 
-class Normal(_Dispersed):
-    name, tempers = "normal", "scale"
+class Regression(Likelihood):
+    """A likelihood whose first outputs are locations in the targets' units, with a noise scale."""
+
+    tempers = "scale"
+    log_scale: nn.Parameter
+
+    def start_noise(self, scale: Tensor) -> None:
+        """Let the noise start at ``scale``, one for each output, unless it has been trained."""
+        if not self.log_scale.any():
+            own = scale.log()
+            self.log_scale.detach().copy_(own if own.shape == self.log_scale.shape else own.mean())
+
+
+class Normal(_Dispersed, Regression):
+    name = "normal"
 
     def base(self, output: Tensor) -> Distribution:
         scale = self.spread_over(self.log_scale, loc := _flat(output)).exp()
         return dist.Normal(loc, scale * self.factor, validate_args=False)
 
 
-class StudentT(_Dispersed):
+class StudentT(_Dispersed, Regression):
     """The degrees of freedom are learned too, above 2, so that there is a variance."""
 
-    name, tempers = "student_t", "scale"
+    name = "student_t"
 
     def __init__(self, num_outputs: int, axis: int) -> None:
         super().__init__(num_outputs, axis)
@@ -134,10 +147,19 @@ class NegativeBinomial(_Dispersed):
         return dist.NegativeBinomial(count, logits=log_mean + log_scale, validate_args=False)
 
 
-class Heteroscedastic(Likelihood):
+class Heteroscedastic(Regression):
     """The first half of the outputs are means; the second half give scales through softplus."""
 
-    name, tempers = "heteroscedastic", "scale"
+    name = "heteroscedastic"
+    unit: Tensor
+
+    def __init__(self, num_targets: int) -> None:
+        super().__init__()
+        self.register_buffer("unit", torch.ones(num_targets))
+
+    def start_noise(self, scale: Tensor) -> None:
+        if (self.unit == 1).all():
+            self.unit.copy_(scale if scale.shape == self.unit.shape else scale.mean())
 
     def base(self, output: Tensor) -> Distribution:
         if output.dim() < 2 or output.shape[-1] % 2:
@@ -146,7 +168,8 @@ class Heteroscedastic(Likelihood):
                 f"and then the scales, but the network's output has shape {tuple(output.shape)}."
             )
         loc, raw = output.chunk(2, -1)
-        scale = (functional.softplus(_flat(raw)) + _SMALLEST_SCALE) * self.factor
+        unit = self.unit if raw.shape[-1] == len(self.unit) else self.unit.mean()
+        scale = _flat((functional.softplus(raw) + _SMALLEST_SCALE) * unit) * self.factor
         return dist.Normal(_flat(loc), scale, validate_args=False)
 
 
@@ -234,7 +257,7 @@ def _single(described: Single, net: nn.Module, layers: Sequence[str], class_dim:
         "categorical": lambda: Categorical(class_dim),
         "bernoulli": Bernoulli,
         "normal": lambda: Normal(*shape),
-        "heteroscedastic": Heteroscedastic,
+        "heteroscedastic": lambda: Heteroscedastic(max(shape[0] // 2, 1)),
         "student_t": lambda: StudentT(*shape),
         "poisson": Poisson,
         "negative_binomial": lambda: NegativeBinomial(*shape),

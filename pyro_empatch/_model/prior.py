@@ -24,7 +24,8 @@ Priors = Distribution | Mapping[Selector, Distribution] | None
 class Prior:
     """N(0, scale²), but for the weights that are ``centred`` on their start or have their ``own``.
 
-    A site's start stays in the network. A point estimate's is copied when it is first trained.
+    A start is the network's own weight until it has been copied to ``starts``: a point estimate's
+    when it is first trained, and a site's before the network is given its fitted mean.
     """
 
     scale: float
@@ -37,7 +38,7 @@ class Prior:
             return _spanning(self.own[name], shape)
         place = runner.placement.precise
         if name in self.centred:
-            centre = place(runner.weight(name).value.detach())
+            centre = self.centre_of(name, runner)
             return dist.Normal(centre, self.scale, validate_args=False).to_event()
         return _standard(shape, place, self.scale)
 
@@ -64,7 +65,13 @@ class Prior:
     def centre_of(self, name: str, runner: Runner) -> Tensor:
         if name in runner.points:
             return self.start_of(name, runner.points[name])
-        return runner.weight(name).value.detach()
+        value = runner.placement.precise(runner.weight(name).value.detach())
+        return self.start_of(name, value) if name in self.starts else value
+
+    def keep_centres(self, runner: Runner) -> None:
+        """Copy the sites' centres, so that the network's own weights may change."""
+        for name in self.centred & runner.network.shapes.keys():
+            self.start_of(name, self.centre_of(name, runner))
 
     def is_constrained(self) -> bool:
         return not all(_is_real(each) for each in self.own.values())

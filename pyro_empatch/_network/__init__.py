@@ -5,7 +5,7 @@ from .factors import Gains, list_factors, split_factor
 from .input_gain import InputGain
 from .inputs import call_arguments, common_rows, network_inputs
 from .language import by_name, language_pair, predicts_tokens
-from .layers import batch_norms, gain_offset, has_own_sites, is_trained
+from .layers import batch_norms, gain_offset, has_own_sites, is_trained, remeasure
 from .modes import module_mode
 from .network import Network, Runner
 from .output_layer import Output, final_activation, find_output_layers

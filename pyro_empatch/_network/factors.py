@@ -123,7 +123,7 @@ class Factored(Tensor):
             return x.dim() >= self.own.dim() and x.numel() < self.own.numel()
         by_row = is_batch(x, self.draws.num_rows, max(self.own.dim() - 1, 1))
         for site in self.sites.values():
-            if self.draws.slots[site].start == 0:  # Joint, so all layers must agree.
+            if self.draws.draw.index.shape[-1] == 1:  # Joint, so all layers must agree.
                 self.draws.record(site, by_row)
         return by_row
 
@@ -131,16 +131,18 @@ class Factored(Tensor):
         self, layer: Callable[..., Tensor], x: Tensor, bias: Tensor | None = None, *rest: object
     ) -> Tensor:
         last, draws = layer is functional.linear, self.draws
-        rows = {
-            kind: self.values[kind][None] if draws is None else draws.rows(site)
-            for kind, site in self.sites.items()
-        }
+        rows = {}
+        for kind, site in self.sites.items():
+            if draws is None:
+                rows[kind] = self.values[kind][None] + kind.endswith("gain")
+            else:
+                rows[kind] = draws.scales(site) if kind.endswith("gain") else draws.rows(site)
         if draws and rows.keys() == {"in_gain"} and not last and can_fuse(x, self.own, rest):
             shared = None if isinstance(bias, PerExample) else bias
-            y = ScaledConvolution.apply(x, 1 + rows["in_gain"], self.own, shared, layer, *rest)
+            y = ScaledConvolution.apply(x, rows["in_gain"], self.own, shared, layer, *rest)
             return y if bias is None or bias is shared else shift_rows(y, bias, last=False)
         if "in_gain" in rows:
-            x = scale_rows(x, 1 + rows["in_gain"], last=last)
+            x = scale_rows(x, rows["in_gain"], last=last)
         if "left" in rows:
             flat = x.flatten(1, -2) if last and x.dim() > 2 else x[:, None] if last else None
             flat = x.flatten(2).mT if flat is None else flat  # [rows, positions, channels]
@@ -148,7 +150,7 @@ class Factored(Tensor):
             x = x + (mixed if last else mixed.mT).reshape(x.shape)
         if "out_gain" not in rows:
             return call_layer(layer, x, self.own, bias, *rest)
-        y = scale_rows(call_layer(layer, x, self.own, None, *rest), 1 + rows["out_gain"], last=last)
+        y = scale_rows(call_layer(layer, x, self.own, None, *rest), rows["out_gain"], last=last)
         return y if bias is None else shift_rows(y, bias, last=last)
 
 

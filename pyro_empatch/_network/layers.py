@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
@@ -48,6 +48,26 @@ def lone_rows_allowed(layers: Sequence[BatchNorm]) -> Iterator[None]:
                 stack.callback(setattr, layer, "training", True)
                 stack.callback(layer.register_forward_pre_hook(check).remove)
         yield
+
+
+def remeasure(
+    layers: Sequence[TrackingNorm], passes: Iterable[tuple[int, Callable[[], object]]]
+) -> None:
+    """Make the running statistics the average over ``passes``: numbers of rows, with their runs."""
+    before = [(layer.training, layer.momentum) for layer in layers]
+    counters = [each for layer in layers if (each := layer.num_batches_tracked) is not None]
+    counts, seen = [each.clone() for each in counters], 0
+    try:
+        for rows, run in passes:
+            seen += rows
+            for layer in layers:
+                layer.training, layer.momentum = True, rows / seen
+            run()
+    finally:
+        for layer, (training, momentum) in zip(layers, before, strict=True):
+            layer.training, layer.momentum = training, momentum
+        for counter, count in zip(counters, counts, strict=True):
+            counter.copy_(count)
 
 
 def is_trained(net: nn.Module) -> bool:

@@ -33,15 +33,13 @@ class Network:
     """``passes`` counts the runs that trained the running statistics.
 
     ``is_usual`` says that the sites are the default patch, and not the user's own choice.
-    ``factors`` are those that any guide has made for it, and ``inherited`` are the means of an
-    earlier fit of the same network.
+    ``factors`` are those that any guide has made for it.
     """
 
     def __init__(
         self, sites: Sequence[Weight], output_layers: Sequence[str], is_usual: bool
     ) -> None:
         self.is_usual = is_usual
-        self.inherited: dict[str, Tensor] = {}
         self.factors: dict[str, tuple[int, ...]] = {}
         self.shapes = {weight.name: weight.value.shape for weight in sites}
         self.roles = {weight.name: weight.role for weight in sites}
@@ -83,6 +81,16 @@ class Runner:
     def batch_norms(self) -> list[BatchNorm]:
         return [layer for layer in self.norms.values() if isinstance(layer, BatchNorm)]
 
+    def frozen_norms(self) -> list[nn.Module]:
+        """The layers with running statistics that do not train, and follow one that does not."""
+        found, trains = [], False
+        for name, module in self.modules.items():
+            own = [p.requires_grad for p in parameter_table(module).values() if p is not None]
+            if name in self.norms and not (trains or any(own)):
+                found.append(module)
+            trains = any(own) if own else trains
+        return found
+
     def trainable_points(self) -> dict[str, Tensor]:
         return {name: point for name, point in self.points.items() if point.requires_grad}
 
@@ -102,7 +110,7 @@ class Runner:
     def rows_of(self, draw: Draw, x: Data, y: Data) -> RowDraws | None:
         """The rows' components, if ``draw`` is to differ between them and they can be told."""
         rows = common_rows((x, y)) if draw.by_row and self.net.training else None
-        return None if rows is None else RowDraws(draw, rows)
+        return None if rows is None else RowDraws(draw, rows, filter(split_factor, draw.means))
 
     def __call__(
         self, values: Mapping[str, Tensor], x: Data, rows: Mapping[str, RowDraws] | None = None

@@ -16,7 +16,6 @@ from .._data import Data, map_tensors, tensors_in
 from .._family import RowDraws
 from .._foreign import is_traced
 from .batch_norm import PerExampleBatchNorm
-from .scaling import PerExampleScale
 
 Rule = Callable[..., Tensor | None]
 
@@ -84,9 +83,8 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, last: bool
 def scale_rows(x: Tensor, gains: Tensor, *, last: bool) -> Tensor:
     """Multiply each row's features or channels by its own ``gains`` [N, C]."""
     gains = gains.to(x.dtype)
-    usual = x.is_cpu and x.is_contiguous() and x.element_size() >= 4
-    if not last and usual and not is_traced() and len(gains) > 1:
-        return PerExampleScale.apply(x, gains)
+    if x.dim() == 2:
+        return x * gains
     ones = (1,) * (x.dim() - 2)
     return x * gains.view(len(gains), *ones, -1) if last else x * gains.view(*gains.shape, *ones)
 

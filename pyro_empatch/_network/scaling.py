@@ -10,21 +10,8 @@ from .._foreign import is_traced
 from .batch_norm import channel_dots, spread
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
-
-
-class PerExampleScale(torch.autograd.Function):
-    """Contiguous ``x`` [N, C, ...] times gains [N, C]."""
-
-    @staticmethod
-    def forward(ctx: FunctionCtx, x: Tensor, gain: Tensor) -> Tensor:
-        ctx.save_for_backward(x, gain)
-        return x * spread(gain, x)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, gain = ctx.saved_tensors  # type: ignore[attr-defined]
-        return grad * spread(gain, x), channel_dots(grad, x)
+_LARGE = 2**19
+"""Smaller inputs are not worth the time that saving their memory takes."""
 
 
 def can_fuse(x: Tensor, weight: Tensor, options: Sequence[object]) -> bool:
@@ -34,7 +21,7 @@ def can_fuse(x: Tensor, weight: Tensor, options: Sequence[object]) -> bool:
     recorded = torch.is_grad_enabled() and not (
         is_traced() or torch.is_autocast_enabled(x.device.type)
     )
-    return plain and numeric and recorded and x.dim() == weight.dim()
+    return plain and numeric and recorded and x.dim() == weight.dim() and x.numel() > _LARGE
 
 
 class ScaledConvolution(torch.autograd.Function):

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from .._data import fingerprint
 from .._fits import Settings
+from .migration import migrate
 
 FORMAT = "pyro-empatch"
-VERSION = 2
+VERSION = 3
 
 Location = str | os.PathLike[str]
 
@@ -99,7 +100,7 @@ def read(path: Location) -> tuple[dict[str, Tensor], Settings]:
             f"{path} is damaged: its contents do not match its checksum. "
             "Copy it again, or use an earlier file."
         )
-    return tensors, json.loads(text)
+    return tensors, migrate(json.loads(text), int(metadata["version"]))
 
 
 def _check_origin(path: Location, metadata: Mapping[str, str]) -> None:

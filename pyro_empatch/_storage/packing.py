@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
+import torch
 from torch import Tensor, nn
 
 from .._data import fingerprint
@@ -32,7 +33,10 @@ def pack(
         fits.append(
             {"model": _model_settings(module), "guide": guide, "backbone": backbone, "data": data}
         )
-        starts = prior_of(module).starts if resumable and isinstance(module, LiftedModel) else {}
+        starts = {}
+        if isinstance(module, LiftedModel):
+            centres = prior_of(module).starts.items()
+            starts = {k: t for k, t in centres if resumable or k in module.site_names}
         parts = _model_state(module, patch_only), *member.tensors(), starts
         for section, own in zip(("model", "guide", "params", "starts"), parts, strict=True):
             tensors |= {f"{number}/{section}/{name}": tensor for name, tensor in own.items()}
@@ -77,7 +81,9 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings) -> Callable[[], Non
         state = {name.replace(_WRAPPED, "likelihood."): t for name, t in state.items()}
         fixed = ["kind", "sites"]
     for name, own_tensor in expected.items():
-        if name.startswith("likelihood.") and name in state:
+        if name.startswith("likelihood.") and name.endswith(".unit") and name not in state:
+            state[name] = torch.ones_like(own_tensor)  # Before version 3, targets had no units.
+        elif name.startswith("likelihood.") and name in state:
             if name.endswith("temperature"):  # There may be one for each output.
                 expected[name] = state[name]
             elif state[name].shape == (1,):  # The first release gave all channels one noise.
@@ -100,7 +106,7 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings) -> Callable[[], Non
                 if isinstance(head, Likelihood) and f"{name}.temperature" in state:
                     head.temperature = state[f"{name}.temperature"].to(head.temperature, copy=True)
             module.likelihood.takes_probabilities = settings["model"].get("probabilities", False)
-        data = settings.get("data", {"columns": [], "rows": {}})
+        data = settings["data"]
         fit.columns.known = data["columns"]
         remember(fit.guide, Provenance(**data["rows"]))
         if module is not None:
@@ -111,6 +117,8 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings) -> Callable[[], Non
             prior.centred = set(settings["model"].get("centred", ())) - prior.own.keys()
             prior.starts = _section(tensors, "starts/")
         fit.restore(guide_state, params, settings["guide"])
+        if patch_only:
+            fit.write_mean()
         mark_fitted(fit.model, fit.guide)
 
     return restore

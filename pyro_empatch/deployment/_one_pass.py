@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import torch
@@ -10,7 +11,7 @@ from .._data import GLOBAL_STATE, Batches, Data
 from .._fits import HeldOut, Source, batches_for, mark_fitted, resolve
 from .._guide import EnsemblePatchGuide
 from .._model import LiftedModel, bind, network_of, runs_directly
-from .._network import module_mode
+from .._network import module_mode, remeasure
 
 _BATCHES = 32
 
@@ -46,7 +47,7 @@ def one_pass(
         single = copy.deepcopy(model)
     network, runner = network_of(single), bind(single, follow=True)
     runner.hold(means)
-    network.inherited, network.factors = {}, {}
+    network.factors = {}
     single.likelihood.cool()
     point = EnsemblePatchGuide.map(single)
 
@@ -71,13 +72,10 @@ def one_pass(
 
 
 def _measure_statistics(model: LiftedModel, batches: Batches) -> None:
-    runner, seen = bind(model), 0
-    momenta = {layer: layer.momentum for layer in runner.batch_norms}
+    runner = bind(model)
+    passes = (
+        (batch.size, partial(runner, runner.buffers(), runner.placement(batch.args[0])))
+        for batch in islice(batches.epoch(), _BATCHES)
+    )
     with module_mode(model, training=False):
-        for batch in islice(batches.epoch(), _BATCHES):
-            seen += batch.size
-            for layer in momenta:
-                layer.training, layer.momentum = True, batch.size / seen
-            runner(runner.buffers(), runner.placement(batch.args[0]))
-    for layer, momentum in momenta.items():
-        layer.momentum = momentum
+        remeasure(runner.batch_norms, passes)

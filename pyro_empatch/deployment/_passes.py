@@ -42,7 +42,6 @@ class Passes(nn.Module):
                 "follow. Make that function a method or a module."
             )
         self.count, self.runner = count, Runner(copy.copy(network), self.net)
-        self.runner.network.inherited = {}
         factors = self.runner.factors_in(tables)
         own = {n for n, table in tables.items() if not (table == table[:1]).all()}
         for layer, sites in factors.items():  # A layer's factors go into its weight, or none do.

@@ -108,7 +108,8 @@ def diagnose(
         share, variation = _variation(
             fit, data, num_samples or max(guide.num_components, 50), batch_size, site
         )
-        moments = {k: fit.components.mixture.moments(own) for k, own in guide.components().items()}
+        centres, mixtures = fit.components.centres(), fit.components.site_mixtures()
+        moments = {k: mixtures[k].moments(centres[k]) for k in guide.components()}
         count = sum(mean.numel() for mean, _ in moments.values())
         # With plenty of data a true posterior also disagrees little, but it keeps its parameters.
         collapsed = share < _LEAST_DISAGREEMENT and variation < _LEAST_PARAMETER_SHARE * count

@@ -141,6 +141,7 @@ def _train(pair: Pair, rows: Rows, candidate: Candidate, steps: int) -> None:
         patch_lr=candidate.rate,
         scheduler=partial(_schedule, epochs * batches),
         holdout=None,
+        average=False,
         distributed=False,
         progress=False,
     )

@@ -110,9 +110,6 @@ def _rescale(fit: Fit, rows: HeldOut) -> None:
         chosen = best.x if best.fun < nll(0.0) else 0.0
     finally:
         move_to(chosen)
-    if components.spread is not None:
-        level = components.spread.level * math.exp(chosen)
-        components.spread = components.spread._replace(level=level)
     mark_fitted(fit.model, fit.guide)
 
 

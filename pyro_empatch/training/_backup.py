@@ -21,6 +21,10 @@ class Backup:
         self._copies: list[Tensor] = []
         self._file: BufferedRandom | None = None
 
+    @property
+    def is_kept(self) -> bool:
+        return bool(self._copies) or self._file is not None
+
     def keep(self) -> None:
         if not self._large:
             self._copies = [tensor.clone() for tensor in self._live]

@@ -40,7 +40,7 @@ class Checkpoint:
                 "Load it with load, and give checkpoint= another path."
             )
         for key, value in self.recipe.items():
-            saved = header["training"]["recipe"].get(key, value)  # The first release kept fewer.
+            saved = header["training"]["recipe"].get(key, value)  # Earlier formats kept fewer.
             if saved != value and key.endswith("data"):
                 raise ValueError(
                     f"{self.path} is from a run on other {key}. Give each run, such as each fold "
@@ -60,6 +60,7 @@ def settings_of(fit: Fit) -> Settings:
     found: Settings = dict.fromkeys(("sigma", "coupling", "per_example", "prior_scale"))
     if fit.components is not None:
         own = fit.components
+        found["fixed sigmas"] = own.sigmas
         found |= {"sigma": own.mixture.sigma, "coupling": own.coupling, "density": own.density}
         found |= {"per_example": own.per_example, "weights": own.mixture.weights.tolist()}
     if isinstance(module := fit.module, LiftedModel):
@@ -72,19 +73,20 @@ def settings_of(fit: Fit) -> Settings:
 
 
 @contextmanager
-def loaded_first(path: Location | None, fit: Fit) -> Iterator[None]:
+def loaded_first(path: Location | None, fit: Fit) -> Iterator[Settings | None]:
     """Load a checkpoint's fit, whose sites may differ from a new one's, to build the run on it.
 
-    If the run is then refused, the fit goes back to what it was.
+    It yields that run's recipe. If the new one is then refused, the fit goes back to what it was.
     """
     if path is None or not located(path).is_file() or fit.lifted is None or not fit.components:
-        yield
+        yield None
         return
     tensors, header = pack(fit, resumable=True)
     before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-    unpack(path, fit, *read(path))
+    saved = read(path)
+    unpack(path, fit, *saved)
     try:
-        yield
+        yield saved[1].get("training", {}).get("recipe")
     except BaseException:
         unpack(path, fit, before, header)
         raise

@@ -12,9 +12,6 @@ from .._data import Arguments, Data, map_tensors, seeded, tensors_in
 from .._guide import given_subsamples
 from .._model import Model, is_data, sample_nodes
 from .._network import Runner, common_rows
-from .._predictive import Targets
-
-_FAR = 30
 
 
 def require_rows_first(runner: Runner, x: Data) -> None:
@@ -44,23 +41,6 @@ def require_rows_first(runner: Runner, x: Data) -> None:
             "The network's output for a row depends on the rows before it, so the data's first "
             "dimension is a sequence, which fit would shuffle. Put the batch first, as with "
             "batch_first=True, or pass a list of whole batches."
-        )
-
-
-def warn_about_scale(distribution: torch.distributions.Distribution, targets: Targets) -> None:
-    """The noise and the output layer start near 1, and cannot travel far in an ordinary run."""
-    scale = vars(distribution).get("scale")
-    y = targets.marked()
-    if scale is None or len(y) < 8:
-        return
-    off = ((y - distribution.mean) / scale).square().nanmean(0).sqrt()
-    spread = ((y - y.nanmean(0)) / scale).square().nanmean(0).sqrt()
-    if (off > _FAR).any() or ((spread > 0) & (spread < 1 / _FAR**1.5)).any():
-        warnings.warn(
-            f"The targets, which lie from {y.nan_to_num(torch.inf).min():.3g} to "
-            f"{y.nan_to_num(-torch.inf).max():.3g}, are far from the scale of the network's "
-            "outputs and noise, so they will be fitted badly. Standardise them.",
-            stacklevel=7,
         )
 
 

@@ -1,11 +1,13 @@
 """The reduced objective, loss + λΣ‖M_k‖², without Pyro's tracing."""
 
+from collections.abc import Collection
+
 import torch
 from pyro.poutine.util import is_validation_enabled
 from torch import Tensor, nn
 
 from .._data import Data, Placement
-from .._family import Components, Draw
+from .._family import Components, Draw, Noise
 from .._fits import Fit, resolve
 from .._foreign import is_traced, leave_out_of_ddp
 from .._guide import EnsemblePatchGuide, Planned, state_of
@@ -105,19 +107,25 @@ def reduced_terms(
     y: Data,
     rows: Data,
     check: bool = False,
+    decayed: Collection[str] = (),
 ) -> tuple[Tensor, Tensor]:
-    """The loss without the point estimates' prior, and its data term without gradient."""
+    """The loss, and its data term without gradient.
+
+    It leaves out the prior of the point estimates, and of the sites that are ``decayed``.
+    """
     if resampling is not None and resampling.bootstrap and rows is None:
         raise ValueError("bootstrap=True needs the batch's row numbers: loss(x, y, rows).")
     components = state_of(guide).components
-    noisy = is_noisy(components, runner.placement)
+    noise = noise_for(components, runner.placement)
     if must_be_called(model, guide):
-        called = Planned(components, noisy)(guide)
+        called = Planned(components, noise)(guide)
         loss, nll = elbo_terms(model, called, (x, y), model.num_data, resampling, rows)
-        return loss - point_penalty(model, runner), nll
-    draw = components.draw(components.pick(), noisy=noisy)
+        own = {name: components.learned()[name][0] for name in decayed}
+        shared = prior_of(model).penalty(own, runner, model.num_data)
+        return loss - point_penalty(model, runner) - shared, nll
+    draw = components.draw(components.pick(), noise=noise)
     nll = nll_of(model, runner, draw, resampling, x, y, rows, check)
-    prior, values = prior_of(model), dict(draw.values)
+    prior, values = prior_of(model), {k: v for k, v in draw.values.items() if k not in decayed}
     if resampling is not None and resampling.anchor:
         for name in draw.means:
             own_prior = prior.of_site(name, values[name].shape, runner)
@@ -128,10 +136,10 @@ def reduced_terms(
     return loss, nll.detach()
 
 
-def is_noisy(components: Components, placement: Placement) -> bool:
-    """Negligible noise is within a few roundings of the weights, except in double precision."""
-    overlaps = components.density == "mixture"
-    return not components.mixture.is_atomic or placement.dtype == torch.float64 or overlaps
+def noise_for(components: Components, placement: Placement) -> Noise:
+    """Which noise to draw. A negligible σ is within a few roundings, but in double precision."""
+    exact = placement.dtype == torch.float64 or components.density == "mixture"
+    return "all" if exact else "real"
 
 
 def nll_of(

@@ -18,7 +18,11 @@ class History:
     ``nll`` is the data term alone. ``loss`` adds the penalty, which may be taken once, at the
     epoch's end; with a guide or model that needs the full ELBO, it includes that constant too.
     ``validation`` holds ``evaluate``'s results.
-    ``held_out`` counts the rows that set the temperature, and the ``spread`` after each epoch.
+    Where held-out rows set them, ``spread`` and ``sigma`` are those that each epoch trained with.
+
+    ``held_out`` counts the rows that were never trained on, and ``folds`` the trial runs that stood
+    in for them. ``averaged`` is the average's share in the final weights, and ``summary`` says all
+    this in one line.
 
     A posterior guide has one entry for its start and one for each stage of its fit, no ``lr``, and
     says whether it ``converged``.
@@ -33,6 +37,10 @@ class History:
     converged: bool | None = None
     held_out: int = 0
     spread: list[float] = field(default_factory=list)
+    sigma: list[float] = field(default_factory=list)
+    folds: int = 0
+    averaged: float = 0.0
+    summary: str = ""
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -55,7 +63,7 @@ class History:
     def _columns(self) -> dict[str, list[float]]:
         columns = {"loss": self.loss, "nll": self.nll, "lr": self.lr}
         if self.spread:
-            columns["spread"] = self.spread
+            columns |= {"spread": self.spread, "sigma": self.sigma}
         for name in self.validation[0] if self.validation else ():
             columns[f"val_{name}"] = [scores[name] for scores in self.validation]
         return columns

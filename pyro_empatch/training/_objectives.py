@@ -27,7 +27,7 @@ from .._model import (
     warn_about_probabilities,
 )
 from .._network import common_rows, module_mode
-from .._predictive import Weighted, unwrap
+from .._predictive import Weighted
 from ._checks import (
     dependent_supports,
     has_nan,
@@ -35,7 +35,6 @@ from ._checks import (
     require_rows_first,
     require_same_subsamples,
     warn_about_idle_layers,
-    warn_about_scale,
 )
 from ._direct import must_be_called, reduced_terms
 from ._elbo import elbo_terms, trace_once
@@ -63,9 +62,6 @@ class Objective(nn.Module):
 
     def refresh(self) -> None:
         """Follow whatever a callback has done to the network."""
-
-    def after_backward(self, share: float) -> None:
-        """Add any gradient that is not autograd's, for a batch that is this ``share`` of a step."""
 
     def centres(self) -> dict[Tensor, Tensor]:
         """The prior's centre, for those of ``decayed`` where it is not zero."""
@@ -95,9 +91,13 @@ class DirectObjective(Objective):
                 parameters += trace_once(model, guide, runner.placement(first)).parameters
         prior, points = prior_of(model), runner.trainable_points()
         normal = {name: each for name, each in points.items() if name not in prior.own}
+        if not must_be_called(model, guide):  # Sites with one value are as good as points.
+            apart = {*components.patch, *components.noisy_sites("real"), *prior.own}
+            normal |= {k: own for k, own in components.learned().items() if k not in apart}
         decay = 1 / (model.prior_scale**2 * model.num_data)
         super().__init__(parameters, list(normal.values()), decay)
         self._prior, self._normal = prior, normal
+        self._sites = normal.keys() - points.keys()
         self._others = {name: each for name, each in points.items() if name in prior.own}
         self._pair, self._runner, self._resampling = (model, guide), runner, resampling
         self._probes = {} if must_be_called(model, guide) else self._probe(first, shuffled)
@@ -116,9 +116,7 @@ class DirectObjective(Objective):
                 found[site] = part.head(part.output)
                 warn_about_probabilities(part)
                 part.head.check_targets(part.y, found[site])
-                targets = part.head.targets(part.y, found[site])
-                if part.head.tempers == "scale":
-                    warn_about_scale(unwrap(found[site]), targets)
+                part.head.targets(part.y, found[site])
             if shuffled and model.likelihood.inputs(x, y) is x:
                 require_rows_first(runner, x)
         return found
@@ -134,8 +132,10 @@ class DirectObjective(Objective):
         self._runner = bind(self._pair[0])
 
     def centres(self) -> dict[Tensor, Tensor]:
-        prior, points = self._prior, self._normal.items()
-        return {each: prior.start_of(name, each) for name, each in points if name in prior.centred}
+        prior, runner = self._prior, self._runner
+        prior.keep_centres(runner)
+        centred = {name: each for name, each in self._normal.items() if name in prior.centred}
+        return {each: prior.centre_of(name, runner) for name, each in centred.items()}
 
     @torch.no_grad()
     def left_out(self) -> float:
@@ -143,7 +143,8 @@ class DirectObjective(Objective):
 
     def forward(self, args: Arguments, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         x, y = args
-        loss, nll = reduced_terms(*self._pair, self._runner, self._resampling, x, y, rows)
+        parts = *self._pair, self._runner, self._resampling
+        loss, nll = reduced_terms(*parts, x, y, rows, decayed=self._sites)
         if self._others:
             loss = loss + self._prior.penalty(self._others, self._runner, self._pair[0].num_data)
         return loss, nll

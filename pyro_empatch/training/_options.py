@@ -33,6 +33,7 @@ class Options:
     bootstrap: bool
     anchor: bool
     holdout: Data
+    average: bool | None
     validation: Data
     num_samples: int | None
     patience: int | None
@@ -75,12 +76,14 @@ class Options:
                 number and 0 <= (value or 0) < math.inf
             ):
                 raise ValueError(f"{name} must be finite and not negative, not {value!r}.")
+        if self.average not in (None, True, False):
+            raise TypeError(f"average must be True, False or None, not {self.average!r}.")
         if not all(map(callable, self.each_callback)):
             raise TypeError(f"callbacks must be functions of an Epoch, not {self.callbacks!r}.")
         check_option("scheduler_interval", self.scheduler_interval, Interval)
         if isinstance(self.scheduler, str) and self.scheduler not in ("auto", "cosine"):
             raise ValueError(
-                f"scheduler must be 'cosine', None or a scheduler, not {self.scheduler!r}."
+                f"scheduler must be 'auto', 'cosine', None or a scheduler, not {self.scheduler!r}."
             )
         if isinstance(self.holdout, str | Real) and not (
             self.holdout == "auto"

@@ -14,7 +14,7 @@ from .._posterior import log_joint, solve
 from ._elbo import trace_once
 from ._history import History
 from ._options import Options
-from ._run import check_num_data
+from ._steps import check_num_data
 
 _USED = ("epochs", "batch_size", "distributed", "progress")
 
@@ -49,6 +49,9 @@ def fit_posterior(
         stages = solve(joint, components, seed, steps=options.epochs)
     if fit.module is not None:
         claim_entries(fit.module)
+    fit.write_mean()
+    if fit.lifted is not None:
+        fit.lifted.net.eval()
     mark_fitted(fit.model, fit.guide)
     if fit.lifted is None:
         args, provenance = placement_of(fit.model)(batches[0]), Provenance()

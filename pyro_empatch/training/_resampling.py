@@ -52,6 +52,7 @@ class Resampling:
     def commit(self, *, resumed: bool = False) -> None:
         seed = self.seed if resumed else self.first_seed
         self.components.resampled = Resampled(seed, self.bootstrap)
+        self.components.release_offsets()  # Each component's own objective says where it lies.
 
     def weights(self, draw: Draw, by_row: RowDraws | None, rows: Tensor) -> Tensor:
         component = draw.index[..., 0] if by_row is None else by_row.joint_index()

@@ -1,14 +1,21 @@
 """Measure BatchNorm's statistics again, for guides that were trained with one draw a step."""
 
+from collections.abc import Collection
+from functools import partial
+from itertools import islice
+
 import torch
 from pyro import poutine
+from torch import nn
 
 from .._data import Batches, Data, is_stream, open_batches, shared_seed
 from .._fits import Fit, resolve
 from .._guide import EnsemblePatchGuide, Planned, state_of
 from .._model import LiftedModel, bind, without_targets
-from .._network import batch_norms, has_own_sites, module_mode
+from .._network import batch_norms, has_own_sites, module_mode, remeasure
 from ._direct import must_be_called
+
+_BATCHES = 32
 
 
 def refresh_statistics(
@@ -41,33 +48,34 @@ def needs_own_statistics(fit: Fit) -> bool:
 
 
 def measure_statistics(
-    model: LiftedModel, guide: EnsemblePatchGuide, batches: Batches, seed: int, limit: int = 32
+    model: LiftedModel,
+    guide: EnsemblePatchGuide,
+    batches: Batches,
+    seed: int,
+    frozen: Collection[nn.Module] = (),
 ) -> dict[str, torch.Tensor]:
-    """Average the batch statistics of each component over at most ``limit`` batches."""
+    """Average each component's batch statistics, but in the ``frozen`` layers, and keep them."""
     runner, state = bind(model), state_of(guide)
-    place, layers, components = runner.placement, runner.batch_norms, state.components
+    place, components = runner.placement, state.components
     tables = {name: torch.stack([t] * guide.num_components) for name, t in runner.buffers().items()}
-    momenta = [layer.momentum for layer in layers]
-    seen = 0
+
+    def run_each(x: Data) -> None:
+        for k in range(guide.num_components):
+            index = torch.full((1,), k, device=place.device)
+            own = {name: table[k] for name, table in tables.items()}
+            if must_be_called(model, guide):
+                with poutine.block():
+                    drawn = poutine.trace(Planned(components, "none", index, own)(guide))
+                    poutine.replay(model, drawn.get_trace(x))(x)
+            else:
+                runner({**components.draw(index, noise="none").values, **own}, x)
+
+    some = islice(batches.epoch(0, seed), _BATCHES)
     with torch.no_grad(), module_mode(model, training=False):
-        try:
-            for _, batch in zip(range(limit), batches.epoch(0, seed), strict=False):
-                x = place(batch.args[0])
-                seen += batch.size
-                for layer in layers:
-                    layer.training, layer.momentum = True, batch.size / seen
-                for k in range(guide.num_components):
-                    index = torch.full((1,), k, device=place.device)
-                    own = {name: table[k] for name, table in tables.items()}
-                    if must_be_called(model, guide):
-                        with poutine.block():
-                            drawn = poutine.trace(Planned(components, False, index, own)(guide))
-                            poutine.replay(model, drawn.get_trace(x))(x)
-                    else:
-                        runner({**components.draw(index, noisy=False).values, **own}, x)
-        finally:
-            for layer, momentum in zip(layers, momenta, strict=True):
-                layer.momentum = momentum
+        remeasure(
+            [layer for layer in runner.batch_norms if layer not in frozen],
+            ((batch.size, partial(run_each, place(batch.args[0]))) for batch in some),
+        )
     tables = {name: table for name, table in tables.items() if table.is_floating_point()}
     state.keep_statistics(guide, tables, components.learned())
     return tables

@@ -43,11 +43,15 @@ class Calls(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("options", [{}, {"gains": "both", "rank": 2}, {"gains": "both"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"gains": None}, {"gains": "both", "rank": 2}, {"gains": "both", "sites": "all"}],
+    ids=str,
+)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_it_equals_predict(name, options):
     build, inputs = NETWORKS[name]
-    model, guide = pair(build(), **options)
+    model, guide = pair(build(), init_spread=0.6, **options)
     served = export(model, guide)
     for rows in (1, 4, 3):
         x = inputs(rows)
@@ -87,7 +91,7 @@ def test_a_sequence_as_long_as_the_tiled_batch():
 @pytest.mark.parametrize("name", ["mlp", "resnet", "encoder", "checkpointed"])
 def test_input_gradients_are_those_of_the_components_in_plain_torch(name, double):
     build, inputs = NETWORKS[name]
-    model, guide = pair(build(), coupling="joint", gains="inputs")
+    model, guide = pair(build(), coupling="joint", gains="inputs", sigma=0)
     x = inputs(3).requires_grad_()
     each = [(sample_network(model, guide, component=k)(x) / 1.7).softmax(1) for k in range(5)]
     mean, outputs = torch.stack(each).mean(0), export(model, guide)(x)

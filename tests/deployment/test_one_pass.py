@@ -12,6 +12,7 @@ from ..scenarios import (
     fit,
     line,
     network_with,
+    plain_fit,
     regressor,
     small_net,
     state_of,
@@ -49,8 +50,8 @@ def test_it_is_the_mean_network_at_the_likeliest_temperature(tmp_path):
 
 
 def test_wrong_statistics_are_measured_again():
-    model, guide = pair(small_net())
-    fit(model, guide, noisy_classes(100), epochs=40)
+    model, guide = pair(small_net(), gains=None)
+    plain_fit(model, guide, noisy_classes(100), epochs=40)
     data = noisy_classes(1024)
     right = evaluate(*one_pass(model, guide, data), data)["nll"]
     model.net[1].running_mean += 3

@@ -20,6 +20,7 @@ from ..scenarios import (
     classes,
     classifier,
     exact_posterior,
+    free_classifier,
     line,
     linear_model,
     network_with,
@@ -32,7 +33,7 @@ NEW = int(az.__version__.partition(".")[0]) >= 1
 
 def test_groups_of_a_lifted_model_and_the_netcdf_round_trip(tmp_path):
     x, y = classes(12)
-    model, guide = classifier(coupling="joint", sigma=0)
+    model, guide = free_classifier(coupling="joint", sigma=0)
     with pytest.warns(UserWarning, match="too few: 5 distinct"):
         data = to_arviz(
             model,

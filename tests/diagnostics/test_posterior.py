@@ -143,7 +143,7 @@ def test_tables_for_a_notebook():
         diagnose(linear_model, guide, data),
         classifier()[1],
     )
-    for each, word in zip(shown, ("loss", "converged", "Verdict", "3.weight"), strict=True):
+    for each, word in zip(shown, ("loss", "converged", "Verdict", "3._in_gain"), strict=True):
         assert "<table" in each._repr_html_() and word in each._repr_html_()
 
 

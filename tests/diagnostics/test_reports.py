@@ -44,7 +44,7 @@ def test_compare_pairs_the_rows_of_guides_and_nuts():
     train, (x, y) = line(), line(60)
     mcmc = MCMC(NUTS(linear_model), 50, 50, disable_progbar=True)
     mcmc.run(*train)
-    untrained = regressor(coupling="joint")
+    untrained = regressor(coupling="joint", gains=None)
     loader = DataLoader(TensorDataset(x, y), 16, shuffle=True)
     table = diagnostics.compare({"network": untrained[1], "nuts": mcmc}, loader)
     each = torch.distributions.Normal(mcmc.get_samples()["w"] @ x.T, 0.5).log_prob(y)

@@ -24,6 +24,7 @@ from ..scenarios import (
     classes,
     classifier,
     fit,
+    free_classifier,
     line,
     linear_model,
     small_net,
@@ -57,7 +58,7 @@ def test_stock_training_moves_the_patch_and_the_backbone(local, stock_svi):
     after = state_of(model, guide)
     still = {name for name in before if torch.equal(before[name], after[name])}
     originals = {f"net.{name}" for name in model.site_names}
-    assert still == originals | {"weights", "likelihood.temperature"}
+    assert still == originals | {"weights", "gain_sigma", "mixing", "likelihood.temperature"}
     assert bool(pyro.get_param_store().keys()) != local
 
 
@@ -293,7 +294,9 @@ def test_it_starts_around_the_networks_weights_and_separates_a_zero_head():
     start = dict(net.named_parameters()) | {"3._in_gain": torch.zeros(6)}
     torch.testing.assert_close(guide.mean(), start)
     assert list(guide.components()) == ["1.weight", "1.bias", "3.weight", "3.bias", "3._in_gain"]
-    assert guide.variance()["3.weight"].mean() > 1e-5 > guide.variance()["0.weight"].max()
+    assert guide.variance()["3._in_gain"].min() > 1e-3 > guide.variance()["3.weight"].max()
+    free = EnsemblePatchGuide(guide.model, gains=None).variance()
+    assert free["3.weight"].mean() > 1e-5 > free["0.weight"].max()
 
 
 @pytest.mark.parametrize(
@@ -322,13 +325,13 @@ def test_a_pickled_guide_holds_no_data():
 
 
 def test_summary():
-    text = str(classifier(num_components=4)[1])
+    text = str(free_classifier(num_components=4)[1])
     for fact in (
-        "5 sites, 39 of 63 weights",
+        "4 sites, 33 scalars, for 63 weights",
         "3.weight",
-        "overhead: 123 (195.24%)",
+        "overhead: 99 (157.14%)",
         "λ: 0.125",
-        "4^3 = 64",
+        "4^2 = 16",
     ):
         assert fact in text
 

@@ -24,6 +24,7 @@ from ..scenarios import (
     classifier,
     exact_posterior,
     fit,
+    free_classifier,
     line,
     linear_model,
 )
@@ -47,7 +48,7 @@ def test_elbo_over_every_assignment_is_loss_plus_penalty(coupling, weights, sigm
     x, y, rows, scale = torch.randn(5, 3), torch.tensor([0, 1, 1, 0, 1]), 20, 0.7
     model = lift(net, "categorical", num_data=rows, prior_scale=scale)
     guide = EnsemblePatchGuide(
-        model, 2, weights=weights, sigma=sigma, coupling=coupling, init_spread=1
+        model, 2, weights=weights, sigma=sigma, coupling=coupling, init_spread=1, gains=None
     )
     gains, outputs = guide.components().values()
     parameters = [gains, outputs, net[0].weight, net[0].bias]
@@ -190,7 +191,7 @@ def test_dropout_has_dropouts_moments_and_stays_pinned():
 
 def test_layer_coupling_reaches_every_network_at_the_right_frequency():
     weights = [0.2, 0.3, 0.5]
-    _, guide = classifier(nn.LayerNorm, num_components=3, weights=weights, sigma=0)
+    _, guide = free_classifier(nn.LayerNorm, num_components=3, weights=weights, sigma=0)
     with pyro.plate("draws", 20_000):
         draws = guide(None)
     drawn = {

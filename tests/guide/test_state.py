@@ -18,7 +18,17 @@ from pyro_empatch.network import init_to_network
 from pyro_empatch.prediction import calibrate
 from pyro_empatch.training import DirectLoss
 
-from ..scenarios import assert_same, classes, classifier, fit, seeded_mean, small_net, state_of
+from ..scenarios import (
+    assert_same,
+    classes,
+    classifier,
+    fit,
+    free_classifier,
+    plain_fit,
+    seeded_mean,
+    small_net,
+    state_of,
+)
 from .test_autoguide import OwnNetwork
 
 
@@ -60,7 +70,7 @@ def test_state_dict_keeps_which_rows_were_out_of_bag():
 
 
 def test_functional_call_of_the_guide_takes_its_state_dict():
-    _, guide = classifier(nn.LayerNorm, sigma=0)
+    _, guide = free_classifier(nn.LayerNorm, sigma=0)
     given = {k: torch.full_like(v, 7.0).requires_grad_() for k, v in guide.named_parameters()}
     weights, before = torch.eye(5)[2], copy.deepcopy(guide.state_dict())
     draws = functional_call(guide, given | {"weights": weights}, classes())
@@ -123,7 +133,7 @@ def test_converted_and_replaced_layers_are_followed():
     start = model.net[0][1].weight.clone()
     fit(model, guide, data, epochs=2)
     assert (model.net[0][1].weight != start).all() and model.net[1].num_batches_tracked == 2
-    assert (model.net[1].weight == 1).all()
+    assert_same(model.net[1].weight.detach(), guide.mean()["1.weight"])
 
 
 @pytest.mark.parametrize(
@@ -181,9 +191,9 @@ def test_two_loaded_auto_normals_keep_their_own_weights(tmp_path):
 
 def test_a_loaded_param_store_reaches_predict_or_is_said_not_to():
     x, _ = data = classes()
-    pair = fitted(data, nn.LayerNorm)
+    plain_fit(*(pair := classifier(nn.LayerNorm)), data, epochs=2)
     expected, stored = seeded_mean(*pair, x), copy.deepcopy(pyro.get_param_store().get_state())
-    fit(*pair, data, epochs=3)
+    plain_fit(*pair, data, epochs=3)
     pyro.get_param_store().set_state(stored)
     with pytest.warns(UserWarning, match="param store holds.*save and load"):
         fresh = lift(small_net(nn.LayerNorm), "categorical", num_data=40)

@@ -14,14 +14,29 @@ from pyro_empatch import EnsemblePatchGuide, lift, load, predict, save
 from pyro_empatch.prediction import sample_network
 from pyro_empatch.training import DirectLoss
 
-from ..scenarios import choosing, classes, classifier, fit, small_net
+from ..scenarios import choosing, classes, classifier, fit, free_classifier, small_net
 
 KINDS = [{"gains": "inputs"}, {"gains": "outputs"}, {"gains": "both", "rank": 2}]
+KINDS = [kind | {"sigma": 0, "init_spread": 0.3} for kind in KINDS]
+KINDS.append(KINDS[0] | {"sites": "all"})
 
 
 def convolutional(size):
     layers = nn.Conv2d(2, 3, 3, padding=1), nn.Tanh(), nn.Conv2d(3, 4, 3, padding=1), nn.Tanh()
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * size**2, 3))
+
+
+def differentiable_means(guide):
+    """``components()``, written out from the parameters: a gain's are its centred offsets."""
+    means, count = guide.components(), guide.num_components
+    for name in (name for name in means if name.endswith("_gain")):
+        offsets = guide.get_parameter(f"[{name.replace('.', ':')}]")
+        means[name] = offsets - guide.weights.to(offsets) @ offsets
+    for name in means:
+        own = guide.get_parameter(f"[{name.replace('.', ':')}]")
+        means[name] = own.expand(count, *own.shape[1:]) if len(own) == 1 else means[name]
+    assert_close(means, guide.components())
+    return means
 
 
 def by_hand(net, means, k):
@@ -43,17 +58,18 @@ def by_hand(net, means, k):
 
 @pytest.mark.parametrize("size", [2, 7])
 @pytest.mark.parametrize("options", KINDS, ids=str)
-def test_each_row_gets_one_components_matrices_and_their_gradient(options, size):
+def test_each_row_gets_one_components_matrices_and_their_gradient(options, size, monkeypatch):
+    monkeypatch.setattr("pyro_empatch._network.scaling._LARGE", 100)
     net, x = convolutional(size), torch.randn(6, 2, size, size)
     model = lift(net, "categorical", num_data=6)
-    guide = EnsemblePatchGuide(model, 3, coupling="joint", per_example=True, sigma=0, **options)
+    guide = EnsemblePatchGuide(model, 3, coupling="joint", per_example=True, **options)
     trace = poutine.trace(poutine.replay(model, poutine.trace(guide).get_trace(x))).get_trace(x)
-    found, means = trace.nodes["obs"]["fn"].logits, guide.components()
+    found, means = trace.nodes["obs"]["fn"].logits, differentiable_means(guide)
     each = [torch.func.functional_call(net, by_hand(net, means, k), x) for k in range(3)]
     each = torch.stack(each).log_softmax(-1)
     own = (each - found).abs().amax(-1).argmin(0)
     assert own.bincount().tolist() == [2, 2, 2]
-    expected, learned = each[own, torch.arange(6)], [*means.values(), net[2].weight]
+    expected, learned = each[own, torch.arange(6)], [*guide.parameters(), net[2].weight]
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(out[:, 0].sum(), learned) for out in (found, expected)))
 
@@ -81,14 +97,16 @@ def test_predict_and_a_plain_copy_use_the_same_matrices(options):
 def test_the_elbo_is_the_loss_plus_the_squared_means():
     net, (x, y) = small_net(nn.LayerNorm), classes()
     model = lift(net, "categorical", num_data=40, prior_scale=2)
-    guide = EnsemblePatchGuide(model, 3, coupling="joint", gains="both", rank=1)
-    means = guide.components()
-    learned = [*means.values(), net[0].weight]
+    guide = EnsemblePatchGuide(model, 3, coupling="joint", **KINDS[2])
+    means = differentiable_means(guide)
+    learned = [*guide.parameters(), net[0].weight]
     logits = torch.func.functional_call(net, by_hand(net, means, 2), x)
     size = sum(p.square().sum() for p in (*(m[2] for m in means.values()), net[0].weight))
     expected = nn.functional.cross_entropy(logits, y, reduction="sum") + size / 8
     found = Trace_ELBO().differentiable_loss(model, choosing(guide, [2]), x, y)
-    gradients = (torch.autograd.grad(loss, learned) for loss in (found, expected))
+    gradients = (
+        torch.autograd.grad(loss, learned, retain_graph=True) for loss in (found, expected)
+    )
     assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
@@ -98,9 +116,7 @@ def test_a_model_has_factors_only_for_a_guide_that_supplies_them():
     assert list(guide.components()) == [*model.site_names, "3._in_gain"]
     assert list(AutoNormal(model)(x, y)) == list(model.site_names)
     for options in (
-        {"init_spread": 0.2},
         {"gains": None},
-        {"coupling": "joint"},
         {"sites": "norm"},
     ):
         assert set(EnsemblePatchGuide(model, **options).components()) <= set(model.site_names)
@@ -115,11 +131,13 @@ def test_a_layer_whose_weight_is_read_by_its_parent_still_gets_its_factors():
         def forward(self, x):
             return self.first(x).to(self.fc.weight.dtype) @ self.fc.weight.T
 
-    model, data = lift(Reads(), "categorical", num_data=40, sites="first.bias"), classes()
+    model, data = (
+        lift(Reads(), "categorical", num_data=40, sites="first.bias", prior_scale=1e9),
+        classes(),
+    )
     guide = EnsemblePatchGuide(model, gains="inputs", per_example=True)
     DirectLoss(model, guide)(*data).backward()
-    gains = guide.components()["fc._in_gain"]
-    assert (gains.grad - gains / 40 * gains.grad.any(1, keepdim=True)).abs().max() > 1e-3
+    assert guide.get_parameter("[fc:_in_gain]").grad.abs().max() > 1e-4
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -172,7 +190,7 @@ def test_factors_need_a_layer_to_act_on():
 @pytest.mark.parametrize("by_file", [True, False])
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_saved_guides_factors_replace_those_of_the_fresh_one(order, by_file, tmp_path):
-    old, new = [classifier(init_spread=0.2), classifier(gains="both", rank=1)][::order]
+    old, new = [free_classifier(), classifier(gains="both", rank=1)][::order]
     if by_file:
         save(tmp_path / "fit", *old)
         load(tmp_path / "fit", *new)
@@ -204,9 +222,9 @@ def test_a_matrix_larger_than_its_inputs_gives_the_same_outputs_and_gradients(op
     layers = nn.Conv1d(2, 120, 1), nn.Conv1d(120, 120, 3), nn.Flatten(), nn.Linear(240, 150)
     net = nn.Sequential(*layers, nn.Tanh(), nn.Linear(150, 3))
     model = lift(net, "categorical", num_data=4, prior_scale=1e9)
-    guide = EnsemblePatchGuide(model, 2, weights=[0, 1], **options)
+    guide = EnsemblePatchGuide(model, 2, weights=[0, 1], per_example=False, **options)
     x, y = torch.randn(4, 2, 4), torch.randint(3, (4,))
-    logits = torch.func.functional_call(net, by_hand(net, guide.components(), 1), x)
+    logits = torch.func.functional_call(net, by_hand(net, differentiable_means(guide), 1), x)
     assert_close(predict(model, guide, x).mean, logits.softmax(1))
     learned = [*guide.parameters(), net[1].weight, net[3].weight]
     losses = DirectLoss(model, guide)(x, y), nn.functional.cross_entropy(logits, y)
@@ -214,7 +232,9 @@ def test_a_matrix_larger_than_its_inputs_gives_the_same_outputs_and_gradients(op
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_convolution_with_gains_keeps_one_copy_of_its_inputs(layout):
+def test_a_convolution_with_gains_keeps_one_copy_of_its_inputs(layout, monkeypatch):
+    monkeypatch.setattr("pyro_empatch._network.scaling._LARGE", 0)
+
     def kept(gains):
         layers = (
             nn.Conv2d(2, 4, 1),

@@ -11,7 +11,16 @@ from pyro_empatch.network import InputGain
 from pyro_empatch.prediction import sample_network
 from pyro_empatch.training import DirectLoss, refresh_statistics
 
-from ..scenarios import COUPLINGS, choosing, classes, classifier, fit, network_with, shifts_apart
+from ..scenarios import (
+    COUPLINGS,
+    choosing,
+    classes,
+    classifier,
+    fit,
+    free_classifier,
+    network_with,
+    shifts_apart,
+)
 
 LAYERS = {
     "group": lambda: nn.GroupNorm(2, 4),
@@ -102,7 +111,7 @@ def test_same_gradient_as_one_draw_a_step_with_less_variance(coupling):
 
 def test_stock_svi_reaches_every_component_in_one_step():
     x, y = classes()
-    model, guide = classifier(coupling="joint")
+    model, guide = free_classifier(coupling="joint")
     Trace_ELBO().differentiable_loss(model, choosing(guide, [0]), x, y).backward()
     assert all(means.grad.flatten(1).any(1).all() for means in guide.components().values())
 
@@ -115,6 +124,7 @@ def two_gains(coupling, per_example):
     guide.components()["0.weight"].data = torch.tensor([[1.0], [3.0]])
     x = torch.randn(4000, 1)
     fit(model, guide, (x, x), epochs=3, lr=0, batch_size=200)
+    model.train()
     return model, guide, x
 
 

@@ -185,7 +185,6 @@ def test_a_fit_goes_on_with_more_data_and_keeps_its_patch():
     start = {name: value.clone() for name, value in net.state_dict().items()}
     fit(model, guide := EnsemblePatchGuide(model), data, epochs=30)
     again = lift(net, "categorical", num_data=60)
-    assert_close(EnsemblePatchGuide(again).components(), guide.components())
     assert_close(EnsemblePatchGuide(again, 3).mean(), guide.mean())
     with pytest.raises(ValueError, match=r"model\.num_data = 60"):
         fit(model, guide, more, epochs=1)

@@ -156,7 +156,7 @@ def test_a_row_without_targets_counts_nowhere_and_a_weight_counts_as_copies(like
     )
     copies = torch.arange(ROWS).repeat_interleave(counts)
     model = lift(small_net(nn.LayerNorm), likelihood, num_data=ROWS)
-    pair = model, EnsemblePatchGuide(model, coupling="joint")
+    pair = model, EnsemblePatchGuide(model, coupling="joint", gains=None)
     for given, rows in ((masked, counts > 0), (Weighted(y, counts), copies)):
         assert evaluate(*pair, (X, given)) == pytest.approx(
             evaluate(*pair, (X[rows], y[rows])), abs=1e-5

@@ -13,13 +13,23 @@ from pyro_empatch.guide import gather
 from pyro_empatch.prediction import calibrate, stack
 from pyro_empatch.training import Snapshots
 
-from ..scenarios import classes, classifier, fit, line, linear_model, regressor, resampling_seed
+from ..scenarios import (
+    classes,
+    classifier,
+    fit,
+    free_classifier,
+    line,
+    linear_model,
+    plain_fit,
+    regressor,
+    resampling_seed,
+)
 
 
 @pytest.mark.parametrize("likelihood", ["normal", "heteroscedastic"])
 def test_noise_scale_from_held_out_rows_has_its_closed_form(likelihood):
     x, y = line()
-    model, guide = regressor(likelihood, num_components=1)
+    model, guide = regressor(likelihood, num_components=1, gains=None)
     before = predict(model, guide, x)
     expected = ((y - before.mean).square() / before.noise).mean().sqrt().item()
     assert calibrate(model, guide, (x, y)) == pytest.approx(expected, rel=1e-3)
@@ -53,7 +63,7 @@ def test_out_of_bag_rows_undo_the_optimism_of_training_rows():
     guide = EnsemblePatchGuide(model, 12, coupling="joint", per_example=True)
     with pytest.raises(ValueError, match="bootstrap=True"):
         calibrate(model, guide, (x, y), out_of_bag=True)
-    fit(model, guide, (x, y), epochs=600, lr=0.05, bootstrap=True)
+    plain_fit(model, guide, (x, y), epochs=600, lr=0.05, bootstrap=True)
     means, scale = guide.components(), model.likelihood.log_scale.exp().item()
     loc = (means["weight"][:, 0] @ x.T + means["bias"]).detach()
     out = row_weights(resampling_seed(guide), 12, torch.arange(12)[:, None], torch.arange(80)) == 0
@@ -69,7 +79,7 @@ def test_out_of_bag_rows_undo_the_optimism_of_training_rows():
 
 def test_an_ensemble_predicts_with_each_members_own_backbone(tmp_path):
     x, y = classes()
-    pairs = [classifier(coupling="joint") for _ in range(2)]
+    pairs = [free_classifier(coupling="joint") for _ in range(2)]
     for pair in pairs:
         fit(*pair, (x, y), epochs=3)
     model, ensemble = pairs[0][0], gather([guide for _, guide in pairs], weights=[0.25, 0.75])
@@ -92,7 +102,15 @@ def test_snapshots_of_sgd():
         seen.append(epoch.guide.median()["w"])
 
     options = {"optimizer": lambda params: torch.optim.SGD(params, 0.05), "batch_size": 8}
-    history = fit(linear_model, guide, (x, y), epochs=9, callbacks=[snapshots, watch], **options)
+    history = fit(
+        linear_model,
+        guide,
+        (x, y),
+        epochs=9,
+        scheduler=None,
+        callbacks=[snapshots, watch],
+        **options,
+    )
     assert set(history.lr) == {0.05}
     found, expected = (
         predict(linear_model, gather(snapshots.fits), x),
@@ -128,4 +146,4 @@ def test_stacking_recovers_the_shares_of_components_and_of_fits():
     stacked = stack(linear_model, gather(guides[1:]), (x, y))
     assert stacked.weights.tolist() == pytest.approx([0.7, 0.3], abs=0.02)
     with pytest.raises(ValueError, match="coupling='joint'"):
-        stack(*classifier(), classes())
+        stack(*free_classifier(), classes())

@@ -26,7 +26,7 @@ def rows(count):
 
 
 def test_raw_outputs_are_those_of_each_component():
-    (model, guide), (x, _) = classifier(coupling="joint"), classes()
+    (model, guide), (x, _) = classifier(coupling="joint", sigma=0), classes()
     found = sample_outputs(model, guide, x, batch_size=16)
     expected = torch.stack([sample_network(model, guide, component=k)(x) for k in range(5)])
     assert_close(*(each[each[:, 0, 0].argsort()] for each in (found, expected)), atol=1e-4, rtol=0)

@@ -1,4 +1,5 @@
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pyro
@@ -30,6 +31,7 @@ from ..scenarios import (
 
 WEIGHTS = [0.1, 0.3, 0.6]
 JOINT = {"num_components": 3, "weights": WEIGHTS, "coupling": "joint", "init_spread": 1}
+JOINT |= {"gains": None}
 
 
 def outputs(model, guide, x):
@@ -131,10 +133,12 @@ def test_balanced_draws_use_each_component_in_proportion():
     )
 
 
-@pytest.mark.parametrize("kind", ["points", "noisy", "autonormal", "hand-written"])
+@pytest.mark.parametrize("kind", ["default", "points", "noisy", "autonormal", "hand-written"])
 def test_every_batch_meets_the_same_draws(kind):
     x, y = line()
-    model, guide = regressor(coupling="element", sigma=0.3 * (kind == "noisy"))
+    model, guide = regressor(coupling="element", sigma=0.3 * (kind == "noisy"), gains=None)
+    if kind == "default":
+        model, guide = regressor(init_spread=0.3)
     if kind == "autonormal":
         guide = AutoNormal(model, init_loc_fn=init_to_network)
     if kind == "hand-written":
@@ -221,7 +225,7 @@ def test_two_lifts_of_one_network_warn_but_training_on_does_not(frozen):
     first, second = (lift(net, "categorical", num_data=40) for _ in range(2))
     fit(first, guide := EnsemblePatchGuide(first), data, epochs=2)
     fit(second, later := EnsemblePatchGuide(second), data, epochs=2)
-    with pytest.warns(UserWarning, match="its own network"):
+    with nullcontext() if frozen else pytest.warns(UserWarning, match="its own network"):
         evaluate(first, guide, data)
     svi = pyro.infer.SVI(second, later, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
     for _ in range(3):
@@ -242,7 +246,11 @@ def test_a_shared_first_matrix_is_used_once_for_each_batch(middle):
     net = nn.Sequential(nn.Flatten(), nn.Linear(4, 6), nn.ReLU(True), middle(6), nn.Linear(6, 3))
     model = lift(net, "categorical", num_data=9)
     assert ("1.bias" in model.site_names) == (middle is nn.Identity)
-    guide, x, calls = EnsemblePatchGuide(model, coupling="joint"), torch.randn(9, 2, 2), []
+    guide, x, calls = (
+        EnsemblePatchGuide(model, coupling="joint", gains=None),
+        torch.randn(9, 2, 2),
+        [],
+    )
 
     class Counting(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -258,7 +266,7 @@ def test_a_shared_first_matrix_is_used_once_for_each_batch(middle):
 
 @pytest.mark.parametrize("apart", [0.1, 30.0])
 def test_intervals_of_student_t_draws_are_exact(apart, double):
-    (model, guide), x = regressor("student_t", coupling="joint"), torch.randn(6, 3)
+    (model, guide), x = regressor("student_t", coupling="joint", gains=None), torch.randn(6, 3)
     guide.components()["3.bias"].data += apart * torch.arange(5.0)[:, None]
     locs = np.stack(
         [network_with(model.net, component(guide, k))(x).detach()[:, 0] for k in range(5)]

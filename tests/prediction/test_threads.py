@@ -35,7 +35,9 @@ class Listed(nn.Module):
 
 
 def with_guide(model, guide=None):
-    return model, EnsemblePatchGuide(model, coupling="joint") if guide is None else guide(model)
+    return model, EnsemblePatchGuide(
+        model, coupling="joint", gains=None
+    ) if guide is None else guide(model)
 
 
 def hooked():
@@ -77,7 +79,7 @@ def test_threads_get_a_lone_calls_answer_and_change_nothing(kind, cleared):
     before = everything(model, guide)
 
     def work(_=None):
-        options = {"num_samples": 5, "batch_size": 20}
+        options = {"num_samples": 5, "batch_size": 20, "seed": 1}
         return predict(model, guide, x, **options).mean, evaluate(model, guide, (x, y), **options)
 
     alone = work()

@@ -1,9 +1,6 @@
 """The benchmarks' loaders and commands, on small generated files."""
 
 import gzip
-import hashlib
-import json
-import pickle
 
 import numpy as np
 import pytest
@@ -11,19 +8,22 @@ import torch
 from PIL import Image
 from scipy import stats
 
-from benchmarks.images import __main__ as images
-from benchmarks.images.corruptions import CORRUPTIONS, SEVERITIES, corrupt
-from benchmarks.images.data import batches, load_splits, shift_and_flip
-from benchmarks.images.scoring import metrics
+from benchmarks.deep import __main__ as deep
+from benchmarks.deep import methods, tasks
+from benchmarks.deep.corruptions import CORRUPTIONS, SEVERITIES, corrupt
+from benchmarks.deep.images import fashion_mnist, shift_and_flip
 from benchmarks.posteriors import models, reference
 from benchmarks.results import Results
 from benchmarks.tabular import __main__ as tabular
 from benchmarks.tabular import networks
 from benchmarks.tabular.data import read_split
+from models import mlp
+from pyro_empatch import EnsemblePatchGuide, lift
 from tutorials import imagenet
 
+from ..scenarios import classes, fit, line
+
 pytestmark = pytest.mark.filterwarnings("ignore")
-SIZES = {"num_train": 8, "num_validation": 2, "augment": False}
 
 
 @pytest.fixture(autouse=True)
@@ -55,60 +55,44 @@ def test_fashion_mnist_files(tmp_path):
     for part in ("train", "t10k"):
         write_idx(tmp_path / f"{part}-images-idx3-ubyte.gz", x)
         write_idx(tmp_path / f"{part}-labels-idx1-ubyte.gz", y)
-    splits = load_splits("fashion-mnist", tmp_path, **SIZES)
-    found, labels = next(batches(splits.validation))
-    np.testing.assert_allclose(found[:, 0], x[8:] / 255, atol=1e-6)
-    assert labels.tolist() == [8, 9] and len(splits.train) == 8
-    whole = load_splits("fashion-mnist", tmp_path, **SIZES | {"num_train": None})
-    assert (len(whole.train), whole.test.y.tolist()) == (10, list(range(8)))
-    with pytest.raises(ValueError, match="more than the 10"):
-        load_splits("fashion-mnist", tmp_path, **SIZES | {"num_train": 9})
+    found, labels = fashion_mnist(tmp_path)[1]
+    np.testing.assert_allclose(found[:, 0], x / 255, atol=1e-6)
+    assert labels.tolist() == list(range(10))
 
 
-@pytest.mark.parametrize(("name", "key"), [("cifar10", "labels"), ("cifar100", "fine_labels")])
-def test_cifar_files(name, key, tmp_path, monkeypatch):
-    import torchvision
-
-    source, x = getattr(torchvision.datasets, name.upper()), pixels(10, 3, 32, 32)
-    (folder := tmp_path / source.base_folder).mkdir()
-
-    def write(file, content):
-        (folder / file).write_bytes(raw := pickle.dumps(content))
-        return hashlib.md5(raw).hexdigest()
-
-    for part in ("train_list", "test_list"):
-        checksum = write(part, {"data": x.reshape(10, -1), key: list(range(10))})
-        monkeypatch.setattr(source, part, [[part, checksum]])
-    meta = {"filename": "meta", "key": "names", "md5": write("meta", {"names": list("abcdefghij")})}
-    monkeypatch.setattr(source, "meta", meta)
-    splits = load_splits(name, tmp_path, **SIZES)
-    np.testing.assert_allclose(next(batches(splits.test))[0], x / 255, atol=1e-6)
-    assert (splits.num_classes, splits.channels, splits.size) == (10, 3, 32)
+def test_the_baselines_get_the_rows_that_fit_trains_on():
+    (x, y), seen = classes(1000), set()
+    model = lift(mlp(4, 3, 3), "categorical", num_data=1000)
+    model.net.register_forward_pre_hook(
+        lambda net, args: seen.update(args[0][:, 0].tolist() if net.training else ())
+    )
+    fit(model, EnsemblePatchGuide(model), (x, y), epochs=1)
+    assert seen == set(methods.split_as_fit_does((x, y))[0][0][:, 0].tolist())
 
 
-def test_the_whole_command_on_a_folder_and_resuming_it(tmp_path, monkeypatch):
-    write_folder(tmp_path / "data")
-    x, y = next(batches(load_splits("folder", tmp_path / "data", size=8, **SIZES).train))
-    assert x.shape == (8, 3, 8, 8) and torch.equal(x[:, 2, 0, 0], y.float())
-    methods = [
-        "MAP, temperature",
-        "MC dropout",
-        "AutoNormal, patch",
-        "Deep ensemble of 5",
-        "Ours, no temperature",
-    ]
-    command = ["--dataset=folder", "--data=data", "--size=8", "--train=8", "--validation=2"]
-    command += ["--epochs=1", "--seeds=1", "--grid=short", "--results=.", "--methods", *methods]
-    images.main(command)
-    found = Results("images-10k", tmp_path).read()
-    assert all(found[f"test/{method}/0"]["corrupted"]["nll"] > 0 for method in methods)
-    tried = {key: found[key]["nll"] for key in found if key.startswith("tune/MAP/")}
-    best = json.loads(min(tried, key=tried.get).removeprefix("tune/MAP/"))
-    assert len(tried) == 2 and found["test/Deep ensemble of 5/0"]["options"] == best
-    monkeypatch.setattr(images, "tested", lambda *_: pytest.fail("It ran again."))
-    images.main(command)
-    with pytest.raises(SystemExit, match="another problem"):
-        images.main([*command, "--epochs=2"])
+def test_a_calibrated_baseline_has_the_truths_score():
+    x, y = line(5000)
+    task = tasks.Task(print, (x, y), (x, y), (x, y))
+    held = methods.split_as_fit_does(task.train)[1][0]
+    outputs = {
+        k: (v @ torch.linspace(-1, 1, 3))[None, :, None] for k, v in (("held", held), ("test", x))
+    }
+    expected = {"rmse": 0.5, "nll": stats.norm.entropy(0, 0.5)}
+    assert methods.calibrated_scores(task, outputs)["test"] == pytest.approx(expected, abs=0.03)
+
+
+def test_every_stage_runs_and_validation_chooses_the_rate(tmp_path, monkeypatch):
+    task = tasks.Task(lambda: mlp(4, 8, 3), classes(500), classes(), classes(), classes())
+    monkeypatch.setitem(tasks.SETTINGS, "toy", tasks.Setting("Toy", lambda _: task, 2))
+    benchmark = deep.Benchmark("toy", tmp_path, Results("deep", tmp_path))
+    for stage in deep.STAGES:
+        benchmark.stage(stage)
+    found = benchmark.results.read()
+    tried = {lr: found[f"toy/ours, lr={lr}/0"]["validation"]["nll"] for lr in (0.003, 0.01, 0.03)}
+    assert min(tried, key=tried.get) == 0.03
+    assert "toy/ours, lr=0.03/2" in found and "toy/ours, lr=0.003/2" not in found
+    monkeypatch.setattr(methods, "ours", lambda *_, **__: pytest.fail("It ran again."))
+    benchmark.stage("main")
 
 
 def test_imagenet_script_on_a_small_tree(tmp_path, capsys):
@@ -132,12 +116,6 @@ def test_augmentation_only_shifts_and_mirrors():
     _, _, rows, columns = shift_and_flip(x).nonzero().T
     assert set(rows.tolist()) == set(range(8, 13))
     assert set(columns.tolist()) == {*range(3, 8), *range(20, 25)}
-
-
-def test_metrics_by_hand():
-    found = metrics(torch.tensor([[0.9, 0.1], [0.7, 0.3]]).log(), torch.tensor([0, 1]))
-    expected = {"accuracy": 0.5, "nll": -np.log(0.27) / 2, "ece": 0.4, "brier": 0.5}
-    assert found == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_baselines_scores_are_those_of_the_truth_in_the_targets_own_units(tmp_path):

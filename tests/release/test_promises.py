@@ -34,15 +34,13 @@ def test_a_file_opens_and_predicts_as_it_did(release, name):
     )
 
 
-def test_a_checkpoint_resumes_to_the_end_of_the_unbroken_run(release, tmp_path):
+def test_a_checkpoint_goes_on_under_the_new_recipe_and_says_so(release, tmp_path):
     path = shutil.copy(release / "checkpoint.safetensors", tmp_path)
-    pair, epochs = cases.resumable(), []
-    history = cases.run(pair, path, callbacks=[lambda epoch: epochs.append(epoch.number)])
-    assert epochs == [3, 4, 5] and history.nll == pytest.approx(
-        recorded(release, "expected")["history"], rel=1e-4
-    )
-    expected = torch.tensor(recorded(release, "expected")["resumed"])
-    torch.testing.assert_close(cases.predicted(*pair), expected, atol=2e-3, rtol=0)
+    pair, epochs, then = cases.resumable(), [], recorded(release, "expected")["history"]
+    with pytest.warns(UserWarning, match="from epoch 4 under the new recipe"):
+        history = cases.run(pair, path, callbacks=[lambda epoch: epochs.append(epoch.number)])
+    assert epochs == [3, 4, 5] and history.nll[:3] == pytest.approx(then[:3], rel=1e-4)
+    assert history.nll[-1] < then[-1] + 0.1 and not history.folds
 
 
 def test_every_name_and_argument_is_still_accepted(release):

@@ -28,6 +28,7 @@ from ..scenarios import (
     fit,
     line,
     linear_model,
+    plain_fit,
     regressor,
     small_net,
     state_of,
@@ -64,9 +65,9 @@ def test_direct_gradient_is_trace_elbos_for_the_same_draw(coupling, per_example,
 @pytest.mark.parametrize("likelihood", ["normal", "heteroscedastic"])
 def test_a_step_of_fit_follows_that_gradient_and_spares_idle_components(likelihood):
     x, y = line()
-    model, guide = regressor(likelihood, init_spread=0.3)
+    model, guide = regressor(likelihood, init_spread=0.3, gains=None)
     old_model, old_guide = copy.deepcopy((model, guide))
-    fit(model, guide, (x, y), epochs=1, optimizer=sgd(1.0))
+    plain_fit(model, guide, (x, y), epochs=1, optimizer=sgd(1.0))
     moved = map(torch.ne, guide.parameters(), old_guide.parameters())
     drawn = choosing(old_guide, [int(each.flatten(1).any(1).int().argmax()) for each in moved][::2])
     loss = Trace_ELBO().differentiable_loss(old_model, drawn, x, y) / 40
@@ -77,23 +78,21 @@ def test_a_step_of_fit_follows_that_gradient_and_spares_idle_components(likeliho
     assert [int(step.flatten(1).any(1).sum()) for step in steps[:4]] == [1, 1, 1, 1]
 
 
-@pytest.mark.parametrize("coupling", ["joint", "layer"])
+@pytest.mark.parametrize("gains", ["auto", None])
 @pytest.mark.parametrize("per_example", [False, True])
 @pytest.mark.parametrize("centre", ["zero", "start"])
-def test_the_priors_gradient_is_autograds_which_a_hook_on_the_means_sees(
-    coupling, per_example, centre
-):
-    data, states, seen = classes(), [], []
-    for hooked in (False, True):
+def test_the_prior_that_the_optimiser_applies_is_that_of_the_loss(gains, per_example, centre):
+    data, states = classes(), []
+    for through_pyro in (False, True):
         torch.manual_seed(1)
         model = lift(small_net(), "categorical", num_data=40, prior_scale=0.3, prior_centre=centre)
-        guide = EnsemblePatchGuide(model, coupling=coupling, per_example=per_example)
-        if hooked:
-            next(guide.parameters()).register_hook(seen.append)
-        fit(model, guide, data, epochs=3, batch_size=10, accumulate=2, optimizer=sgd(0.2))
+        guide = EnsemblePatchGuide(model, gains=gains, per_example=per_example)
+        hook = guide.register_forward_hook(lambda *_: None)
+        if not through_pyro:
+            hook.remove()
+        plain_fit(model, guide, data, epochs=3, batch_size=10, accumulate=2, optimizer=sgd(0.2))
         states.append(state_of(model, guide))
     torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
-    assert len(seen) == 12
 
 
 def test_a_callback_can_freeze_the_patch():
@@ -125,11 +124,20 @@ def test_one_component_trains_as_plain_torch_does(clip_norm, double):
     torch.testing.assert_close(predict(model, guide, x).mean, net(x).softmax(1))
 
 
+def test_a_mixtures_rate_is_constant_and_then_falls_and_the_optimiser_keeps_its_own():
+    model, guide = classifier()
+    optimizer = torch.optim.SGD([*model.parameters(), *guide.parameters()], 0.4)
+    expected = pytest.approx([0.4] * 17 + [0.3, 0.2, 0.1])
+    assert plain_fit(model, guide, classes(), epochs=20, optimizer=optimizer).lr == expected
+    assert optimizer.param_groups[0]["lr"] == 0.4
+    assert plain_fit(model, guide, classes(), epochs=20, lr=0.4).lr == expected
+
+
 def test_accumulated_batches_equal_one_large_batch_a_short_one_included():
     data, states = classes(), []
     for options in ({"batch_size": 40}, {"batch_size": 17, "accumulate": 3}):
         torch.manual_seed(1)
-        pair = classifier(nn.LayerNorm, num_components=1)
+        pair = classifier(nn.LayerNorm, num_components=1, gains=None)
         history = fit(*pair, data, epochs=3, optimizer=sgd(0.5), **options)
         states.append((state_of(*pair), history.loss, history.nll))
     torch.testing.assert_close(*states, atol=1e-5, rtol=1e-5)
@@ -177,7 +185,7 @@ def test_pyros_own_guides_train_and_stay_apart():
 def test_early_stopping_ends_with_the_best_weights():
     (x, y), states = classes(), []
     model, guide = classifier()
-    history = fit(
+    history = plain_fit(
         model,
         guide,
         (x, y),
@@ -188,7 +196,8 @@ def test_early_stopping_ends_with_the_best_weights():
     )
     assert history.stopped_early and history.best_epoch == np.argmin(history["val_nll"])
     assert len(history.to_frame()) == len(history) == history.best_epoch + 4
-    assert_same(state_of(model, guide), states[history.best_epoch])
+    written = {f"net.{site}": mean for site, mean in guide.mean().items() if "._" not in site}
+    assert_same(state_of(model, guide), states[history.best_epoch] | written)
 
 
 def test_validation_does_not_change_training_and_callbacks_can_stop_it():
@@ -255,7 +264,7 @@ def test_compiled_loss_has_the_same_gradient_and_keeps_drawing(per_example):
 
 @pytest.mark.filterwarnings("ignore")
 def test_fit_compiles_once_and_trains_to_the_same_weights(monkeypatch):
-    graphs, data, states = [], classes(), []
+    graphs, data, held, states = [], classes(), classes(), []
 
     def backend(graph, _):
         graphs.append(graph)
@@ -265,7 +274,7 @@ def test_fit_compiles_once_and_trains_to_the_same_weights(monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     for compiled in (False, True):
         torch.manual_seed(1)
-        fit(*(pair := classifier()), data, epochs=3, batch_size=20, compile=compiled)
+        fit(*(pair := classifier()), data, epochs=3, batch_size=20, holdout=held, compile=compiled)
         states.append(pair[1].components())
     assert len(graphs) == 1
     torch.testing.assert_close(*states)
@@ -348,7 +357,7 @@ def test_a_last_batch_of_one_row_with_batch_norm(loader):
     model, guide = classifier(rows=41)
     data = DataLoader(TensorDataset(x, y), 20, shuffle=True) if loader else (x, y)
     history = fit(model, guide, data, epochs=20, lr=0.03, batch_size=20)
-    assert history.nll[-1] < 0.7 * history.nll[0] and model.net[1].training
+    assert history.nll[-1] < 0.7 * history.nll[0]
 
 
 def spoiled(x, value):
@@ -439,7 +448,7 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_a_usable_guide():
 
     hook = model.net[2].register_forward_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
-        fit(model, guide, data, epochs=100, lr=0.05)
+        fit(model, guide, data, epochs=100, holdout=None, lr=0.05)
     hook.remove()
     assert all(p is originals[name] for name, p in model.named_parameters())
     assert evaluate(model, guide, data)["accuracy"] > 0.8

@@ -26,6 +26,7 @@ from ..scenarios import (
     fit,
     line,
     linear_model,
+    plain_fit,
     regressor,
     state_of,
 )
@@ -87,13 +88,6 @@ def test_a_softmax_that_cannot_be_seen_in_the_code_is_seen_in_the_output():
         fit(model, EnsemblePatchGuide(model), classes(), epochs=1)
 
 
-@pytest.mark.parametrize("scale", [1e4, 1e-4])
-def test_targets_far_from_unit_scale(scale):
-    x, y = line()
-    with pytest.warns(UserWarning, match="Standardise"):
-        fit(*regressor(), (x, y * scale), epochs=1)
-
-
 def test_out_of_bag_rows_in_another_order():
     (x, y), pair = line(), regressor(coupling="joint")
     fit(*pair, (x, y), epochs=1, bootstrap=True)
@@ -121,7 +115,9 @@ def test_a_checkpoint_refuses_other_data_and_settings_and_leaves_the_fit_alone(s
 def test_a_run_with_patience_leaves_its_best_epoch_in_the_checkpoint(tmp_path):
     (x, y), path = classes(), tmp_path / "run"
     held = x, (y + 1) % 3
-    history = fit(*classifier(), (x, y), epochs=20, validation=held, patience=5, checkpoint=path)
+    history = plain_fit(
+        *classifier(), (x, y), epochs=20, validation=held, patience=5, checkpoint=path
+    )
     load(path, *(loaded := classifier()))
     assert evaluate(*loaded, held)["nll"] == pytest.approx(min(history["val_nll"]))
 

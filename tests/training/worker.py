@@ -49,7 +49,7 @@ def point_estimate(seed, batch_size):
     torch.manual_seed(0)
     data = classes(41)
     torch.manual_seed(seed)
-    pair = classifier(nn.LayerNorm, 41, num_components=1)
+    pair = classifier(nn.LayerNorm, 41, num_components=1, gains=None)
     optimizer = lambda params: torch.optim.SGD(params, 0.3)  # noqa: E731
     history = fit(*pair, data, epochs=3, batch_size=batch_size, optimizer=optimizer)
     loader = DataLoader(TensorDataset(*data), 8, shuffle=True)

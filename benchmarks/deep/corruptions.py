@@ -4,6 +4,7 @@ The kinds are theirs; the code and the strengths are our own, and scale with the
 """
 
 import io
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -103,3 +104,11 @@ def corrupt(x: Tensor, name: str, level: int, seed: int = 0) -> Tensor:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return CORRUPTIONS[name](x, level).clamp(0, 1).contiguous()
+
+
+def corrupt_in_turn(x: Tensor) -> Tensor:
+    """Every image once, each under the next of the 50 pairs of corruption and severity."""
+    x, cells = x.clone(), list(itertools.product(CORRUPTIONS, SEVERITIES))
+    for i, (name, level) in enumerate(cells[: len(x)]):
+        x[i :: len(cells)] = corrupt(x[i :: len(cells)], name, level, i)
+    return x

@@ -1,1 +1,0 @@
-"""Image classification: accuracy, calibration and robustness against the usual baselines."""

@@ -118,7 +118,8 @@ def to_arviz(
             stream(Plan(plan.seed + num_samples, num_samples))(args, kwargs)
         ):
             outcome = run_draw(sample, args, kwargs, batch_size)
-            drawn = {name: outcome.latent[name] for name in chosen}
+            # Gains are sites only where a guide supplies them.
+            drawn = {name: outcome.latent[name] for name in chosen if name in outcome.latent}
             found = {"prior": drawn, "prior_predictive": outcome.simulated}
             _store(groups, found, number, num_samples)
 

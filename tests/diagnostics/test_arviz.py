@@ -149,3 +149,10 @@ def test_the_patch_is_the_default_when_all_weights_are_lifted():
 def test_an_export_too_large_for_memory_is_refused():
     with pytest.raises(MemoryError, match=r"GiB.*Lower num_samples"):
         to_arviz(*classifier(), *classes(), num_samples=10**10)
+
+
+def test_the_prior_groups_of_the_default_guide_have_the_networks_own_sites():
+    model, guide = classifier()
+    data = to_arviz(model, guide, *classes(), num_samples=3, prior=True, log_likelihood=False)
+    assert list(data.prior.data_vars) == list(model.site_names)
+    assert list(data.posterior.data_vars) == [*model.site_names, "3._in_gain"]

@@ -3,13 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TESTS ?= tests
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint docs
 
 demo: $(VENV)/.tutorials
 	$(BIN)/python -m tutorials.quickstart
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(TESTS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(TESTS)
+
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . output/site
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -53,7 +53,10 @@ class Net(nn.Module):
         super().__init__()
         self.body, self.head, self.likelihood = nn.Linear(2, 3), nn.Linear(3, 4), likelihood
         with torch.no_grad():  # The same backbone each time, as a pretrained one would be.
-            self.body.weight.copy_(torch.tensor([[1.0, 0], [0, 1], [-1, -1]])), self.body.bias.zero_()
+            (
+                self.body.weight.copy_(torch.tensor([[1.0, 0], [0, 1], [-1, -1]])),
+                self.body.bias.zero_(),
+            )
 
     def forward(self, x):
         output = self.head(self.body(x).tanh())
@@ -90,16 +93,23 @@ class Cell:
         self.site = {"site": "value"} if self.likelihood == "heads" else {}
         self.pair = self.build()
         for member in self.members(self.pair):
-            fit(*member, self.data(), **{} if self.kind == "posterior" else {"epochs": 5, "lr": 0.1})
+            fit(
+                *member, self.data(), **{} if self.kind == "posterior" else {"epochs": 5, "lr": 0.1}
+            )
 
     def build(self):
         def member():
             if self.likelihood == "hand-written":
                 model = Regression()
             else:
-                named = {"loss": squared_error, "heads": {"value": "normal", "label": "categorical"}}
+                named = {
+                    "loss": squared_error,
+                    "heads": {"value": "normal", "label": "categorical"},
+                }
                 likelihood = named.get(self.likelihood, self.likelihood)
-                model = ep.lift(Net(self.likelihood), likelihood, num_data=ROWS, sites="head", output="head")
+                model = ep.lift(
+                    Net(self.likelihood), likelihood, num_data=ROWS, sites="head", output="head"
+                )
             gains = self.kind == "default" and self.likelihood != "hand-written"
             return model, GUIDES[self.kind](model, **{"gains": "inputs"} if gains else {})
 
@@ -158,7 +168,9 @@ class Cell:
                 outputs.append(output[:, 1:] / head.temperature)
             else:
                 outputs.append(output[:, 0])
-                scales.append(getattr(head, "log_scale", torch.zeros(1)).mean().exp() * head.temperature)
+                scales.append(
+                    getattr(head, "log_scale", torch.zeros(1)).mean().exp() * head.temperature
+                )
         if self.likelihood == "categorical":
             return Categorical(logits=torch.stack(outputs) / factor)
         return Normal(torch.stack(outputs), torch.tensor(scales)[:, None] * factor)
@@ -219,7 +231,9 @@ def check_to_arviz(cell, _):
     site, draws = cell.site.get("site", "obs"), cell.reference()
     if cell.likelihood == "loss":
         assert not hasattr(found, "log_likelihood")
-        return assert_is_mean_of(torch.tensor(found.posterior_predictive[site].values[0]).mean(0), draws.loc)
+        return assert_is_mean_of(
+            torch.tensor(found.posterior_predictive[site].values[0]).mean(0), draws.loc
+        )
     rows = cell.counts > 0 if cell.form == "mask" else slice(None)
     expected = (draws.log_prob(cell.y) * cell.counts)[:, rows]
     terms = torch.tensor(found.log_likelihood[site].values[0])

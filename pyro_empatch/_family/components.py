@@ -7,12 +7,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._data import check_option
-from .._foreign import Table, is_traced
-from .coupling import Coupling, Slots, assign_slots
-from .draw import Draw
-from .gains import FlatGains
-from .mixture import NEGLIGIBLE_SIGMA, Mixture, select
+from .._core.foreign import Table, is_traced
+from .._core.tensors import check_option
+from .draw import Draw, FlatGains
+from .mixture import NEGLIGIBLE_SIGMA, Coupling, Mixture, Slots, assign_slots, select
 from .site import Marginal, Simulated, Site, factor_site
 
 Density = Literal["component", "mixture"]
@@ -47,7 +45,9 @@ class Adaptive(NamedTuple):
 
 @dataclass(eq=False)
 class Components:
-    """The learned means are entries of ``table``, the owning module's own parameters.
+    """The means of every site, and all that says how to draw from them.
+
+    The learned means are entries of ``table``, the owning module's own parameters.
 
     So whatever torch does to that module's parameters, it does to these. ``sites`` is empty
     until the model has run, while ``keys`` and ``patch`` may have been loaded before. ``shared``
@@ -106,15 +106,15 @@ class Components:
         endings = tuple(f"._{each}_gain" for each in ([side] if side else ["in", "out"]))
         return [name for name in self.patch if f".{name}".endswith(endings)]
 
-    def own_sigmas(self) -> dict[str, Tensor | float]:
+    def special_sigmas(self) -> dict[str, Tensor | float]:
         """The σ of each site that does not have the mixture's."""
         if self.gain_sigma is None:
             return dict(self.sigmas)
         return {**self.sigmas, **dict.fromkeys(self.gains("in"), self.gain_sigma)}
 
     def site_sigmas(self) -> dict[str, float]:
-        own = self.own_sigmas()
-        return {name: float(own.get(name, self.mixture.sigma)) for name in self.keys}
+        special = self.special_sigmas()
+        return {name: float(special.get(name, self.mixture.sigma)) for name in self.keys}
 
     def site_mixtures(self) -> dict[str, Mixture]:
         """Each site's own weights and σ."""
@@ -131,7 +131,7 @@ class Components:
         usual = self.mixture.sigma > (0 if noise == "all" else NEGLIGIBLE_SIGMA)
         return {
             **dict.fromkeys(self.keys if usual else (), self.mixture.sigma),
-            **self.own_sigmas(),
+            **self.special_sigmas(),
         }
 
     def set_spread(self, spread: float) -> None:
@@ -150,7 +150,9 @@ class Components:
         """Leave the size of the gains' offsets to training from now on, without moving a mean."""
         if self.adaptive.offsets:
             means = self.means()
-            self.adopt({name: own.detach() for name, own in means.items()}, self.patch)
+            self.adopt(
+                {name: site_means.detach() for name, site_means in means.items()}, self.patch
+            )
             kept, self.adaptive = self.adaptive, Adaptive()
             self.set_spread(1.0)
             self.adaptive = kept._replace(offsets=False)
@@ -172,12 +174,12 @@ class Components:
                 del self.table[self.keys.pop(name)], self.sites[name]
         for name, value in learned.items():
             key = self.keys.setdefault(name, escape(name))
-            own = self.table.get(key, value)
-            if own is not value and own.shape == value.shape:
-                own.detach().copy_(value)
+            parameter = self.table.get(key, value)
+            if parameter is not value and parameter.shape == value.shape:
+                parameter.detach().copy_(value)
             else:
                 with torch.inference_mode(False):
-                    self.table[key] = nn.Parameter(value.detach().to(own, copy=True))
+                    self.table[key] = nn.Parameter(value.detach().to(parameter, copy=True))
         if self.sites:
             new = {
                 k: factor_site(k, v.shape[1:]) for k, v in learned.items() if k not in self.sites
@@ -189,20 +191,6 @@ class Components:
         layers = {name: sites[name].layer for name in self.patch}
         self.slots, self.num_slots = assign_slots(self.coupling, shapes, layers)
         self.sites = sites
-
-    def carriers(self) -> list[str]:
-        """The sites that hold the spread: the factors, or else the gains, or else the patch."""
-        for roles in (("factor",), ("gain", "input")):
-            own = [name for name in self.patch if self.sites[name].role in roles]
-            if own:
-                return [name for name in own if not name.endswith("._right")]
-        return self.patch
-
-    def rescale(self, factor: float, names: Sequence[str]) -> None:
-        """Move the components ``factor`` times as far from their mean."""
-        learned = self.learned()
-        for means in (learned[name].detach() for name in names):
-            means.lerp_(self.mixture.moments(means)[0], 1 - factor)
 
     def pick(self) -> Tensor:
         """A component for each slot."""
@@ -260,7 +248,7 @@ class Components:
         return Draw(index, values, *parts, self.mixture, self.slots, by_row, gains)
 
     def marginals(self) -> Mapping[str, Marginal | Simulated]:
-        """Without ``sites``, they are those of the unconstrained space."""
+        """Each site's marginal: in unconstrained space, until the ``sites`` are known."""
         mixtures = self.site_mixtures()
         return {
             name: Marginal(

@@ -1,16 +1,75 @@
 """One draw from the family, and the components that it gives the rows of a batch."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
-from .coupling import Slots, stratified
-from .gains import FlatGains
-from .mixture import Mixture
-from .whitening import flatten
+from .._core.foreign import is_traced
+from .mixture import Mixture, Slots, stratified
+from .site import flatten
+
+Map = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class FlatGains:
+    """The ``means`` [K, D] of the sites in ``sizes``, and the ``sigma`` that they share."""
+
+    sizes: Mapping[str, int]
+    means: Tensor
+    sigma: Tensor | float = 0.0
+
+    @staticmethod
+    def mixed(offsets: Mapping[str, Tensor], mixing: Tensor) -> "FlatGains":
+        """Those whose means are ``mixing @ offsets``, in full precision even under autocast."""
+        means = _linear(
+            torch.cat(list(offsets.values()), 1),
+            lambda flat: (mixing[..., None] * flat).sum(1),
+            lambda grad: (mixing.T[..., None] * grad).sum(1),
+        )
+        return FlatGains(
+            {name: site_offsets.shape[1] for name, site_offsets in offsets.items()}, means
+        )
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Each site's part of the last dimension."""
+        parts = flat.split_with_sizes(list(self.sizes.values()), -1)
+        return dict(zip(self.sizes, parts, strict=True))
+
+    def centres(self, index: Mapping[str, Tensor]) -> Tensor:
+        """The means [N, D] of the components that ``index`` [N, 1 or C] names for each site."""
+        each = torch.cat([index[name].expand(-1, size) for name, size in self.sizes.items()], 1)
+        shape = self.means.shape
+        return _linear(
+            self.means,
+            lambda means: means.gather(0, each),
+            lambda grad: grad.new_zeros(shape).scatter_add(0, each, grad),
+        )
+
+
+def _linear(x: Tensor, function: Map, adjoint: Map) -> Tensor:
+    plain = is_traced() or not (x.requires_grad and torch.is_grad_enabled())
+    return function(x) if plain else _Linear.apply(x, function, adjoint)
+
+
+class _Linear(torch.autograd.Function):
+    """A linear map that autograd can pass through many times.
+
+    Reentrant checkpointing does so once for each segment, and frees torch's own saved tensors.
+    """
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, x: Tensor, function: Map, adjoint: Map) -> Tensor:
+        ctx.adjoint = adjoint  # type: ignore[attr-defined]
+        return function(x)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.adjoint(grad), None, None  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +149,8 @@ class RowDraws:
             self._scales = gains.split(flat + torch.randn_like(flat).mul_(gains.sigma).add_(1))
         for name in fresh:
             if name not in self._scales and name in draw.noise:
-                own = draw.noise[name]
-                self._noise[name] = own.new_empty(num_rows, *own.shape).normal_()
+                step_noise = draw.noise[name]
+                self._noise[name] = step_noise.new_empty(num_rows, *step_noise.shape).normal_()
 
     def index(self, name: str) -> Tensor:
         """The component of each row and slot, [N, slots]."""
@@ -126,7 +185,7 @@ class RowDraws:
         return centres if noise is None else centres + noise * self.draw.sigmas[name]
 
     def record(self, name: str, by_row: bool) -> None:
-        """Weights that share a draw must all be used by row, or none of them."""
+        """Note whether a site was used by row, and raise if others of its draw were not."""
         if self._by_row.setdefault(self.slots[name].start, by_row) != by_row:
             raise ValueError(
                 f"The site {name!r} shares its component with other weights, but not all their "

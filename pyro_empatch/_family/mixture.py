@@ -1,16 +1,22 @@
-"""A Gaussian mixture with fixed weights and fixed scale. The means are passed in, as [K, ...]."""
+"""The mixture's weights and scale, and the choice of a component for each slot and row."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from .._data import is_count
+from .._core.tensors import is_count
 
 Weights = Sequence[float] | Tensor | None
 NEGLIGIBLE_SIGMA = 1e-5
 """At or below this scale, prediction treats the components as points."""
+Coupling = Literal["joint", "layer", "unit", "element"]
+_ORDERS = 4096
+_POISSON_CDF = [sum(1 / math.factorial(i) for i in range(n + 1)) / math.e for n in range(12)]
 
 
 class Mixture:
@@ -94,3 +100,76 @@ def _checked_weights(weights: Weights, count: int) -> Tensor:
             f"sum to {float(given.sum()):g}. Divide non-negative weights by their sum."
         )
     return given / given.sum()
+
+
+@dataclass(frozen=True)
+class Slots:
+    start: int
+    shape: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, index: Tensor, batch_dim: int = 0) -> Tensor:
+        """This site's part of ``index`` [*particles, slots], shaped to broadcast over the site.
+
+        Particles lie left of the site's ``batch_dim`` plate dimensions, as Pyro lays them out.
+        """
+        particles = index.shape[: max(index.dim() - 1 - batch_dim, 0)]
+        if index.shape[-1] != self.count:
+            index = index.narrow(-1, self.start, self.count)
+        return index.reshape(particles + self.shape)
+
+
+def assign_slots(
+    coupling: Coupling, shapes: Mapping[str, tuple[int, ...]], layers: Mapping[str, str]
+) -> tuple[dict[str, Slots], int]:
+    """Each site's slots, and the number of slots in all. ``layers`` names each site's module."""
+    starts: dict[object, int] = {}
+    slots, total = {}, 0
+    for name, shape in shapes.items():
+        ones = (1,) * len(shape)
+        key, slot_shape = {
+            "joint": (None, ones),
+            "layer": (layers[name], ones),
+            "unit": ((layers[name], math.prod(shape[:1])), shape[:1] + ones[1:]),
+            "element": (name, shape),
+        }[coupling]
+        if key not in starts:
+            starts[key] = total
+            total += math.prod(slot_shape)
+        slots[name] = Slots(starts[key], tuple(slot_shape))
+    return slots, total
+
+
+def stratified(count: int, columns: int, device: torch.device | None = None) -> Tensor:
+    """Columns of uniforms, each with one in every ``count``-th of (0, 1), in random order."""
+    uniform = torch.rand(count + 1, columns, device=device, dtype=torch.float32)
+    return (uniform[1:].argsort(0) + uniform[0]) / count
+
+
+def _hash(key: Tensor) -> Tensor:
+    """Steele, Lea and Flood's SplitMix64 finaliser, in wrapping 64-bit arithmetic."""
+    for shift, multiplier in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1)):
+        key = (key ^ ((key >> shift) & ((1 << (64 - shift)) - 1))) * multiplier
+    return key
+
+
+@functools.lru_cache(maxsize=8)
+def _orders(seed: int, num_components: int, device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.rand(_ORDERS, num_components, generator=generator).argsort(1).to(device)
+
+
+def row_weights(seed: int, num_components: int, component: Tensor, rows: Tensor) -> Tensor:
+    """The weight that ``component`` gives to row number ``rows``; the two broadcast.
+
+    A row's K weights come one from each K-th of the Poisson distribution, in a random order.
+    So each row counts about equally in the mixture, and is out of bag for 37% of the components.
+    """
+    key = _hash(rows.to(component.device, torch.long) + (seed << 32))
+    stratum = _orders(seed, num_components, component.device)[key % _ORDERS, component]
+    within = (_hash(key + component) % 2**24).float() / 2**24
+    edges = torch.tensor(_POISSON_CDF, dtype=torch.float32, device=component.device)
+    return torch.bucketize((stratum + within) / num_components, edges)

@@ -1,6 +1,7 @@
 """One latent, and its quantiles and moments in its own space."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,8 +12,7 @@ from torch.distributions import Distribution
 from torch.distributions.constraints import Constraint, MixtureSameFamilyConstraint
 from torch.distributions.transforms import IndependentTransform, Transform
 
-from .coupling import Slots
-from .mixture import Mixture, select
+from .mixture import Mixture, Slots, select
 
 Role = Literal["gain", "shift", "input", "output", "bias", "factor", "other"]
 
@@ -58,7 +58,7 @@ def factor_site(name: str, shape: Sequence[int]) -> Site:
 
 
 def support_of(prior: Distribution) -> Constraint:
-    """Torch has no bijection for a mixture's support, but has one for its components'."""
+    """A prior's support; for a mixture, its components', for which torch has a bijection."""
     support = prior.support
     assert support is not None
     return support.base_constraint if isinstance(support, MixtureSameFamilyConstraint) else support
@@ -71,7 +71,7 @@ def innermost(transform: Transform) -> Transform:
 
 
 _NODES = 48
-_DRAWS = 4096
+_MARGINAL_DRAWS = 4096
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Simulated:
 
 @dataclass
 class Marginal:
-    """Exact where the transform acts on each scalar alone; otherwise from seeded draws."""
+    """A site's marginal: exact if its transform acts on each scalar alone, else from draws."""
 
     mixture: Mixture
     means: Tensor
@@ -122,8 +122,19 @@ class Marginal:
         generator = torch.Generator().manual_seed(0)
         shape = self.slots.shape if self.slots else (1,) * (self.means.dim() - 1)
         uniform = (
-            torch.rand(_DRAWS, *shape, generator=generator, device="cpu").argsort(0) + 0.5
-        ) / _DRAWS
+            torch.rand(_MARGINAL_DRAWS, *shape, generator=generator, device="cpu").argsort(0) + 0.5
+        ) / _MARGINAL_DRAWS
         centres = select(self.means, self.mixture.pick(uniform.to(self.means.device)))
         noise = torch.randn(centres.shape, generator=generator, device="cpu").to(centres)
         return self.site.constrain(centres + self.mixture.sigma * noise)
+
+
+def flatten(parts: Mapping[str, Tensor], count: int) -> Tensor:
+    """Sites that each hold ``count`` draws, as [count, D]."""
+    return torch.cat([part.reshape(count, -1) for part in parts.values()], 1)
+
+
+def unflatten(flat: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    parts = flat.split([math.prod(shape) for shape in shapes.values()], -1)
+    pairs = zip(shapes.items(), parts, strict=True)
+    return {name: part.reshape((*flat.shape[:-1], *shape)) for (name, shape), part in pairs}

@@ -1,6 +1,6 @@
-"""A fit as a plain module, and as a single pass."""
+"""Serving a fit: as one plain module, or as its mean network."""
 
-from ._export import export
-from ._one_pass import one_pass
+from .exporting import export
+from .mean_network import one_pass
 
 __all__ = ["export", "one_pass"]

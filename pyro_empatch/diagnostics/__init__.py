@@ -1,9 +1,8 @@
 """Checking a fit: ArviZ export, a collapse report, comparison, and plots."""
 
-from ._arviz import to_arviz
-from ._compare import compare
-from ._decisions import risk_coverage, unfamiliar_auroc
-from ._plots import (
+from .comparison import compare, risk_coverage, unfamiliar_auroc
+from .exporting import to_arviz
+from .plots import (
     plot_bands,
     plot_coverage,
     plot_marginals,
@@ -12,8 +11,8 @@ from ._plots import (
     plot_severity,
     plot_uncertainty,
 )
-from ._report import Report, diagnose
-from ._verdict import resample
+from .report import Report, diagnose
+from .verdict import resample
 
 __all__ = [
     "Report",

@@ -7,7 +7,7 @@ if find_spec("sklearn") is None:
         'The estimators need scikit-learn: pip install "pyro-empatch[estimators]".', name="sklearn"
     )
 
-from ._classifier import EnsemblePatchClassifier
-from ._regressor import EnsemblePatchRegressor
+from .classifier import EnsemblePatchClassifier
+from .regressor import EnsemblePatchRegressor
 
 __all__ = ["EnsemblePatchClassifier", "EnsemblePatchRegressor"]

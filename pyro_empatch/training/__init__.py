@@ -1,12 +1,10 @@
 """Training: ``fit``, and its parts for users who write their own loop."""
 
-from ._average import averaging
-from ._direct import DirectLoss
-from ._fit import fit
-from ._history import Epoch, History
-from ._randomise import randomise
-from ._snapshots import Snapshots
-from ._statistics import refresh_statistics
+from .average import Snapshots, averaging, refresh_statistics
+from .fitting import fit
+from .objective import DirectLoss
+from .options import Epoch, History
+from .resampling import randomise
 
 __all__ = [
     "DirectLoss",

@@ -100,10 +100,3 @@ def test_the_shared_weights_are_held_once(build):
 
     model, guide = pair(build())
     assert size(export(model, guide)) < 1.06 * size(model.net)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_older_tracer_records_the_draws_in_turn():
-    build, inputs = NETWORKS["resnet"]
-    (model, guide), x = pair(build()), inputs(4)
-    assert_matches(torch.jit.trace(export(model, guide), inputs(2))(x), predict(model, guide, x))

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from pyro_empatch.estimators._network import network, patched
-from pyro_empatch.estimators._noise import Noise
-from pyro_empatch.estimators._rows import Rows, folds
-from pyro_empatch.estimators._search import search
+from pyro_empatch.estimators.network import network, patched
+from pyro_empatch.estimators.regressor import TableNoise
+from pyro_empatch.estimators.rows import Rows, folds
+from pyro_empatch.estimators.search import search
 
 
 def numbered(count):
@@ -29,7 +29,7 @@ def test_each_row_is_held_out_once_and_each_fold_spans_the_targets(count):
 def test_further_folds_calibrate_until_rows_suffice_or_steps_run_out(count, most, calibrating):
     def build(rows, candidate):
         net = network(rows.x, 2, 4, 1, embedded=False)
-        return patched(net, Noise(torch.ones(1)), len(rows.y), candidate.prior_scale, 2)
+        return patched(net, TableNoise(torch.ones(1)), len(rows.y), candidate.prior_scale, 2)
 
     rows, worsening = numbered(count), iter(range(100))
     rows = rows._replace(y=rows.y / count)

@@ -3,8 +3,7 @@ import pytest
 import torch
 from scipy import optimize, stats
 
-from pyro_empatch._family.mixture import Mixture
-from pyro_empatch._family.resampling import row_weights
+from pyro_empatch._family.mixture import Mixture, row_weights
 
 
 def test_components_of_weight_zero_are_never_picked():

@@ -58,15 +58,18 @@ def test_state_dicts_restore_a_fit_that_then_trains_on(assign, guide_first, per_
     assert_same(state_of(*target), state_of(*source))
 
 
-def test_state_dict_keeps_which_rows_were_out_of_bag():
+def test_state_dict_keeps_the_bootstraps_weights():
     data, pairs = classes(), []
     for _ in range(2):
         model = lift(small_net(nn.LayerNorm), "categorical", num_data=40, sites="all")
         pairs.append((model, EnsemblePatchGuide(model, sites="all", coupling="joint")))
-        fit(*pairs[-1], data, epochs=20, lr=0.1, bootstrap=True)
+        fit(*pairs[-1], data, epochs=2, lr=0.1, bootstrap=True)
     for source, target in zip(*pairs, strict=True):
         target.load_state_dict(source.state_dict())
-    assert_same(*(calibrate(*pair, data, out_of_bag=True) for pair in pairs))
+    for pair in pairs:
+        torch.manual_seed(1)
+        fit(*pair, data, epochs=2, bootstrap=True, holdout=None)
+    assert_same(*(state_of(*pair) for pair in pairs))
 
 
 def test_functional_call_of_the_guide_takes_its_state_dict():

@@ -3,10 +3,8 @@ import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
 from torch import nn
-from torch.nn import functional
 
 from pyro_empatch import EnsemblePatchGuide, lift
-from pyro_empatch._network.batch_norm import PerExampleBatchNorm
 from pyro_empatch.network import InputGain
 from pyro_empatch.prediction import sample_network
 from pyro_empatch.training import DirectLoss, refresh_statistics
@@ -49,45 +47,6 @@ def test_each_row_gets_exactly_its_own_component(layer, coupling):
             index = rows.index(name)[i].view(-1, *[1] * (means.dim() - 2)).expand_as(means[0])
             values[name] = means.gather(0, index[None])[0]
         torch.testing.assert_close(found[i], network_with(net, values)(x)[i])
-
-
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("offset", [0.0, 1000.0])
-def test_fused_batch_norm_equals_plain_torch(layout, offset):
-    x = (torch.randn(5, 3, 4, 4) + offset).contiguous(memory_format=layout)
-    inputs = [t.requires_grad_() for t in (x, torch.randn(5, 3), torch.randn(5, 3))]
-    exact = [t.detach().double().requires_grad_() for t in inputs]
-    statistics, grad = [torch.zeros(3), torch.ones(3)], torch.randn_like(x)
-    tracked = [t.double() for t in statistics]
-    found = PerExampleBatchNorm.apply(*inputs, *statistics, 0.1, 1e-5).relu_()
-    normalised = functional.batch_norm(exact[0], *tracked, training=True)
-    expected = (normalised * exact[1][..., None, None] + exact[2][..., None, None]).relu()
-    torch.testing.assert_close(
-        [found, *statistics, *torch.autograd.grad(found, inputs, grad)],
-        [expected, *tracked, *torch.autograd.grad(expected, exact, grad.double())],
-        check_dtype=False,
-        rtol=1e-4,
-        atol=2e-3 if offset else 1e-5,
-    )
-
-
-def test_it_keeps_no_more_activations_than_plain_batch_norm():
-    def saved(function):
-        sizes = {}
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t: sizes.update({t.untyped_storage().data_ptr(): t.numel()}) or t, lambda t: t
-        ):
-            function()
-        return sum(sizes.values())
-
-    net = nn.Sequential(
-        nn.Conv2d(1, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 2, 32), nn.Flatten()
-    )
-    x, y = torch.randn(16, 1, 32, 32), torch.zeros(16).long()
-    model = lift(net, "categorical", num_data=16, sites="norm")
-    loss = DirectLoss(model, EnsemblePatchGuide(model))
-    assert loss.guide.per_example
-    assert saved(lambda: loss(x, y)) < 1.01 * saved(lambda: functional.cross_entropy(net(x), y))
 
 
 @pytest.mark.parametrize("coupling", COUPLINGS)

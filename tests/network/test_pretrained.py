@@ -3,6 +3,7 @@
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro import poutine
 from pyro.infer import Trace_ELBO
 from torch import nn
 from torch.testing import assert_close
@@ -186,8 +187,8 @@ def zero_gain(size):
     return norm
 
 
-@pytest.mark.parametrize(("norm", "size"), [(OnePlusRMSNorm, 1.5), (zero_gain, 1.0)])
-def test_a_gain_is_spread_by_the_size_of_what_multiplies(norm, size):
+@pytest.mark.parametrize(("norm", "size"), [(OnePlusRMSNorm, 0.5), (zero_gain, 1.0)])
+def test_a_gain_is_spread_by_its_size_or_else_by_one(norm, size):
     model = lift(small_net(norm), "categorical", num_data=9)
     guide = EnsemblePatchGuide(model, init_spread=0.2, gains=None)
     assert_close(guide.components()["1.weight"].std(0, correction=0), torch.full((6,), 0.2 * size))
@@ -215,3 +216,15 @@ def test_fine_tuning_starts_with_little_noise_and_a_retrofit_has_no_factors():
     )
     assert 0 < tuned.variance()["3._in_gain"].max() < 0.06**2
     assert list(frozen.components()) == list(frozen.model.site_names)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_trained_network_without_norms_is_centred_on_its_start(trained):
+    (x, y), net = classes(), nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3))
+    optimizer = torch.optim.Adam(net.parameters(), 0.02)
+    for _ in range(50 * trained):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(x), y).backward()
+        optimizer.step()
+    nodes = poutine.trace(lift(net, "categorical", num_data=40)).get_trace(None).nodes
+    assert_close(nodes["2.weight"]["fn"].mean, net[2].weight.detach() * trained)

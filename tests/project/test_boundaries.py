@@ -1,25 +1,23 @@
-"""A package is reached through its ``__init__``, and keeps its private names to itself."""
+"""Imports run one way, and a package keeps its private names to itself."""
 
 import ast
+import graphlib
+import re
 
 import pytest
 
 from ..scenarios import ROOT
 
 PACKAGE = ROOT / "pyro_empatch"
-LAYERS = [
-    *("_foreign", "_data", "_family", "_network", "_predictive", "_model", "_posterior"),
-    *("_guide", "_fits"),
-    *("_storage", "network", "guide", "prediction", "storage", "training", "diagnostics"),
-    *("deployment", "estimators"),
-]
+LAYERS = ["_core", "_family", "network", "_program", "guide", "prediction", "storage"]
+LAYERS += ["training", "diagnostics", "deployment", "estimators"]
 USERS = [
     path for top in ("benchmarks", "tutorials", "models") for path in (ROOT / top).rglob("*.py")
 ]
 
 
 def sources(layer):
-    return list((PACKAGE / layer).glob("*.py")) or [PACKAGE / f"{layer}.py"]
+    return list((PACKAGE / layer).rglob("*.py"))
 
 
 def nodes(paths):
@@ -61,27 +59,38 @@ def test_every_part_of_the_package_has_a_layer():
     assert {part.removesuffix(".py") for part in parts} == {*LAYERS, "__init__"}
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_one_way_and_stop_at_the_init(layer):
-    found, outward = nodes(sources(layer)), 1 + (PACKAGE / layer).is_dir()
-    assert not private_imports(found)
-    for node in found:
-        if isinstance(node, ast.ImportFrom) and node.level == outward:
-            assert node.module in LAYERS[: LAYERS.index(layer)], node.module
-            assert not any(is_private(alias.name) for alias in node.names), node.module
-        elif isinstance(node, ast.ImportFrom) and not node.level:
+def imported_by(path):
+    """The package's own files that a file imports."""
+    found = set()
+    for node in nodes([path]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            assert not any(is_private(alias.name) for alias in node.names), path
+            found.add(
+                path.parents[node.level - 1].joinpath(*node.module.split(".")).with_suffix(".py")
+            )
+        elif isinstance(node, ast.ImportFrom):
             assert node.module.partition(".")[0] not in ("models", "benchmarks", "pyro_empatch")
+    return found
 
 
-@pytest.mark.parametrize("layer", LAYERS[1:])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    graph = {path: imported_by(path) for path in sources(layer)}
+    used = {path.relative_to(PACKAGE).parts[0] for each in graph.values() for path in each}
+    assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
+    graphlib.TopologicalSorter(graph).prepare()
+    assert not private_imports(nodes(graph))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
 def test_no_package_uses_anothers_private_attributes(layer):
-    assert not foreign_names(nodes(sources(layer)))
+    assert not foreign_names(nodes(path for path in sources(layer) if path.name != "foreign.py"))
 
 
 def test_benchmarks_and_tutorials_use_the_public_api_alone():
     found = nodes(USERS)
     assert not private_imports(found) and not foreign_names(found)
-    assert not any("pyro_empatch._" in path.read_text() for path in USERS)
+    assert not any(re.search(r"pyro_empatch\.(_|\w+\.\w+ import)", p.read_text()) for p in USERS)
 
 
 def test_these_checks_can_fail():

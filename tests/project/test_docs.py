@@ -45,6 +45,6 @@ def test_every_public_name_is_documented():
 
 
 def test_heavy_packages_are_imported_only_when_used():
-    heavy = "{'arviz', 'matplotlib', 'pandas', 'sklearn', 'torchmetrics', 'xarray'}"
+    heavy = "{'arviz', 'matplotlib', 'pandas', 'sklearn', 'xarray'}"
     script = f"import sys, pyro_empatch; print({heavy} & set(sys.modules))"
     assert python("-c", script).stdout.strip() == "set()"

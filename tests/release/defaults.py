@@ -28,6 +28,11 @@ def default(likelihood="categorical", **options):
     return model, EnsemblePatchGuide(model)
 
 
+def low_rank(**options):
+    model = default()[0]
+    return model, EnsemblePatchGuide(model, 3, **options)
+
+
 def posterior():
     return cases.regression, EnsemblePatchGuide.posterior(cases.regression, 8)
 
@@ -57,6 +62,9 @@ def record(folder):
                 run(build(), y, folder / f"{name}-halfway.safetensors", callbacks=[interrupt])
         save(folder / f"{name}.safetensors", *pair)
         expected[name] = cases.predicted(*pair).tolist()
+    fit(*(pair := low_rank(gains="both", rank=2)), (X, LABELS), epochs=3, progress=False)
+    save(folder / "low-rank.safetensors", *pair)
+    expected["low-rank"] = cases.predicted(*pair).tolist()
     dump(folder / "defaults.json", expected)
 
 

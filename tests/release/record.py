@@ -3,7 +3,9 @@
 import contextlib
 import importlib
 import inspect
+import itertools
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import torch
 from pyro_empatch import fit, save
 from pyro_empatch.prediction import calibrate
 
+from ..scenarios import ROOT
 from . import cases
 
 MODULES = ["", ".diagnostics", ".guide", ".network", ".prediction", ".storage", ".training"]
@@ -25,7 +28,7 @@ def parameters(function):
 
 
 def interface():
-    """Every public name, and the members of its own that a class has, with their parameters."""
+    """Every public name and member that the manual shows, with the parameters that it shows."""
     found = {}
     for suffix in MODULES:
         module = importlib.import_module(f"pyro_empatch{suffix}")
@@ -37,7 +40,14 @@ def interface():
                 member = getattr(item, key)
                 own = parameters(member) if callable(member) else None
                 found[f"{module.__name__}:{name}.{key}"] = own
-    return found
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.py")]
+    code = (re.findall(r"(?s)```.*?```|`[^`]+`|^# %%.*", page.read_text()) for page in pages)
+    shown = set(re.findall(r"\w+", " ".join(itertools.chain(*code))))
+    return {
+        key: each and [p for p in each if p[1] != "KEYWORD_ONLY" or p[0] in shown]
+        for key, each in found.items()
+        if set(key.partition(":")[2].split(".")) <= shown
+    }
 
 
 def interrupt(epoch):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pyro_empatch import load
+from pyro_empatch import export, fit, load, predict
 
 from . import cases, defaults
 
@@ -46,3 +46,11 @@ def test_an_unfinished_one_goes_on_under_the_new_recipe(name, tmp_path):
     assert not pair[1].mean()["3._in_gain"].abs().max() > 1e-6
     load(path, *(again := build()))
     torch.testing.assert_close(cases.predicted(*again), cases.predicted(*pair))
+
+
+def test_a_file_with_low_rank_factors_still_predicts_exports_and_trains():
+    load(FOLDER / "low-rank.safetensors", *(pair := defaults.low_rank()))
+    torch.testing.assert_close(cases.predicted(*pair), torch.tensor(EXPECTED["low-rank"]))
+    torch.testing.assert_close(export(*pair)(cases.X)[0], predict(*pair, cases.X).mean)
+    history = fit(*pair, (defaults.X, defaults.LABELS), epochs=4, progress=False)
+    assert history.nll[-1] < history.nll[0]

@@ -148,3 +148,14 @@ def test_a_failed_write_keeps_the_old_file(saved, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         save(path, *classifier())
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_saving_keeps_the_mode_expands_a_tilde_and_clears_a_killed_writers_file(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "fit").touch(0o600)
+    (tmp_path / ".fit.partial").touch()
+    save("~/fit", *classifier())
+    load("~/fit", *classifier())
+    assert [(p.name, p.stat().st_mode & 0o777) for p in tmp_path.iterdir()] == [("fit", 0o600)]

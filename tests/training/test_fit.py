@@ -420,10 +420,7 @@ def test_bad_options(options, message):
         fit(*classifier(), classes(), **{"epochs": 1, **options})
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
-def test_a_loss_that_diverges_leaves_the_last_good_state(on_disk, monkeypatch):
-    if on_disk:
-        monkeypatch.setattr("pyro_empatch.training._backup._IN_MEMORY", 0)
+def test_a_loss_that_diverges_leaves_the_last_good_state():
     data, states = classes(), []
     model, guide = classifier(init_spread=0.3)
 

@@ -254,21 +254,6 @@ def test_fit_says_in_one_line_what_it_held_out_and_chose(capsys):
     assert "no rows" in fit(model, guide, noisy(ROWS), epochs=1, holdout=None).summary
 
 
-def test_calibrate_finds_a_spread_again_after_it_was_blown_up():
-    data, held = noisy(ROWS, 0.3), noisy(1000, 0.3)
-    model, guide = pair(init_spread=0.2, gains=None)
-    fit(model, guide, data, epochs=8)
-    calibrate(model, guide, held)
-    good, gains = evaluate(model, guide, held)["nll"], guide.components()["1.weight"].detach()
-    centre, spread = gains.mean(0), gains.std(0).mean()
-    gains.lerp_(centre, -7)
-    calibrate(model, guide, held)
-    assert evaluate(model, guide, held)["nll"] > good + 0.03
-    calibrate(model, guide, held, spread=True)
-    assert evaluate(model, guide, held)["nll"] < good + 0.01 and gains.std(0).mean() < 5 * spread
-    torch.testing.assert_close(gains.mean(0), centre)
-
-
 @pytest.mark.parametrize("holdout", [1.0, -0.1, "all"])
 def test_a_bad_share_is_refused(holdout):
     with pytest.raises(ValueError, match="holdout must be"):

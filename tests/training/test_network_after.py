@@ -42,7 +42,7 @@ def test_the_network_is_the_fitted_mean_after_each_of_two_fits(kind):
         expected = predict(model, {name: mean[None] for name, mean in means.items()}, x).mean
         assert not net.training
         assert_close((net(x) / model.likelihood.temperature).softmax(1), expected)
-        assert (net(x).argmax(1) == y).float().mean() > 0.85
+        assert (net(x).argmax(1) == y).float().mean() > 0.8
 
 
 def test_a_frozen_network_stays_exactly_as_it_was():

@@ -1,0 +1,1 @@
+"""What every other package needs: tensors, batches, targets, predictions and scores."""

@@ -1,0 +1,256 @@
+"""Every use of Pyro's and torch's private API. ``tests/core/test_foreign.py`` pins each one."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import Delta, MaskedDistribution
+from pyro.infer import ELBO
+from pyro.infer.autoguide import AutoGuide
+from pyro.nn import PyroModule
+from pyro.ops.einsum import torch_log
+from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.replay_messenger import ReplayMessenger
+from pyro.poutine.runtime import Message, effectful
+from pyro.poutine.substitute_messenger import SubstituteMessenger
+from torch import Tensor, nn
+from torch.distributions import constraints
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+TrackingNorm = nn.modules.batchnorm._NormBase
+Convolution = nn.modules.conv._ConvNd
+Table = dict[str, Tensor]
+"""A module's own parameters or buffers. An entry may be None."""
+
+
+def parameter_table(module: nn.Module) -> Table:
+    return module._parameters  # type: ignore[return-value]
+
+
+def buffer_table(module: nn.Module) -> Table:
+    return module._buffers  # type: ignore[return-value]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def plain_attributes(module: nn.Module) -> list[object]:
+    """What a module holds besides its tensors and children, its forward hooks included."""
+    return [value for key, value in vars(module).items() if key not in _TABLES]
+
+
+_TABLES = frozenset(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
+
+
+def shell_of(module: nn.Module, made: dict[nn.Module, nn.Module]) -> nn.Module:
+    """The module tree in evaluation mode, with tables of its own that hold the same tensors."""
+    if module not in made:
+        made[module] = twin = object.__new__(type(module))
+        vars(twin).update(vars(module), training=False)
+        for key in ("_parameters", "_buffers", "_forward_hooks", "_modules"):
+            vars(twin)[key] = vars(module)[key].copy()
+        twin._modules.update({key: shell_of(child, made) for key, child in children(module)})
+    return made[module]
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """A module's children, each under every one of its names."""
+    return [(key, child) for key, child in module._modules.items() if child is not None]
+
+
+def leave_out_of_ddp(module: nn.Module, names: list[str]) -> None:
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = names
+
+
+def is_traced() -> bool:
+    """Whether a compiler, a tracer or ``torch.func`` is recording, and so wants plain torch."""
+    recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return recording or torch._C._are_functorch_transforms_active()
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors))
+
+
+def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor], alpha: float) -> None:
+    torch._foreach_add_(list(targets), list(terms), alpha=alpha)
+
+
+def differences(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> Sequence[Tensor]:
+    if is_traced():
+        return [tensor - other for tensor, other in zip(tensors, others, strict=True)]
+    return torch._foreach_sub(list(tensors), list(others))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass, call this when the pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def supplied_values() -> dict[str, Tensor]:
+    """What the active ``replay``, ``condition`` and ``substitute`` handlers hold for sites."""
+    found: dict[str, Tensor] = {}
+    for handler in poutine.runtime._PYRO_STACK:
+        source = None
+        if isinstance(handler, ReplayMessenger):
+            source = handler.trace
+        elif isinstance(handler, ConditionMessenger | SubstituteMessenger):
+            source = handler.data
+        if isinstance(source, poutine.Trace):
+            source = {name: node.get("value") for name, node in source.nodes.items()}
+        found.update(source or {})
+    return found
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
+
+
+def stored_params() -> Table:
+    """Pyro's global store: the unconstrained tensors by name."""
+    return pyro.get_param_store()._params
+
+
+def constraint_table() -> dict[str, object]:
+    return pyro.get_param_store()._constraints
+
+
+def store_param(name: str, tensor: Tensor | None) -> None:
+    """Put this very tensor in the store, where ``pyro.param`` might copy it; None removes it."""
+    store = pyro.get_param_store()
+    store._param_to_name.pop(store._params.pop(name, None), None)
+    if tensor is None:
+        store._constraints.pop(name, None)
+    else:
+        store._params[name], store._param_to_name[tensor] = tensor, name
+        store._constraints.setdefault(name, constraints.real)
+
+
+@effectful(type="param")
+def _param(full_name: str, value: Tensor, event_dim: None = None, name: str = "") -> Tensor:
+    return value
+
+
+def param_statement(name: str, parameter: Tensor) -> None:
+    """Show ``SVI`` a parameter. ``pyro.param`` would leave it a weakref that stops pickling."""
+    alias = parameter.detach()
+    alias.unconstrained = weakref.ref(parameter)  # type: ignore[attr-defined]
+    _param(name, alias, event_dim=None, name=name)
+
+
+@contextmanager
+def params_hidden(modules: Sequence[PyroModule]) -> Iterator[None]:
+    """Keep ``PyroModule``s out of the store, where networks with like names would share weights."""
+    for module in modules:  # One that was built in the global mode has no local store yet.
+        vars(module._pyro_context).setdefault("param_state", {"params": {}, "constraints": {}})
+    with pyro.settings.context(module_local_params=True), poutine.block(hide_types=["param"]):
+        yield
+
+
+def pyro_samples(module: nn.Module) -> Mapping[str, object]:
+    """A module's ``PyroSample`` attributes."""
+    return vars(module).get("_pyro_samples", {})
+
+
+def make_plain(module: PyroModule, values: Mapping[str, Tensor]) -> None:
+    """Turn ``PyroSample`` attributes into parameters, and undo ``to_pyro_module_``."""
+    for attribute in list(module._pyro_samples):
+        name = f"{module._pyro_name}.{attribute}".lstrip(".")
+        if name in values:
+            del module._pyro_samples[attribute]
+            module._parameters[attribute] = nn.Parameter(values[name].clone())
+    original = type(module).__bases__[0]
+    converted = type(module).__name__ == f"Pyro{original.__name__}"
+    if converted and not module._pyro_params and not module._pyro_samples:
+        module.__class__ = original
+        for key in [key for key in vars(module) if key.startswith("_pyro_")]:
+            del vars(module)[key]
+
+
+def rename_guide(guide: AutoGuide, fresh: Callable[[str], str]) -> None:
+    """Give an autoguide's parameters a prefix of their own, if it still has its class's."""
+    old = guide._pyro_name
+    if old == type(guide).__name__:
+        new = fresh(old)
+        for module in guide.modules():
+            if isinstance(module, PyroModule) and module._pyro_name.startswith(old):
+                module._pyro_name = new + module._pyro_name.removeprefix(old)
+
+
+def set_prototype(guide: AutoGuide, nodes: Mapping[str, Message]) -> None:
+    """Give a guide a prototype trace of names and plates alone, where Pyro's would keep data."""
+    guide._prototype_frames = {f.name: f for n in nodes.values() for f in n["cond_indep_stack"]}
+    trace = poutine.Trace()
+    for name, node in nodes.items():
+        kept = {key: node[key] for key in ("type", "name", "is_observed", "cond_indep_stack")}
+        trace.add_node(name, **kept, infer={})
+    guide.prototype_trace = trace
+
+
+def set_model(guide: AutoGuide, model: Callable[..., object]) -> None:
+    guide._model = (model,)
+
+
+def create_plates(guide: AutoGuide, /, *args: object, **kwargs: object) -> dict[str, pyro.plate]:
+    return guide._create_plates(*args, **kwargs)
+
+
+def guide_state(guide: AutoGuide, *, with_model: bool = True) -> dict[str, object]:
+    """What to copy or pickle. ``AutoGuide.__getstate__`` drops the model from the live guide."""
+    state: dict[str, object] = {**nn.Module.__getstate__(guide), "master": None, "plates": {}}
+    return state if with_model else state | {"_model": (None,)}
+
+
+def is_deterministic(node: Message) -> bool:
+    """Whether a site is from ``pyro.deterministic``, or is what a reparameteriser leaves of one."""
+    fn = node["fn"]
+    masked = isinstance(fn, MaskedDistribution) and fn._mask is False
+    return bool(node["infer"].get("_deterministic")) or (masked and isinstance(fn.base_dist, Delta))
+
+
+def mask_of(node: Message) -> Tensor | bool | None:
+    """A site's mask, from ``poutine.mask`` and from its distribution's ``mask`` together."""
+    inner = node["fn"]._mask if isinstance(node["fn"], MaskedDistribution) else None
+    return (
+        node["mask"] if inner is None else inner if node["mask"] is None else inner & node["mask"]
+    )
+
+
+def without_handlers(model: Callable[..., object]) -> Callable[..., object]:
+    """The callable inside any ``poutine`` wrappers."""
+    while True:
+        if isinstance(model, partial) and model.args and isinstance(model.args[0], Messenger):
+            model = model.args[1]
+        elif isinstance(getattr(model, "__dict__", {}).get("msngr"), Messenger):
+            model = vars(model)["fn"]
+        elif isinstance(model, partial) and isinstance(model.func, partial) and not model.args:
+            model = model.func
+        else:
+            return model
+
+
+def loss_and_trace(
+    elbo: ELBO, model: Callable[..., object], guide: Callable[..., object], args: Sequence[object]
+) -> tuple[Tensor, poutine.Trace]:
+    """``differentiable_loss`` for one particle, with the model's trace that it would discard."""
+    trace, guide_trace = elbo._get_trace(model, guide, args, {})
+    loss, surrogate = elbo._differentiable_loss_particle(trace, guide_trace)
+    return loss + (surrogate - torch.as_tensor(surrogate).detach()), trace
+
+
+@contextmanager
+def vectorised_enumeration() -> Iterator[None]:
+    """Let vmap run Pyro's sum-product, whose logarithm is an old-style autograd function."""
+    original = torch_log.safe_log
+    torch_log.safe_log = lambda x: x.clamp_min(torch.finfo(x.dtype).tiny).log()
+    try:
+        yield
+    finally:
+        torch_log.safe_log = original

@@ -1,0 +1,101 @@
+"""Match data frames by their labels: columns to those of the fit, and rows to each other."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from .tensors import Data
+
+
+@dataclass
+class Columns:
+    """The names of each frame that a fit was trained on."""
+
+    known: list[list[str]] = field(default_factory=list)
+
+    def learn(self, nest: Data) -> None:
+        """Remember the frames in ``nest``, unless some are known."""
+        if not self.known:
+            self.known = [names for table in _tables(nest) if (names := _names(table))]
+
+    @contextmanager
+    def unless_refused(self) -> Iterator[None]:
+        """Forget what was learned inside, if that raises: the frame will be corrected."""
+        before = self.known
+        try:
+            yield
+        except (TypeError, ValueError, RuntimeError):
+            self.known = before
+            raise
+
+    def align(self, nest: Data) -> Data:
+        """``nest`` with its frames' columns in the order of training, and their rows in step."""
+        tables = list(_tables(nest))
+        if not tables:
+            return nest
+        return _map_tables(lambda table: self._columns(_aligned_rows(table, tables)), nest)
+
+    def _columns(self, table: Data) -> Data:
+        names = _names(table)
+        if names is None and table.ndim == 1 and hasattr(table, "index"):  # It may be one row.
+            known = next((k for k in self.known if set(k) == set(table.index)), None)
+            return table if known is None else table[known].infer_objects()
+        if not names or not self.known or names in self.known:
+            return table
+        best = max(self.known, key=lambda k: (len(set(k) & set(names)), len(k) == len(names)))
+        missing = [name for name in best if name not in names]
+        if len(missing) == len(best) != len(names):
+            return table  # Something else, such as targets that came as an array in training.
+        if missing or len(set(names)) < len(names):
+            raise ValueError(
+                f"The fit was trained on the columns {best}, each once, but this frame has "
+                f"{names}. It lacks {missing}. Rename its columns, or pass an array in the right "
+                "order."
+            )
+        return table[best]
+
+
+def _names(table: Data) -> list[str] | None:
+    """A frame's column names, if they are all text, as scikit-learn requires."""
+    names = list(getattr(table, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def _aligned_rows(table: Data, tables: list[Data]) -> Data:
+    """``table`` with its rows in the order of the first pandas object of its length."""
+    if not hasattr(table, "iloc"):
+        return table
+    index = next(t.index for t in tables if hasattr(t, "iloc") and len(t) == len(table))
+    if index.equals(table.index):
+        return table
+    if index.is_unique and table.index.is_unique and index.isin(table.index).all():
+        return table.loc[index]
+    raise ValueError(
+        "The inputs and targets are pandas objects whose indexes differ, so their rows may not "
+        "belong together. If they are in the same order, pass one of them as .to_numpy()."
+    )
+
+
+def _is_table(item: Data) -> bool:
+    return hasattr(item, "to_numpy") and (hasattr(item, "columns") or hasattr(item, "iloc"))
+
+
+def _tables(nest: Data) -> Iterator[Data]:
+    if isinstance(nest, tuple | Mapping) or (
+        isinstance(nest, list) and nest and _is_table(nest[0])
+    ):
+        for item in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from _tables(item)
+    elif _is_table(nest):
+        yield nest
+
+
+def _map_tables(function: Callable[[Data], Data], nest: Data) -> Data:
+    if next(_tables(nest), None) is None:
+        return nest
+    if isinstance(nest, Mapping):
+        return {key: _map_tables(function, value) for key, value in nest.items()}
+    if isinstance(nest, tuple | list):
+        items = [_map_tables(function, item) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    return function(nest)

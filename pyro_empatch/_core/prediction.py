@@ -1,0 +1,280 @@
+"""``Prediction``: the average of the draws' predictive distributions."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, Distribution, Normal
+from torch.nn import functional
+
+from .distributions import Chunk, weighted_quantiles
+from .frames import Columns
+from .targets import (
+    IGNORED,
+    Targets,
+    check_labels,
+    check_probabilities,
+    expectation,
+    is_soft,
+    leading,
+    read_targets,
+    split_weights,
+)
+from .tensors import Data, Placement, as_tensors, check_finite
+
+_FOLDED = 2**16
+
+
+class Prediction:
+    """What ``predict`` returns.
+
+    ``mean`` holds class probabilities, or the predictive mean. ``noise`` is the uncertainty that
+    a single draw has on average, and ``disagreement`` is what the differences between draws add.
+    They are entropies in nats for classes, and variances otherwise.
+    """
+
+    mean: Tensor
+    noise: Tensor
+    disagreement: Tensor
+    num_draws: int
+    _caveat: str | None = None
+    _columns: Columns | None = None
+    _ignore: int | None = IGNORED
+
+    @property
+    def uncertainty(self) -> Tensor:
+        """``noise + disagreement``: the predictive entropy, or the predictive variance."""
+        return self.noise + self.disagreement
+
+    def log_prob(self, y: Data) -> Tensor:
+        """The log predictive density of each row, or for classes of each label; 0 if missing."""
+        raise NotImplementedError
+
+    def read(self, y: Data) -> Targets:
+        """``y`` as ``values`` in the prediction's shape, and which of them are ``seen``."""
+        raise NotImplementedError
+
+    def interval(self, prob: float | Sequence[float] = 0.9) -> tuple[Tensor, Tensor]:
+        """Ends of the central interval: for the target, or for each class's probability.
+
+        Several levels make a first dimension.
+        """
+        levels, several = levels_of(prob)
+        if self._caveat is not None:
+            warnings.warn(self._caveat, stacklevel=2)
+        ends = self._quantiles([(1 + sign * level) / 2 for sign in (-1, 1) for level in levels])
+        lower, upper = ends.chunk(2) if several else ends
+        return lower, upper
+
+    def cdf(self, y: Data) -> Tensor:
+        """The predictive distribution function at ``y``: its probability integral transform."""
+        raise TypeError("Classes have no distribution function. Use a reliability diagram.")
+
+    def _quantiles(self, levels: list[float]) -> Tensor:
+        raise NotImplementedError
+
+    def _given(self, y: Data) -> Data:
+        y = as_tensors((self._columns or Columns()).align(y))
+        check_finite(y, missing=True)
+        place = Placement(self.noise.device, self.noise.dtype)
+        return place(torch.as_tensor(y) if isinstance(y, int | float) else y)
+
+    def __repr__(self) -> str:
+        return f"Prediction(shape={tuple(self.mean.shape)}, num_draws={self.num_draws})"
+
+
+def levels_of(prob: float | Sequence[float]) -> tuple[list[float], bool]:
+    """The levels, and whether they came as a sequence."""
+    given = torch.as_tensor(prob, dtype=torch.float64, device="cpu")
+    if given.dim() > 1 or not given.numel() or not ((given > 0) & (given < 1)).all():
+        raise ValueError(f"prob must lie between 0 and 1, as in 0.9 or [0.5, 0.9], not {prob!r}.")
+    return given.flatten().tolist(), given.dim() == 1
+
+
+class ClassPrediction(Prediction):
+    """A prediction of classes, whose size does not grow with the number of draws.
+
+    ``class_dim`` is where ``mean`` keeps its classes; None stands for a Bernoulli's one number.
+    ``log_probs`` has them last.
+    """
+
+    def __init__(
+        self,
+        log_probs: Tensor,
+        noise: Tensor,
+        weights: Tensor,
+        draws: Tensor | None,
+        class_dim: int | None,
+    ) -> None:
+        self.log_probs, self._weights, self._draws = log_probs, weights, draws
+        self._class_dim = class_dim
+        probs = log_probs.exp()
+        self.mean = self._laid_out(probs)
+        self.noise = noise
+        self.disagreement = (entropy(log_probs) - noise).clamp_min(0)
+        self.num_draws = len(weights)
+
+    @property
+    def is_binary(self) -> bool:
+        return self._class_dim is None
+
+    def read(self, y: Data) -> Targets:
+        y, logits, dim = self._given(y), self.log_probs, self._class_dim
+        if dim is None:
+            return read_targets(
+                y, Bernoulli(logits=logits[..., 1], validate_args=False), self._ignore
+            )
+        labels = split_weights(y, len(logits))[0]
+        if isinstance(labels, Tensor) and not is_soft(labels, logits, dim):
+            check_labels(labels.where(labels != IGNORED, 0), logits.shape[-1], self._ignore)
+            if labels is y and self._ignore is not None:
+                y = y.where(y != IGNORED, self._ignore) if y.is_signed() else y
+        shaped = Categorical(logits=logits.new_zeros(1, 1), validate_args=False).expand(
+            logits.shape[:-1]
+        )
+        shaped.logits = logits
+        return read_targets(y, shaped, IGNORED if self._ignore is None else self._ignore, dim)
+
+    def log_prob(self, y: Data) -> Tensor:
+        targets = self.read(y)
+        labels = targets.values
+        if self.is_binary:
+            check_probabilities(labels, None, None)
+            terms = expectation(torch.stack([1 - labels, labels], -1), self.log_probs)
+        elif targets.soft:
+            terms = expectation(labels, self.log_probs)
+        else:
+            terms = self.log_probs.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+        return terms if targets.seen is None else terms.where(targets.seen, 0)
+
+    def _laid_out(self, probs: Tensor) -> Tensor:
+        return probs[..., 1] if self._class_dim is None else probs.movedim(-1, self._class_dim)
+
+    def _quantiles(self, levels: list[float]) -> Tensor:
+        if self._draws is None:
+            raise ValueError(
+                "Intervals for class probabilities need every draw, which predict does not keep "
+                "by default. Call it with keep_draws=True."
+            )
+        ends = weighted_quantiles(self._draws, self._weights, levels)
+        return torch.stack([self._laid_out(end) for end in ends])
+
+
+class DensityPrediction(Prediction):
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        self._chunks = chunks
+        self.num_draws = len(chunks[0].weights)
+        moments = zip(*(chunk.moments() for chunk in chunks), strict=True)
+        self.mean, self.noise, self.disagreement = map(padded, moments)
+
+    def log_prob(self, y: Data) -> Tensor:
+        return torch.cat([chunk.log_prob(part) for chunk, part in self._split(y)])
+
+    def read(self, y: Data) -> Targets:
+        return read_targets(self._given(y), Normal(self.mean, 1.0, validate_args=False))
+
+    def cdf(self, y: Data) -> Tensor:
+        return padded([chunk.cdf(part) for chunk, part in self._split(y)])
+
+    def _split(self, y: Data) -> Iterator[tuple[Chunk, Tensor]]:
+        parts = self.read(y).marked().split([chunk.shape[0] for chunk in self._chunks])
+        for chunk, part in zip(self._chunks, parts, strict=True):
+            yield chunk, part[tuple(map(slice, chunk.shape))]
+
+    def _quantiles(self, levels: list[float]) -> Tensor:
+        return padded([chunk.quantiles(levels) for chunk in self._chunks], 1)
+
+
+def padded(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Batches joined along ``dim``. Those of shorter sequences or smaller images end in NaN."""
+    sizes = [
+        max(lengths) for lengths in zip(*(part.shape[dim + 1 :] for part in parts), strict=True)
+    ]
+    whole = []
+    for part in parts:
+        lacking = [
+            size - lengths for size, lengths in zip(sizes, part.shape[dim + 1 :], strict=True)
+        ]
+        widths = [width for each in reversed(lacking) for width in (0, each)]
+        mark = torch.nan if part.is_floating_point() else IGNORED
+        whole.append(functional.pad(part, widths, value=mark) if any(lacking) else part)
+    return torch.cat(whole, dim)
+
+
+def class_log_probs(distribution: Distribution) -> Tensor | None:
+    """Normalised log probabilities with the classes last, or None if there are no classes."""
+    if isinstance(distribution, Bernoulli):
+        logits = distribution.logits
+        return torch.stack([functional.logsigmoid(-logits), functional.logsigmoid(logits)], -1)
+    if isinstance(distribution, Categorical):
+        return distribution.logits
+    return None
+
+
+def class_sums(weights: Tensor, log_probs: Tensor) -> tuple[Tensor, Tensor]:
+    """log Σ w·p and Σ w·entropy, over the draws that are first in ``log_probs``."""
+    weights = leading(weights.to(log_probs), log_probs)
+    return (log_probs + weights.log()).logsumexp(0), (weights[..., 0] * entropy(log_probs)).sum(0)
+
+
+def entropy(log_probs: Tensor) -> Tensor:
+    return -(log_probs.exp() * log_probs.clamp_min(torch.finfo(log_probs.dtype).min)).sum(-1)
+
+
+def average(
+    draws: Iterable[tuple[float, Distribution]], class_dim: int, *, keep_draws: bool = False
+) -> Prediction:
+    """One batch's prediction, from each draw's weight and distribution.
+
+    Class probabilities are folded into running sums as soon as they take much room.
+    """
+    weights, densities = list[float](), list[Distribution]()
+    waiting, kept = list[Tensor](), list[Tensor]()
+    sums: tuple[Tensor, Tensor] | None = None
+
+    def fold() -> tuple[Tensor, Tensor]:
+        stacked = waiting[0][None] if len(waiting) == 1 else torch.stack(waiting)
+        total, noise = class_sums(stacked.new_tensor(weights[-len(waiting) :]), stacked)
+        kept.extend([stacked.exp()] if keep_draws else ())
+        waiting.clear()
+        return (total, noise) if sums is None else (sums[0].logaddexp(total), sums[1] + noise)
+
+    for weight, distribution in draws:
+        weights.append(weight)
+        if (log_probs := class_log_probs(distribution)) is None:
+            densities.append(distribution)
+            continue
+        waiting.append(log_probs)
+        sums = fold() if len(waiting) * log_probs.numel() > _FOLDED else sums
+    masses = torch.tensor(weights, dtype=torch.float64, device="cpu")
+    if (sums := fold() if waiting else sums) is None:
+        return DensityPrediction([Chunk(densities, masses)])
+    dim = None if isinstance(distribution, Bernoulli) else class_dim
+    return ClassPrediction(*sums, masses, torch.cat(kept) if kept else None, dim)
+
+
+def concatenate(
+    parts: Sequence[Prediction], caveat: str | None, columns: Columns, ignore: int | None
+) -> Prediction:
+    """One prediction for all the batches, whose intervals warn with ``caveat``."""
+    whole = _joined(parts)
+    whole._caveat, whole._columns, whole._ignore = caveat, columns, ignore
+    return whole
+
+
+def _joined(parts: Sequence[Prediction]) -> Prediction:
+    if len(parts) == 1:
+        return parts[0]
+    classes = [part for part in parts if isinstance(part, ClassPrediction)]
+    if not classes:
+        chunks = (part._chunks for part in parts if isinstance(part, DensityPrediction))
+        return DensityPrediction([chunk for batch_chunks in chunks for chunk in batch_chunks])
+    draws = [part._draws for part in classes if part._draws is not None]
+    return ClassPrediction(
+        padded([part.log_probs for part in classes]),
+        padded([part.noise for part in classes]),
+        classes[0]._weights,
+        padded(draws, 1) if draws else None,
+        classes[0]._class_dim,
+    )

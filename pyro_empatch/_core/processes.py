@@ -1,0 +1,92 @@
+"""What threads and processes share: random generators, and a few collective operations."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TypeVar
+
+import torch
+import torch.distributed as distributed
+
+from .foreign import mps_generator
+
+GLOBAL_STATE = threading.RLock()
+"""Held while using what all threads share: torch's generators, and Pyro's handlers and store."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This process's place among those that share the data."""
+
+    rank: int = 0
+    size: int = 1
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with GLOBAL_STATE:
+        kept = {generator: generator.get_state() for generator in generators().values()}
+        try:
+            for generator in kept:
+                generator.manual_seed(seed)
+            yield
+        finally:
+            for generator, state in kept.items():
+                generator.set_state(state)
+
+
+def generators() -> dict[str, torch.Generator]:
+    """Torch's global generator on each device that may be in use."""
+    found = {"cpu": torch.default_generator}
+    if torch.cuda.is_initialized():
+        found |= {f"cuda:{i}": each for i, each in enumerate(torch.cuda.default_generators)}
+    if torch.backends.mps.is_available():
+        found["mps"] = mps_generator()
+    return found
+
+
+T = TypeVar("T")
+
+
+def join_processes(enabled: bool, device: torch.device | None) -> Shard:
+    """This process's shard. Under ``torchrun``, start the process group if nobody has."""
+    if not enabled or not distributed.is_available():
+        return Shard()
+    if not distributed.is_initialized():
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return Shard()
+        on_cuda = device is not None and device.type == "cuda"
+        if on_cuda:  # NCCL runs its collectives on the current device.
+            torch.cuda.set_device(device)
+        distributed.init_process_group("nccl" if on_cuda else "gloo")
+    return Shard(distributed.get_rank(), distributed.get_world_size())
+
+
+def from_each_process(item: T, shard: Shard) -> list[T]:
+    """Every process's ``item``, in the order of the ranks."""
+    items = [item] * shard.size
+    if shard.size > 1:
+        distributed.all_gather_object(items, item)
+    return items
+
+
+def shared_seed(shard: Shard = Shard()) -> int:
+    """A seed from the first process's global generator."""
+    with GLOBAL_STATE:
+        seed = int(torch.randint(2**31, (), device="cpu"))
+    return from_each_process(seed, shard)[0]
+
+
+Seed = int | torch.Generator
+
+
+def seed_from(seed: Seed) -> int:
+    """The number itself, or the generator's next."""
+    if isinstance(seed, torch.Generator):
+        return int(torch.randint(2**31, (), generator=seed, device=seed.device))
+    if not isinstance(seed, Integral):
+        raise TypeError(f"seed must be a whole number or a torch.Generator, not {seed!r}.")
+    return int(seed)

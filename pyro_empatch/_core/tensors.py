@@ -1,0 +1,239 @@
+"""Users' arrays, frames and nests of them as tensors: converting, checking and hashing them."""
+
+import copy
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias, get_args
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+Data: TypeAlias = Any
+"""What a user gives a model, or a network returns: tensors, arrays, frames or any nest of them."""
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+"""Torch can hardly compute with these."""
+
+
+def require_memory(size: float, what: str, fix: str, device: torch.device | None = None) -> None:
+    """Raise ``MemoryError`` if ``size`` bytes exceed the memory of the device."""
+    if device is not None and device.type == "cuda":
+        capacity = torch.cuda.get_device_properties(device).total_memory
+    else:
+        capacity = psutil.virtual_memory().total
+    if size > capacity:
+        raise MemoryError(
+            f"{what} would need {size / 2**30:,.1f} GiB, and there are "
+            f"{capacity / 2**30:,.1f} GiB of memory. {fix}"
+        )
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nest: Data) -> Data:
+    """Apply ``function`` to each tensor in a nest of tuples, lists and mappings."""
+    if isinstance(nest, Tensor):
+        return function(nest)
+    if isinstance(nest, PackedSequence):  # Its other tensors are bookkeeping.
+        data = function(nest.data)
+        order = (None if each is None else each.to(data.device) for each in nest[2:])
+        return PackedSequence(data, nest.batch_sizes, *order)
+    if isinstance(nest, (tuple, list)):
+        items = [map_tensors(function, item) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if isinstance(nest, Mapping):
+        return {key: map_tensors(function, value) for key, value in nest.items()}
+    return copy.copy(nest).apply(function) if is_graph(nest) else nest
+
+
+def is_graph(item: object) -> bool:
+    """Whether this is a ``Data`` or ``Batch`` of PyTorch Geometric."""
+    return hasattr(type(item), "node_stores")
+
+
+def is_opaque(nest: Data) -> bool:
+    """Whether ``nest`` holds a batch that cannot be cut into rows."""
+    if isinstance(nest, PackedSequence) or is_graph(nest):
+        return True
+    items = nest.values() if isinstance(nest, Mapping) else nest if type(nest) is tuple else ()
+    return any(map(is_opaque, items))
+
+
+def tensors_in(nest: Data) -> Iterator[Tensor]:
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, (tuple, list)):
+        for item in nest:
+            yield from tensors_in(item)
+    elif isinstance(nest, Mapping):
+        yield from tensors_in(tuple(nest.values()))
+    elif is_graph(nest):
+        yield from tensors_in([value for key, value in nest.to_dict().items() if key != "y"])
+
+
+def as_tensors(nest: Data) -> Data:
+    """Replace NumPy arrays, pandas objects and lists of numbers by tensors."""
+    if isinstance(nest, Tensor):
+        return nest.long() if nest.dtype in _UNSIGNED else nest
+    if hasattr(nest, "toarray"):  # SciPy's sparse matrices.
+        require_memory(8 * math.prod(nest.shape), "The dense matrix", "Pass it in batches.")
+        return _from_array(nest.toarray())
+    if isinstance(nest, np.ma.MaskedArray):
+        masked = np.ma.is_masked(nest)
+        return _from_array(np.ma.filled(nest.astype(float), np.nan) if masked else nest.data)
+    if isinstance(nest, Mapping):
+        return {key: as_tensors(value) for key, value in nest.items()}
+    if hasattr(nest, "to_numpy") or isinstance(nest, np.ndarray) or _is_number_list(nest):
+        return _from_array(nest)
+    if type(nest) in (tuple, list):
+        return type(nest)(as_tensors(item) for item in nest)
+    if hasattr(nest, "_fields") and not isinstance(nest, PackedSequence):
+        return type(nest)(*map(as_tensors, nest))
+    return nest
+
+
+def _is_number_list(item: object) -> bool:
+    while isinstance(item, list) and item:
+        item = item[0]
+        if isinstance(item, int | float | np.number):
+            return True
+    return False
+
+
+def _from_array(source: Data) -> Tensor:
+    kinds = getattr(source, "dtypes", None)
+    for column, kind in kinds.items() if hasattr(kinds, "items") else ():  # type: ignore[union-attr]
+        if kind.kind in "mM" or str(kind).startswith("period"):
+            raise TypeError(
+                f"The column {column!r} holds dates or times. Encode it as numbers first, for "
+                "example as the days since its earliest date."
+            )
+    array = np.asarray(source)
+    if array.dtype.kind not in "biufc":
+        try:
+            if hasattr(source, "to_numpy"):
+                array = source.to_numpy(dtype=np.float64, na_value=np.nan)
+            elif array.dtype.kind == "O":
+                array = array.astype(np.float64)
+            if array.dtype.kind != "f" or np.asarray(source).dtype.kind in "mM":
+                raise TypeError(f"its dtype is {np.asarray(source).dtype}")
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"The data are not all numbers ({error}). Encode text, categories and dates as "
+                "numbers first, for example with pandas.factorize or pandas.get_dummies."
+            ) from None
+    native = array.dtype.newbyteorder("=")
+    return as_tensors(torch.from_numpy(np.require(array, dtype=native, requirements=["C", "W"])))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The device and floating-point type in which a model computes. ``None`` keeps the data's."""
+
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+
+    def __call__(self, nest: Data) -> Data:
+        return map_tensors(self._move, nest)
+
+    @property
+    def precise(self) -> "Placement":
+        """The same in at least single precision, below which small steps are lost."""
+        coarse = self.dtype in (torch.bfloat16, torch.float16)
+        return Placement(self.device, torch.float32) if coarse else self
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self.device is None or (tensor.device, tensor.dtype) == (self.device, self.dtype)
+
+    def adopt(self, module: torch.nn.Module, witness: Tensor) -> None:
+        """Move ``module`` here, unless its tensor ``witness`` shows that it is."""
+        if not self.holds(witness):
+            with torch.inference_mode(False):
+                module.to(device=self.device, dtype=self.dtype)
+
+    def _move(self, tensor: Tensor) -> Tensor:
+        dtype = self.dtype if tensor.is_floating_point() else None
+        if tensor.is_complex() and self.dtype is not None:
+            dtype = torch.promote_types(self.dtype, torch.complex64)
+        if tensor.device == self.device and dtype in (None, tensor.dtype):
+            return tensor
+        return tensor.to(device=self.device, dtype=dtype)
+
+
+def lengths_in(nest: Data) -> list[int]:
+    return [len(tensor) for tensor in tensors_in(nest) if tensor.dim()]
+
+
+def count_rows(nest: Data) -> int:
+    """The shared, non-zero length of the tensors in ``nest``."""
+    lengths = lengths_in(nest)
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"The parts of the data have different lengths: {lengths}. "
+            "Give inputs and targets the same number of rows, with the batch first. Pass inputs "
+            "that have no such dimension, as sets do, in a list of batches."
+        )
+    if not lengths or not lengths[0]:
+        raise ValueError("The data are empty. Pass tensors or arrays with at least one row.")
+    return lengths[0]
+
+
+def check_finite(nest: Data, *, missing: bool = False) -> None:
+    """Raise if ``nest`` holds an infinity, or a NaN unless it may be ``missing``."""
+    for tensor in tensors_in(nest):
+        # The sum is a cheap first test that allocates nothing; it can also overflow.
+        if tensor.is_floating_point() and not tensor.sum().isfinite():
+            tensor = torch.atleast_1d(tensor)
+            bad = (tensor.isinf() if missing else ~tensor.isfinite()).nonzero()
+            if len(bad):
+                raise ValueError(
+                    f"The data hold {len(bad)} NaN or infinite value(s), the first at index "
+                    f"{tuple(bad[0].tolist())} of a tensor of shape {tuple(tensor.shape)}. "
+                    "Drop or impute them first."
+                )
+
+
+@contextmanager
+def naming_nans(nest: Data) -> Iterator[None]:
+    """If a model rejects a value, and ``nest`` holds a NaN, say where that is."""
+    try:
+        yield
+    except ValueError:
+        check_finite(nest)
+        raise
+
+
+def is_count(value: object) -> bool:
+    """Whether ``value`` is a whole number, at least 1."""
+    return isinstance(value, int | np.integer) and bool(value >= 1)
+
+
+def check_option(name: str, value: object, literal: object) -> None:
+    if value not in get_args(literal):
+        raise ValueError(f"{name} must be one of {get_args(literal)}, not {value!r}.")
+
+
+def fingerprint(tensors: Mapping[str, Tensor], header: str = "") -> str:
+    """SHA-256 of the header, then each tensor's name, type, shape and bytes, in name order."""
+    total = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().cpu()
+        total.update(f"{name}|{tensor.dtype}|{tuple(tensor.shape)}".encode())
+        flat = tensor.clone(memory_format=torch.contiguous_format).view(-1)
+        total.update(flat.view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
+def digest(nest: Data) -> str:
+    """A short hash, the same for the same numbers whatever their type or container."""
+    total = hashlib.sha256()
+    for tensor in tensors_in(as_tensors(nest)):
+        dense = tensor.detach().to_dense()
+        for part in (
+            (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1).split(2**22)
+        ):
+            total.update(part.to("cpu", torch.float32).contiguous().numpy().data)
+    return total.hexdigest()[:16]

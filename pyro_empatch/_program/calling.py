@@ -1,0 +1,139 @@
+"""Turn a user's data into the arguments of a lifted or hand-written model."""
+
+import inspect
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .._core.batches import Arguments, Arrange
+from .._core.foreign import without_handlers
+from .._core.frames import Columns
+from .._core.targets import Weighted
+from .._core.tensors import (
+    Data,
+    Placement,
+    as_tensors,
+    check_finite,
+    is_graph,
+    map_tensors,
+    tensors_in,
+)
+from ..network.lifted import LiftedModel, read_pair
+
+Model = Callable[..., object]
+
+_TARGET_KEYS = ("labels", "label", "y", "target", "targets")
+_WEIGHTS = "sample_weight"
+
+
+def placement_of(model: Model) -> Placement:
+    owner = model.net if isinstance(model, LiftedModel) else model
+    for parameter in owner.parameters() if isinstance(owner, nn.Module) else ():
+        if parameter.is_floating_point():
+            return Placement(parameter.device, parameter.dtype)
+    return Placement(None, None if owner is model else torch.get_default_dtype())
+
+
+def lifted_in(model: Model) -> LiftedModel | None:
+    """The lifted model that ``model`` is, or wraps in Pyro's handlers."""
+    inner = without_handlers(model)
+    return inner if isinstance(inner, LiftedModel) else None
+
+
+def with_targets(model: Model, columns: Columns | None = None, *, learn: bool = False) -> Arrange:
+    """For training and scoring: ``(x, y)`` for a lifted model, the whole tuple for another."""
+
+    def arrange(item: Data) -> Arguments:
+        if learn and columns is not None:
+            columns.learn(item)
+        if not isinstance(model, LiftedModel):
+            return _hand_written(model, (columns or Columns()).align(item))
+        x, y = split_batch(item)
+        if y is None:
+            raise ValueError(
+                "The data have no targets. Pass (x, y), or batches that are such pairs or "
+                f"mappings with one of the keys {_TARGET_KEYS}."
+            )
+        x, y = read_pair(model, x, y, check=True, labels=is_labelled(item))
+        if next(tensors_in(y), None) is None:
+            raise TypeError(f"The targets must be numbers in one array, not {y!r:.60}.")
+        return x, y
+
+    return arrange
+
+
+def without_targets(model: Model, streamed: bool, columns: Columns | None = None) -> Arrange:
+    """The arrangement for prediction. Only a decoder is shown any targets in a loader's batches."""
+
+    def arrange(item: Data) -> Arguments:
+        if not isinstance(model, LiftedModel):
+            return _hand_written(model, (columns or Columns()).align(item))
+        x, y = split_batch(item) if streamed or isinstance(item, Mapping) else (item, None)
+        x = read_pair(model, x, y if hasattr(model.net, "can_generate") else None, check=False)[0]
+        check_finite(x)
+        return (x,)
+
+    return arrange
+
+
+def is_labelled(item: Data) -> bool:
+    return isinstance(item, Mapping) and "labels" in item
+
+
+def split_batch(item: Data) -> tuple[Data, Data]:
+    """The inputs, and the targets if there are any."""
+    if isinstance(item, Mapping):
+        key = next((key for key in _TARGET_KEYS if key in item), None)
+        inputs = {name: value for name, value in item.items() if name not in (key, _WEIGHTS)}
+        if key is None:
+            return inputs, None
+        y = Weighted(item[key], item[_WEIGHTS]) if _WEIGHTS in item else item[key]
+        return (next(iter(inputs.values())) if len(inputs) == 1 else inputs), y
+    if is_graph(item):
+        return item, getattr(item, "y", None)
+    if not isinstance(item, tuple | list) or not item or isinstance(item, PackedSequence):
+        return item, None
+    if len(item) == 1:
+        return item[0], None
+    return (item[0] if len(item) == 2 else tuple(item[:-1])), item[-1]
+
+
+def _hand_written(model: Model, item: Data) -> Arguments:
+    if isinstance(item, Mapping):
+        try:
+            bound = signature_of(model).bind(**item)
+            bound.apply_defaults()
+            item = bound.args if not bound.kwargs and bound.args else (item,)
+        except TypeError:
+            item = (item,)
+    parts = item if isinstance(item, tuple | list) else (item,)
+    return tuple(model_argument(part) for part in parts)
+
+
+def model_argument(part: Data) -> Data:
+    """``part`` with its arrays as tensors of torch's default type. The rest stays as given."""
+    if isinstance(part, Mapping):
+        return {key: model_argument(value) for key, value in part.items()}
+    is_array = hasattr(part, "toarray") or (hasattr(part, "__array__") and hasattr(part, "__len__"))
+    if isinstance(part, Tensor) or not is_array:
+        return part
+    return map_tensors(Placement(None, torch.get_default_dtype()), as_tensors(part))
+
+
+def signature_of(model: Model) -> inspect.Signature:
+    return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+
+
+def accepts(model: Model, /, *args: Data, **kwargs: Data) -> bool:
+    try:
+        signature_of(model).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def with_missing_arguments(model: Model, args: Arguments) -> Arguments:
+    """Add ``None`` for the targets, if the model has no default for them."""
+    return args if type(model) is LiftedModel or accepts(model, *args) else (*args, None)

@@ -1,0 +1,187 @@
+"""What a guide remembers of its fit: its data, its parameters in the store, and its network."""
+
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from pyro.poutine import Trace
+from torch import Tensor, nn
+
+from .._core.batches import Arguments
+from .._core.foreign import constraint_table, store_param, stored_params
+from .._core.frames import Columns
+from .._core.tensors import Data, digest, tensors_in
+from .calling import Model, lifted_in
+from .traces import is_enumerated, sample_nodes
+
+
+class WeightFingerprint:
+    """A few entries from across each tensor. Moving or casting the tensors is no change."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._entries = [
+            each.detach().take(torch.arange(0, size, size // 61 + 1, device=each.device))
+            for each in tensors
+            if (size := each.numel())
+        ]
+
+    def matches(self, tensors: Iterable[Tensor]) -> bool:
+        now = WeightFingerprint(tensors)._entries
+        pairs = zip(self._entries, now, strict=True)
+        return len(now) == len(self._entries) and all(torch.equal(a.to(b), b) for a, b in pairs)
+
+
+class StoredParams:
+    """A fit's values of a hand-written model's ``pyro.param``s.
+
+    ``values`` are the store's own tensors, until another fit takes those over.
+    """
+
+    def __init__(self) -> None:
+        self.values: dict[str, Tensor] = {}
+        self._constraints: dict[str, object] = {}
+
+    def take(self, names: Iterable[str]) -> None:
+        """Leave every other fit a copy, and put this one's values in the store."""
+        store = stored_params()
+        for name in (name for name in names if name in store):
+            for other in _holders:
+                if other is not self and other.values.get(name) is store[name]:
+                    other.values[name] = store[name].detach().clone()
+            if name in self.values and self.values[name].shape == store[name].shape:
+                store[name].detach().copy_(self.values[name].detach())
+            self.values[name], self._constraints[name] = store[name], constraint_table()[name]
+        _holders.add(self)
+
+    def adopt(self, values: Mapping[str, Tensor]) -> None:
+        self.values.update(values)
+        self.take(values)
+
+    @contextmanager
+    def in_store(self) -> Iterator[None]:
+        """Put this fit's values in the store for the block. Use it inside ``undisturbed``."""
+        store, kept = stored_params(), {}
+        for name, stored in self.values.items():
+            if name not in store and name in self._constraints:
+                store_param(name, stored)
+                constraint_table()[name] = self._constraints[name]
+            elif name in store and store[name] is not stored and store[name].shape == stored.shape:
+                kept[name] = store[name].detach().clone()
+                store[name].detach().copy_(stored.detach())
+        try:
+            yield
+        finally:
+            for name, value in kept.items():
+                store[name].detach().copy_(value)
+
+
+_holders: weakref.WeakSet[StoredParams] = weakref.WeakSet()
+
+
+@dataclass
+class Provenance:
+    """Which latents belong to the rows that a guide was fitted to.
+
+    ``local`` latents have a value for each of ``count`` rows. ``first_argument`` is their digest.
+    """
+
+    first_argument: str | None = None
+    count: int = 0
+    local: list[str] = field(default_factory=list)
+
+    def note_local_latents(self, trace: Trace, args: Arguments) -> None:
+        first, nodes = _first(args), sample_nodes(trace)
+        self.count = 0 if first is None else len(first)
+        frames = (
+            f for node in nodes.values() if node["is_observed"] for f in node["cond_indep_stack"]
+        )
+        plates = {f.name for f in frames if f.size == self.count and f.full_size in (None, f.size)}
+        self.local = [
+            name
+            for name, node in nodes.items()
+            if not (node["is_observed"] or is_enumerated(node))
+            and any(frame.name in plates for frame in node["cond_indep_stack"])
+        ]
+        self.first_argument = digest(first) if self.local else None
+
+    def check_rows(self, args: Arguments) -> None:
+        """Warn or raise if latents of the training rows are about to serve other rows."""
+        first = _first(args)
+        if not self.local or first is None or digest(first) == self.first_argument:
+            return
+        message = (
+            f"The latent {self.local[0]!r} has a value for each row of the training data, and "
+            "these are other rows. To predict them, pass samples of the other latents alone, as a "
+            "mapping."
+        )
+        if len(first) != self.count:
+            raise ValueError(message)
+        warnings.warn(f"{message} Each now gets a training row's value.", stacklevel=5)
+
+
+def _first(args: Data) -> Tensor | None:
+    return next((tensor for tensor in tensors_in(args) if tensor.dim()), None)
+
+
+@dataclass
+class FitRecord:
+    """What a guide remembers: its frames' ``columns``, its ``rows``, and its ``params``.
+
+    For a lifted model it also knows what the guide and the network were like when they were last
+    fitted or loaded together.
+    """
+
+    columns: Columns = field(default_factory=Columns)
+    rows: Provenance = field(default_factory=Provenance)
+    params: StoredParams = field(default_factory=StoredParams)
+    was_fitted: bool = False
+    _fitted: tuple[WeightFingerprint, WeightFingerprint, int] | None = None
+
+    def mark_fitted(self, model: Model, guide: object, fitted: bool = True) -> None:
+        if (lifted := lifted_in(model)) is not None and isinstance(guide, nn.Module):
+            runner, self.was_fitted = lifted.bind(), True
+            weights = map(WeightFingerprint, (guide.parameters(), runner.points.values()))
+            self._fitted = (next(weights), next(weights), runner.batches_seen()) if fitted else None
+
+    def warn_if_refitted(self, model: Model, guide: nn.Module) -> None:
+        """Warn if the network's weights are not those that the guide was fitted with."""
+        if (lifted := lifted_in(model)) is None:
+            return
+        original, problem = lifted_in(getattr(guide, "model", None) or model), None
+        foreign = original is not None and original.net is not lifted.net
+        if self._fitted is None and not foreign:
+            return
+        runner = lifted.bind()
+        means, points, batches = self._fitted or (None, None, 0)
+        points = points or WeightFingerprint((original or lifted).bind().points.values())
+        same = points.matches(runner.points.values())
+        if foreign and not same:
+            problem = (
+                "This guide was built for another model, whose network has different weights. "
+                "Pass guide.model."
+            )
+        # One batch may only have been a look at the loss.
+        elif (
+            means is not None
+            and not (same and abs(runner.batches_seen() - batches) <= 1)
+            and means.matches(guide.parameters())
+        ):
+            problem = (
+                "The network's point estimates or running statistics have been fitted again since "
+                "this guide was, so the two no longer belong together. To compare guides, give "
+                "each its own network: lift(copy.deepcopy(net), ...)."
+            )
+        if problem is not None:
+            warnings.warn(problem, stacklevel=2)
+
+
+def record_of(guide: object) -> FitRecord:
+    """The guide's record. It is an attribute, even of Pyro's guides, so that copies have it too."""
+    if not isinstance(guide, nn.Module):
+        return FitRecord()
+    if not isinstance(record := getattr(guide, "fit_record", None), FitRecord):
+        guide.fit_record = record = FitRecord()  # type: ignore[assignment]
+    return record

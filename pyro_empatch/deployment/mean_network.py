@@ -1,0 +1,88 @@
+"""The mixture's mean network, for those who cannot afford a pass for each draw."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+
+import torch
+
+from .._core.batches import Batches
+from .._core.processes import GLOBAL_STATE
+from .._core.tensors import Data
+from ..guide.guide import EnsemblePatchGuide
+from ..network.layers import module_mode, remeasure
+from ..network.lifted import LiftedModel
+from ..prediction.batches import batches_for
+from ..prediction.calibration import Calibrator
+from ..prediction.fit import Source
+from ..prediction.kinds import resolve
+
+_BATCHES = 32
+
+
+@torch.no_grad()
+def one_pass(
+    model: LiftedModel, guide: Source, data: Data, *, batch_size: int | None = None
+) -> tuple[LiftedModel, EnsemblePatchGuide]:
+    """A new model and guide, which predict with one pass of the network at the mixture's mean.
+
+    Held-out ``data`` set its temperature. They also give BatchNorm statistics without the draws'
+    noise, which are kept if they predict better. Its ``disagreement`` is zero.
+    """
+    fit = resolve(model, guide)
+    fit.require_direct("one_pass")
+    if fit.components is None:
+        raise TypeError("one_pass needs an EnsemblePatchGuide.")
+    if (
+        "other" in (model.site_map.roles.get(name) for name in fit.components.patch)
+        and fit.posterior is None
+        and fit.guide.num_components > 1
+    ):
+        raise ValueError(
+            "The components have hidden matrices of their own, whose mean need not be a good "
+            "network. Take one of them instead, with sample_network."
+        )
+    if isinstance(data, Iterator):
+        raise ValueError("data is read many times. Pass a DataLoader or a list of batches.")
+    batches, means = batches_for(fit, data, batch_size), fit.guide.mean()
+    with GLOBAL_STATE:
+        single = copy.deepcopy(model)
+    network, runner = single.site_map, single.bind(follow=True)
+    runner.hold(means)
+    network.factors = {}
+    single.likelihood.reset_temperature()
+    point = EnsemblePatchGuide.map(single)
+
+    def cooled() -> dict[str, tuple[float, float]]:
+        """For each head, the best temperature and the NLL there."""
+        point_fit, heads = resolve(single, point), single.likelihood.heads()
+        return {
+            s: Calibrator(point_fit, batches, 1, s).best_temperature()
+            for s in heads
+            if heads[s].tempers
+        }
+
+    best = cooled()
+    if runner.batch_norms and best:
+        kept = {name: tensor.clone() for name, tensor in runner.buffers().items()}
+        _measure_statistics(single, batches)
+        fresh = cooled()
+        if sum(nll for _, nll in fresh.values()) < sum(nll for _, nll in best.values()):
+            best = fresh
+        else:
+            runner.hold(kept)
+    for site, (temperature, _) in best.items():
+        single.likelihood.heads()[site].temperature.fill_(temperature)
+    resolve(single, point).mark_fitted()
+    return single, point
+
+
+def _measure_statistics(model: LiftedModel, batches: Batches) -> None:
+    runner = model.bind()
+    passes = (
+        (batch.size, partial(runner, runner.buffers(), runner.placement(batch.args[0])))
+        for batch in islice(batches.epoch(), _BATCHES)
+    )
+    with module_mode(model, training=False):
+        remeasure(runner.batch_norms, passes)

@@ -1,0 +1,120 @@
+"""Fits side by side on held-out data, and how well their uncertainty serves a decision."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+
+from .._core.prediction import ClassPrediction, Prediction
+from .._core.scores import (
+    metrics_of,
+    observed_only,
+    paired_log_probs,
+    score_prediction,
+    stacking_weights,
+)
+from .._core.tensors import Data, check_option
+from .._program.calling import Model
+from ..prediction.batches import BatchPredictor, batches_for, score_each
+from ..prediction.fit import Plan, Source
+from ..prediction.kinds import resolve
+
+if TYPE_CHECKING:
+    import pandas
+
+Uncertainty = Literal["uncertainty", "noise", "disagreement"]
+
+
+@torch.no_grad()
+def compare(
+    fits: Mapping[str, Source | tuple[Model, Source]],
+    data: Data,
+    *,
+    num_samples: int = 200,
+    batch_size: int | None = None,
+    site: str | None = None,
+) -> "pandas.DataFrame":
+    """Rank fits by their log predictive density on held-out ``data``, best first.
+
+    Each fit is a guide, an ensemble, a finished ``MCMC``, or a pair of a model and one of these
+    or a mapping of samples. The columns are ``elpd`` (summed over the data) with its ``se``;
+    ``elpd_diff`` from the best, with the standard error ``dse`` of the paired difference;
+    ``evaluate``'s metrics; the count of learned ``parameters`` (of stored numbers, for samples);
+    and the stacking ``weight``, which is fitted to these same data.
+    """
+    import pandas
+
+    if not isinstance(fits, Mapping) or not fits:
+        raise TypeError("compare needs a mapping from names to fits, as in {'ours': guide}.")
+    resolved = [resolve(*(fit if isinstance(fit, tuple) else (None, fit))) for fit in fits.values()]
+    plan, lead = Plan(0), next((fit for fit in resolved if fit.lifted), resolved[0])
+    sources = [BatchPredictor(fit, num_samples, plan) for fit in resolved]
+    scores = score_each(sources, batches_for(lead, data, batch_size), site)
+    log_probs = paired_log_probs(scores)
+    differences = log_probs - log_probs[log_probs.sum(1).argmax()]
+    root = math.sqrt(log_probs.shape[1])
+    rows = [
+        {
+            "elpd": float(terms.sum()),
+            "se": float(terms.std()) * root,
+            "elpd_diff": float(difference.sum()),
+            "dse": float(difference.std()) * root,
+            **metrics_of(each),
+            "parameters": sum(tensor.numel() for tensor in fit.learned()),
+            "weight": float(weight),
+        }
+        for terms, difference, each, fit, weight in zip(
+            log_probs, differences, scores, resolved, stacking_weights(log_probs), strict=True
+        )
+    ]
+    return pandas.DataFrame(rows, index=list(fits)).sort_values("elpd", ascending=False)
+
+
+def risk_coverage(
+    prediction: Prediction, y: Data, by: Uncertainty = "uncertainty"
+) -> "pandas.DataFrame":
+    """The ``risk`` and ``coverage`` of answering only where ``by`` is at most each ``threshold``.
+
+    The risk is the error rate for classes, and otherwise the mean squared error.
+    """
+    import pandas
+
+    check_option("by", by, Uncertainty)
+    scores = score_prediction(prediction, y)
+    is_class = isinstance(prediction, ClassPrediction)
+    loss = ~scores["correct"] if is_class else scores["error"].square()
+    kept = observed_only({"loss": loss, "doubt": getattr(prediction, by)}, prediction.read(y))
+    weights = next((w for name, w in kept.items() if name not in ("loss", "doubt")), None)
+    weights = torch.ones_like(kept["doubt"]) if weights is None else weights
+    thresholds, group = kept["doubt"].unique(return_inverse=True)  # Ties go together.
+    answered, lost = (
+        group.bincount(w.double()).cumsum(0) for w in (weights, weights * kept["loss"])
+    )
+    columns = {
+        "threshold": thresholds,
+        "coverage": answered / answered[-1],
+        "risk": lost / answered,
+    }
+    return pandas.DataFrame({name: column.numpy() for name, column in columns.items()})
+
+
+def unfamiliar_auroc(
+    familiar: Prediction, unfamiliar: Prediction, by: Uncertainty = "uncertainty"
+) -> float:
+    """The chance that an unfamiliar row has more of ``by`` than a familiar one, on its average."""
+    check_option("by", by, Uncertainty)
+    return auroc(*(_by_row(getattr(each, by)) for each in (familiar, unfamiliar)))
+
+
+def auroc(lower: Tensor, higher: Tensor) -> float:
+    """The chance that one of ``higher`` exceeds one of ``lower``, with half for a tie."""
+    from scipy.stats import mannwhitneyu
+
+    wins = mannwhitneyu(*(each.double().numpy() for each in (higher, lower)), method="asymptotic")
+    return float(wins.statistic) / (len(lower) * len(higher))
+
+
+def _by_row(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).nanmean(1).cpu()

@@ -1,0 +1,147 @@
+"""Run a model on draws, and keep the arrays that ArviZ's groups are made of."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from pyro import poutine
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.runtime import Message
+from torch import Tensor
+
+from .._core.batches import Arguments, open_batches
+from .._core.distributions import per_row
+from .._core.foreign import is_deterministic
+from .._core.prediction import padded
+from .._core.targets import Targets
+from .._core.tensors import Data
+from .._program.calling import Model
+from .._program.program import DirectProgram, Sample, program_of
+from .._program.traces import data_nodes, is_enumerated, plate_depth, row_distribution, sample_nodes
+from ..network.lifted import Scored
+from ..network.likelihood import Outputs
+
+
+@dataclass
+class Outcome:
+    """What one draw gives, by site."""
+
+    latent: dict[str, Tensor] = field(default_factory=dict)
+    simulated: dict[str, Tensor] = field(default_factory=dict)
+    log_likelihood: dict[str, Tensor] = field(default_factory=dict)
+    log_prior: dict[str, Tensor] = field(default_factory=dict)
+    observed: dict[str, Tensor] = field(default_factory=dict)
+    plates: dict[str, list[str | None]] = field(default_factory=dict)
+
+
+def run_draw(sample: Sample, args: Arguments, kwargs: Data, batch_size: int) -> Outcome:
+    program = sample.program
+    if isinstance(program, DirectProgram):
+        return _run_lifted(program, sample, args, batch_size)
+    args, kwargs = program.place((args, kwargs))
+    trace = program.trace(sample, args, kwargs)
+    nodes, outcome = data_nodes(trace, sample.values), Outcome()
+    for name, node in sample_nodes(trace).items():
+        if name in sample.values or is_deterministic(node):
+            outcome.latent[name] = node["value"]
+        if name in sample.values:
+            outcome.log_prior[name] = node["fn"].log_prob(node["value"])
+        if name in nodes or name in outcome.latent:
+            outcome.plates[name] = _plates(node)
+    for name, node in nodes.items():
+        if not node["is_observed"]:
+            outcome.simulated[name] = node["value"]
+            continue
+        value, rows = node["value"], row_distribution(node)
+        if isinstance(node["fn"], Scored):
+            y = node["fn"].targets
+            outcome.observed[name], outcome.simulated[name] = y.marked(), rows.sample()
+            outcome.log_likelihood[name] = _observed_rows(y.log_prob(rows), y)
+            continue
+        outcome.observed[name] = value
+        outcome.simulated[name] = rows.sample().reshape(value.shape)
+        # An event that spans the rows is split into them, since the likelihood is pointwise.
+        log_prob = (node["fn"] if node["fn"].batch_shape else rows).log_prob(value)
+        if node["mask"] is not None:
+            log_prob = torch.where(torch.as_tensor(node["mask"]), log_prob, 0)
+        outcome.log_likelihood[name] = log_prob
+    if outcome.observed and any(map(is_enumerated, sample_nodes(trace).values())):
+        summed = program.trace(sample, args, kwargs, depth=plate_depth(trace))
+        outcome.log_likelihood = _summed_out(
+            sample_nodes(summed), outcome.log_likelihood, plate_depth(trace)
+        )
+    if len(outcome.observed) > 1:  # A later site may depend on an earlier one's value.
+        again = program.trace(sample, args, kwargs, observe=False).nodes
+        for name, value in outcome.observed.items():
+            if again[name]["value"].shape == value.shape:
+                outcome.simulated[name] = again[name]["value"]
+    return outcome
+
+
+def _summed_out(
+    nodes: Mapping[str, Message], drawn: dict[str, Tensor], depth: int
+) -> dict[str, Tensor]:
+    """The pointwise log-likelihood without the discrete latents, which must be each row's own."""
+    discrete, (name, *others) = list(filter(is_enumerated, nodes.values())), drawn
+    plates = {frozenset(f.name for f in n["cond_indep_stack"]) for n in (*discrete, nodes[name])}
+    if others or len(plates) > 1 or any(n["infer"]["enumerate"] != "parallel" for n in discrete):
+        warnings.warn(
+            "The log-likelihood is left out, since the discrete latents are not each row's own.",
+            stacklevel=2,
+        )
+        return {}
+    terms = [
+        scale_and_mask(n["fn"].log_prob(n["value"]), mask=n["mask"])
+        for n in (*discrete, nodes[name])
+    ]
+    joint = sum(terms[1:], terms[0])
+    return {name: joint.flatten(0, joint.dim() - depth - 1).logsumexp(0).reshape(drawn[name].shape)}
+
+
+def _run_lifted(
+    program: DirectProgram, sample: Sample, args: Arguments, batch_size: int
+) -> Outcome:
+    outcome = Outcome(dict(sample.values))
+    found: defaultdict[tuple[str, str], list[Tensor]] = defaultdict(list)
+    for batch in open_batches(args, tuple, batch_size).epoch():
+        for site, part in program.parts(sample, batch.args).items():
+            distribution, y = program.read(part)
+            found["simulated", site].append(distribution.sample())
+            if y is not None:
+                found["observed", site].append(y.marked())
+                if not isinstance(distribution, Outputs):
+                    found["log_likelihood", site].append(
+                        _observed_rows(y.log_prob(distribution), y)
+                    )
+    for (group, site), parts in found.items():
+        getattr(outcome, group)[site], outcome.plates[site] = padded(parts), ["data"]
+    for name, value in program.place.precise(dict(sample.values)).items():
+        prior = program.model.prior.of_site(name, value.shape, program.evaluation.runner)
+        outcome.log_prior[name] = prior.log_prob(value)
+    return outcome
+
+
+def _observed_rows(terms: Tensor, y: Targets) -> Tensor:
+    """The pointwise log-likelihood, without the rows that have no target and so are no data."""
+    rows = per_row(y.counted(terms))
+    return rows if y.seen is None else rows[y.seen.reshape(len(rows), -1).any(1)]
+
+
+def _plates(node: Message) -> list[str | None]:
+    """The name of the plate on each batch dimension of a site's value."""
+    names: list[str | None] = [None] * max(node["value"].dim() - node["fn"].event_dim, 0)
+    for frame in node["cond_indep_stack"]:
+        if frame.vectorized and -frame.dim <= len(names):
+            fits = node["value"].shape[len(names) + frame.dim] == frame.size
+            names[frame.dim] = frame.name if fits else None
+    return names
+
+
+def prior_guide(model: Model, latents: Collection[str]) -> Model:
+    """A guide that draws the latents from the prior, and hides the model's other sites."""
+    hidden = poutine.block(
+        model, hide_fn=lambda site: site["type"] == "sample" and site["name"] not in latents
+    )
+    return (lambda *_: hidden(None)) if program_of(model).is_direct else hidden

@@ -1,0 +1,58 @@
+"""Importance weights of a posterior guide's draws: how far it is from the posterior."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from pyro.ops.stats import fit_generalized_pareto
+from torch import Tensor
+
+from ..._family.whitening import WhitenedComponents
+from ..._program.joint import LogJoint
+
+
+@dataclass(frozen=True)
+class Importance:
+    """Unconstrained ``points`` [n, D] with Pareto-smoothed ``weights`` that sum to 1.
+
+    ``impossible`` is the share of them at which the model has no density.
+    """
+
+    points: Tensor
+    weights: Tensor
+    pareto_k: float
+    impossible: float
+
+    @property
+    def relative_ess(self) -> float:
+        return float(1 / self.weights.square().sum() / len(self.weights))
+
+    def shift(self) -> Tensor:
+        """How far weighting moves each coordinate's quantiles, on average, in its deviations."""
+        ordered, order = self.points.sort(0)
+        gap = (self.weights[order] - 1 / len(order)).cumsum(0)[:-1].abs()
+        return (gap * ordered.diff(dim=0)).sum(0) / self.points.std(0)
+
+
+def importance(
+    joint: LogJoint, components: WhitenedComponents, count: int, seed: int
+) -> Importance:
+    """Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024)."""
+    points, log_q = components.simulate(count, seed)
+    log_weights = joint(points, grad=False).log_prob - log_q
+    possible = log_weights.isfinite()
+    if not possible.any():
+        return Importance(points, torch.full_like(log_q, 1 / len(log_q)), math.inf, 1.0)
+    weights, order = (log_weights - log_weights.max()).exp().sort()
+    tail = int(min(len(weights) / 5, 3 * math.sqrt(len(weights))))
+    excess, k = weights[-tail:] - weights[-tail - 1], 0.0
+    if excess[tail // 4] > 0:
+        k, sigma = fit_generalized_pareto(excess)
+        levels = (torch.arange(tail) + 0.5) / tail
+        smooth = weights[-tail - 1] + sigma * torch.expm1(-k * torch.log1p(-levels.double())) / k
+        weights[-tail:] = smooth.clamp_max(1) if smooth.isfinite().all() else weights[-tail:]
+    elif weights[-tail] < 0.5:  # All but a few weights have underflowed.
+        k = math.inf
+    return Importance(
+        points[order], weights / weights.sum(), float(k), float(1 - possible.double().mean())
+    )

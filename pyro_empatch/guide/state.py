@@ -1,0 +1,231 @@
+"""What a guide holds besides its distribution: its set-up, and what goes with its means."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
+from torch import Tensor
+
+from .._core.batches import Arguments
+from .._core.foreign import set_prototype, stored_params
+from .._core.processes import GLOBAL_STATE, seeded, shared_seed
+from .._core.tensors import Data
+from .._family.components import Components, Resampled, unescape
+from .._family.mixture import Mixture
+from .._family.site import Site, factor_site
+from .._family.whitening import PREFIX, WhitenedComponents
+from .._program.calling import lifted_in, placement_of
+from .._program.program import program_of
+from .._program.record import WeightFingerprint, record_of
+from ..network.rules import split_factor
+from ..network.store import declare
+from .inspection import describe, inspect_model
+from .posterior.solve import solve, start_narrow
+from .start import Start, check_init_names, prior_scales, start_value
+
+_SPREAD_TENSORS = ("gain_sigma", "mixing")
+_COLLAPSED = 0.075
+"""A quarter of the default starting spread, in units of the prior's scale."""
+
+
+@dataclass(eq=False)
+class GuideState:
+    """A guide's components, with what it has learned of its model.
+
+    ``param_names`` are the model's ``pyro.param``s, and ``loaded_params`` await their creation.
+
+    ``loose_buffers`` says that the model is a function which runs a module with buffers, and
+    ``given_plates`` are those of latents whose subsample the model chooses itself.
+    """
+
+    components: Components
+    start: Start
+    prefix: str
+    param_names: list[str] = field(default_factory=list)
+    loaded_params: dict[str, Tensor] = field(default_factory=dict)
+    loose_buffers: bool = False
+    given_plates: tuple[str, ...] = ()
+    real_supports: bool = False
+    prior_scales: dict[str, float] = field(default_factory=dict)
+    _measured: tuple[dict[str, Tensor], WeightFingerprint, int] | None = None
+
+    def prepare(self, guide: AutoGuide, args: Arguments, kwargs: Data) -> Components:
+        self.set_up(guide, args, kwargs)
+        self.declare(guide)
+        components = self.components
+        if not isinstance(components, WhitenedComponents) or components.is_whitened:
+            return components
+        if poutine.get_mask() is False:
+            return components
+        with torch.no_grad():
+            start = partial(start_value, None)
+            found = inspect_model(guide.model, start, args, kwargs, components.keys)
+        if found.complete:  # SVI has come before fit.
+            try:
+                with program_of(guide.model).log_joint(components, [args], kwargs) as joint:
+                    solve(joint, components, shared_seed(), refined=False)
+            except ValueError:  # One batch does not define the posterior. Its spread will warn.
+                start_narrow(components)
+        return components
+
+    def caveat(self) -> str | None:
+        """Why the guide's spread should not be read as a posterior's, if that is known."""
+        unseen = {} if self.components.sites else dict.fromkeys(self.components.patch, 1.0)
+        return caveat_on_spread(self.components, self.prior_scales | unseen)
+
+    def set_up(self, guide: AutoGuide, args: Arguments, kwargs: Data) -> None:
+        """Run the model once to find its latents, unless that has been done."""
+        with GLOBAL_STATE:
+            if guide.prototype_trace is not None:
+                return
+            components, init = self.components, self.start.init_loc_fn
+            with torch.inference_mode(False), torch.no_grad():
+                known = components.keys or None
+                found = inspect_model(guide.model, partial(start_value, init), args, kwargs, known)
+                if not found.nodes:
+                    raise ValueError("The model has no latent sample site for the guide to fit.")
+                check_init_names(init, found.names)
+                points = components.mixture.sigma == 0
+                sites = {name: describe(node, points) for name, node in found.nodes.items()}
+                with seeded(0):
+                    self.prior_scales = prior_scales(sites, found.nodes)
+                if not known:
+                    self.start.fill(components, guide.model, sites, found.nodes)
+                for name, means in components.learned().items():
+                    if name not in sites and split_factor(name):
+                        sites[name] = factor_site(name, means.shape[1:])
+                _check_loaded(components.learned(), sites)
+            components.describe(sites)
+            self.real_supports = all(site.transform is None for site in sites.values())
+            self.param_names, self.loose_buffers = found.param_names, found.loose_buffers
+            self.start, self.given_plates = Start(), found.given_plates
+            self.restore_params(guide)
+            set_prototype(guide, found.nodes)
+
+    def restore_params(self, guide: AutoGuide) -> None:
+        names = [name for name in self.loaded_params if name in stored_params()]
+        if names:
+            record_of(guide).params.adopt({name: self.loaded_params.pop(name) for name in names})
+
+    def declare(self, guide: AutoGuide) -> None:
+        """Follow a lifted network's device and type, and show the means to Pyro."""
+        if (model := lifted_in(guide.model)) is not None:
+            placement_of(model).precise.adopt(guide, self.components.like)
+            sites = self.components.sites.items()
+            model.site_map.factors |= {k: s.shape for k, s in sites if s.role == "factor"}
+        declare(guide, self.prefix, self.components.learned())
+
+    def is_declared(self) -> bool:
+        return any(f"{self.prefix}.{name}" in stored_params() for name in self.components.keys)
+
+    def statistics(self, guide: AutoGuide) -> dict[str, Tensor]:
+        """Each component's own running statistics [K, ...], unless training has outdated them."""
+        if self._measured is None:
+            return {}
+        tables, stamp, passes = self._measured
+        current = passes == _passes(guide) and stamp.matches(self.components.learned().values())
+        return {name: t.to(self.components.like) for name, t in tables.items()} if current else {}
+
+    def keep_statistics(
+        self, guide: AutoGuide, tables: dict[str, Tensor], means: Mapping[str, Tensor]
+    ) -> None:
+        stamp = WeightFingerprint(means[name] for name in self.components.keys if name in means)
+        self._measured = (tables, stamp, _passes(guide)) if tables else None
+
+    def extras(self, guide: AutoGuide) -> dict[str, Tensor]:
+        """The entries of ``state_dict`` that are not parameters."""
+        found = {f"statistics.{name}": table for name, table in self.statistics(guide).items()}
+        for name, sigma in self.components.sigmas.items():
+            found[f"sigma.{name}"] = torch.tensor(sigma, dtype=torch.float64, device="cpu")
+        for name in _SPREAD_TENSORS:
+            if (tensor := getattr(self.components, name)) is not None:
+                found[name] = tensor.clone()
+        if self.components.resampled is not None:
+            found["resampling"] = torch.tensor(self.components.resampled)
+        return {"weights": self.components.mixture.weights.clone(), **found}
+
+    def load(self, guide: AutoGuide, state: Mapping[str, Tensor]) -> list[str]:
+        """Take those entries and return their keys. Torch then loads the means."""
+        components, mixture = self.components, self.components.mixture
+        means = {unescape(key): value for key, value in state.items() if key.startswith("[")}
+        if means and not components.keys:  # A hand-written model that has not run yet.
+            most = max(map(len, means.values()))
+            components.adopt(means, [name for name, value in means.items() if len(value) == most])
+        elif means and self._differs_by_factors(means):
+            whole = [k for k, site_means in means.items() if len(site_means) > 1 or split_factor(k)]
+            chosen = [k for k in (*components.patch, *components.shared) if k not in whole]
+            components.shared = [name for name in chosen if not split_factor(name)]
+            components.adopt(means, whole)
+        if means and isinstance(components, WhitenedComponents):  # Their shapes depend on the fit.
+            components.whiten({key: t for key, t in state.items() if key.startswith(PREFIX)})
+        if "weights" in state:
+            components.mixture = Mixture(mixture.num_components, state["weights"], mixture.sigma)
+        tables = [key for key in state if key.startswith("statistics.")]
+        sigmas = [key for key in state if key.startswith("sigma.")]
+        if means:
+            components.sigmas = {key.partition(".")[2]: float(state[key]) for key in sigmas}
+            for name in _SPREAD_TENSORS:
+                setattr(components, name, state[name].clone() if name in state else None)
+            self.keep_statistics(
+                guide, {k.partition(".")[2]: state[k].clone() for k in tables}, means
+            )
+            seed, bootstrap = state["resampling"].tolist() if "resampling" in state else (None, 0)
+            components.resampled = None if seed is None else Resampled(seed, bool(bootstrap))
+        return [*tables, *sigmas, *state.keys() & {"weights", "resampling", *_SPREAD_TENSORS}]
+
+    def _differs_by_factors(self, means: Mapping[str, Tensor]) -> bool:
+        """Whether these are a like guide's, with other factors or none."""
+        odd = means.keys() ^ self.components.keys.keys()
+        return bool(odd) and all(map(split_factor, odd))
+
+
+def _passes(guide: AutoGuide) -> int:
+    model = lifted_in(guide.model)
+    return 0 if model is None else model.site_map.passes
+
+
+def _check_loaded(means: Mapping[str, Tensor], sites: Mapping[str, Site]) -> None:
+    for name in means.keys() | sites.keys():
+        saved = tuple(means[name].shape[1:]) if name in means else "nothing"
+        wanted = sites[name].shape if name in sites else "nothing"
+        if saved != wanted:
+            raise ValueError(
+                f"The loaded state does not fit the model: for the site {name!r} it holds "
+                f"{saved}, and the model needs {wanted}. Load it into the model it came from."
+            )
+
+
+def caveat_on_spread(components: Components, prior_scales: dict[str, float]) -> str | None:
+    """Why the spread is not to be read as a posterior's, or None.
+
+    ``prior_scales`` has the latents of a hand-written model, and no lifted weights.
+    """
+    if isinstance(components, WhitenedComponents):
+        if components.converged:
+            return None
+        state = "converged" if components.is_whitened else "been fitted"
+        return (
+            f"This posterior guide has not {state}, "
+            "so its spread cannot be trusted. Call fit(model, guide, data), and then diagnose."
+        )
+    mixture, means = components.mixture, components.learned()
+    latents = [name for name in components.patch if name in prior_scales]
+    plain = (
+        not components.noisy_sites("real")
+        and components.resampled is None
+        and not components.pin_zero
+    )
+    if not (latents and plain and mixture.num_components > 1):
+        return None
+    spreads = (
+        mixture.moments(means[k].detach())[1].sqrt().flatten() / prior_scales[k] for k in latents
+    )
+    if torch.cat(list(spreads)).median() > _COLLAPSED:
+        return None
+    return (
+        "The guide's components have collapsed onto one point, so this spread is not the "
+        "posterior's. For a real posterior, fit EnsemblePatchGuide.posterior(model)."
+    )

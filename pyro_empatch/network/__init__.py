@@ -1,0 +1,9 @@
+"""Networks as Pyro models."""
+
+from .._core.targets import Weighted
+from .layers import InputGain
+from .lifted import LiftedModel
+from .lifting import init_to_network, lift
+from .likelihood import Likelihood, Loss
+
+__all__ = ["InputGain", "LiftedModel", "Likelihood", "Loss", "Weighted", "init_to_network", "lift"]

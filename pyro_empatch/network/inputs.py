@@ -1,0 +1,112 @@
+"""How a user's inputs reach a network's ``forward``."""
+
+import inspect
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._core.foreign import Convolution, parameter_table
+from .._core.tensors import Data, as_tensors, is_opaque, lengths_in
+
+
+def network_inputs(net: nn.Module, x: Data) -> Data:
+    """``x`` as tensors, in the form that the network evidently needs.
+
+    Whole numbers become floats unless it embeds them, a vector becomes a column or a row, and a
+    lone image becomes a batch.
+    """
+    x = as_tensors(x)
+    first = net
+    while isinstance(first, nn.Sequential) and len(first):
+        first = first[0]
+    is_dense = isinstance(first, nn.Linear | Convolution)
+    if not isinstance(x, Tensor):
+        if is_dense and isinstance(x, tuple | list):
+            raise TypeError(
+                f"The network takes one tensor, but was given {len(x)} items as its input. "
+                "predict takes the inputs alone; fit and evaluate take (x, y)."
+            )
+        return x
+    x = x if x.layout == torch.strided else x.to_dense()
+    if x.dim() == 1:
+        layer = next(
+            (m for m in net.modules() if parameter_table(m).get("weight") is not None), net
+        )
+        layer = first if is_dense else layer
+        width = getattr(layer, "in_features", getattr(layer, "num_features", None))
+        x = x[:, None] if width == 1 and layer is first else x[None] if width == len(x) > 1 else x
+    elif isinstance(first, Convolution) and x.dim() == len(first.kernel_size) + 1:
+        x = x[None] if len(x) == first.in_channels else x
+    if x.is_floating_point() or x.is_complex():
+        return x
+    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in net.modules())
+    return x if embeds and not is_dense else x.double()
+
+
+def common_rows(x: Data) -> int | None:
+    """The first dimension that all inputs share. Graphs, sets and packed sequences have none."""
+    if isinstance(x, Tensor):
+        return x.shape[0]
+    lengths = set() if is_opaque(x) else set(lengths_in(x))
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def call_arguments(net: nn.Module, x: Data) -> tuple[tuple[Data, ...], dict[str, Data]]:
+    """The arguments of ``net``. Tuples and mappings are unpacked if ``forward`` takes them so."""
+    if isinstance(x, Mapping | tuple | list) and not isinstance(x, nn.utils.rnn.PackedSequence):
+        args, kwargs = ((), dict(x)) if isinstance(x, Mapping) else (tuple(x), {})
+        try:
+            inspect.signature(net.forward).bind(*args, **kwargs)
+        except TypeError:
+            return (x,), {}
+        return args, kwargs
+    return (x,), {}
+
+
+def predicts_tokens(net: nn.Module) -> bool:
+    """Whether the network is Hugging Face's, and has logits for each token, with classes last."""
+    if not hasattr(net, "base_model_prefix"):
+        return False
+    head = getattr(net, "get_output_embeddings", lambda: None)()
+    return head is not None or "TokenClassification" in type(net).__name__
+
+
+def by_name(net: nn.Module, x: Data) -> Data:
+    """A Hugging Face network's lone input as a mapping, to which more can be added."""
+    name = getattr(net, "main_input_name", None)
+    return {name: x} if name and isinstance(x, Tensor) else x
+
+
+def language_pair(
+    net: nn.Module, x: Data, y: Data, ignore: int, *, labels: bool
+) -> tuple[Data, Data]:
+    """Inputs from which each position's logits predict that position's target.
+
+    A causal model's targets move one place to the left if they are its inputs, or if they came as
+    ``labels`` and have not evidently been moved already.
+    """
+    if not isinstance(y, Tensor) or not getattr(net, "can_generate", bool)():
+        return x, y
+    named, config = by_name(net, x), getattr(net, "config", None)
+    if not isinstance(named, Mapping):
+        return x, y
+    if getattr(config, "is_encoder_decoder", False):
+        if "decoder_input_ids" in named or "decoder_inputs_embeds" in named:
+            return x, y
+        start = torch.full_like(y[:, :1], config.decoder_start_token_id)  # type: ignore[union-attr]
+        shift_right = getattr(net, "prepare_decoder_input_ids_from_labels", None)
+        tokens = (
+            shift_right(y.where(y != ignore, -100))
+            if shift_right
+            else torch.cat([start, y[:, :-1]], 1)
+        )
+        padding = getattr(config, "pad_token_id", None) or 0
+        return {**named, "decoder_input_ids": tokens.where(tokens != ignore, padding)}, y
+    ids = named.get("input_ids")
+    if ids is not None and ids.shape == y.shape:
+        same = ((y == ids) | (y == ignore)).all()
+        moved = ((y[:, :-1] == ids[:, 1:]) | (y[:, :-1] == ignore)).all()
+        labels = bool(same and (labels or not moved)) or (labels and not moved)
+    return x, functional.pad(y[:, 1:], (0, 1), value=ignore) if labels else y

@@ -1,0 +1,279 @@
+"""Run a network with other values in place of its sites, forward and backward."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+
+import torch
+from pyro.nn import PyroModule
+from torch import Tensor, nn
+
+from .._core.foreign import (
+    BatchNorm,
+    Table,
+    TrackingNorm,
+    after_backward,
+    buffer_table,
+    has_hooks,
+    is_traced,
+    parameter_table,
+    params_hidden,
+)
+from .._core.processes import GLOBAL_STATE
+from .._core.tensors import Data, Placement, tensors_in
+from .._family.draw import Draw, RowDraws
+from .inputs import call_arguments, common_rows
+from .layers import InputGain, lone_rows_allowed
+from .per_example import PerExample
+from .rules import compose, factor_shape, split_factor, takes_factors
+from .selection import Weight
+
+Place = tuple[Table, str]
+Swaps = Sequence[tuple[Place, Tensor]]
+_LARGE = 2**15
+
+
+def call_with(module: nn.Module, swaps: Swaps, args: Data, kwargs: Data) -> Data:
+    """``torch.func.functional_call``, less its checks, which cost a small network's whole pass."""
+    originals = _exchange(swaps)
+    try:
+        return module(*args, **kwargs)
+    finally:
+        _exchange(originals)
+
+
+def _exchange(swaps: Swaps) -> Swaps:
+    originals = [(place, place[0][place[1]]) for place, _ in swaps]
+    for (table, key), value in swaps:
+        table[key] = value
+    return originals
+
+
+_in_backward: weakref.WeakKeyDictionary[nn.Module, weakref.finalize] = weakref.WeakKeyDictionary()
+
+
+class _Pass:
+    """The swaps of one backward pass, undone when autograd's task ends or fails."""
+
+    def __init__(self, swaps: Swaps) -> None:
+        self.undo = weakref.finalize(self, _exchange, _exchange(swaps))
+
+    def end(self) -> None:
+        self.undo()
+
+
+def swap_again_in_backward(net: nn.Module, swaps: Swaps, output: Data) -> None:
+    """Make the swaps again in the backward pass, where checkpointed layers run again.
+
+    Autograd finishes a later pass of the network before it starts on an earlier one.
+    """
+
+    def begin(_: Tensor) -> None:
+        if net in _in_backward:
+            _in_backward[net]()
+        current = _Pass(swaps)
+        _in_backward[net] = current.undo
+        after_backward(current.end)
+
+    plain = isinstance(output, Tensor | Mapping | tuple | list)
+    for tensor in tensors_in(output if plain else getattr(output, "__dict__", ())):
+        if tensor.grad_fn is not None and torch.is_grad_enabled():
+            tensor.register_hook(begin)
+
+
+class SiteMap:
+    """Which of a network's weights are sites, by name.
+
+    ``passes`` counts the runs that trained the running statistics.
+    ``is_usual`` says that the sites are the default patch, and not the user's own choice.
+    ``factors`` are those that any guide has made for it.
+    """
+
+    def __init__(
+        self, sites: Sequence[Weight], output_layers: Sequence[str], is_usual: bool
+    ) -> None:
+        self.is_usual = is_usual
+        self.factors: dict[str, tuple[int, ...]] = {}
+        self.shapes = {weight.name: weight.value.shape for weight in sites}
+        self.roles = {weight.name: weight.role for weight in sites}
+        self.aliases = {weight.name: weight.aliases for weight in sites}
+        self.output_layers, self.passes = tuple(output_layers), 0
+
+
+class Runner:
+    """The network as it is now. Keep one only while nobody can replace a layer."""
+
+    def __init__(self, site_map: SiteMap, net: nn.Module) -> None:
+        self.site_map, self.net = site_map, net
+        self.modules = dict(net.named_modules())
+        self.norms = {n: m for n, m in self.modules.items() if isinstance(m, TrackingNorm)}
+        self.pyro_modules = [m for m in self.modules.values() if isinstance(m, PyroModule)]
+        # Only code other than torch's own layers can checkpoint activations.
+        self.may_run_again = not all(map(_is_stock, self.modules.values()))
+        found, self.statistics = _places(self.modules), _places(self.norms, buffers=True)
+        tensors = {name: table[key] for name, (table, key) in found.items()}
+        names: dict[Tensor, list[str]] = {}
+        for name, tensor in tensors.items():
+            names.setdefault(tensor, []).append(name)
+        self.places = {name: [place] for name, place in self.statistics.items()}
+        checks = not torch.jit.is_tracing()  # The tracer would record every shape that is read.
+        for site, shape in site_map.shapes.items():
+            aliases = site_map.aliases[site]
+            for alias in aliases:
+                if alias not in tensors or (checks and tensors[alias].shape != shape):
+                    raise ValueError(_changed(alias, shape, tensors.get(alias)))
+            tied = [name for alias in aliases for name in names.pop(tensors[alias], [alias])]
+            self.places[site] = [found[name] for name in tied]
+        self.points = {
+            name: tensors[name] for name in sorted(tied_names[0] for tied_names in names.values())
+        }
+        first = next((tensor for tensor in tensors.values() if tensor.is_floating_point()), None)
+        self.placement = Placement(None, torch.get_default_dtype())
+        if first is not None:
+            self.placement = Placement(first.device, first.dtype)
+
+    @property
+    def batch_norms(self) -> list[BatchNorm]:
+        return [layer for layer in self.norms.values() if isinstance(layer, BatchNorm)]
+
+    def frozen_norms(self) -> list[nn.Module]:
+        """The layers with running statistics that do not train, and follow one that does not."""
+        found, trains = [], False
+        for name, module in self.modules.items():
+            trainable_flags = [
+                p.requires_grad for p in parameter_table(module).values() if p is not None
+            ]
+            if name in self.norms and not (trains or any(trainable_flags)):
+                found.append(module)
+            trains = any(trainable_flags) if trainable_flags else trains
+        return found
+
+    def trainable_points(self) -> dict[str, Tensor]:
+        return {name: point for name, point in self.points.items() if point.requires_grad}
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The running statistics."""
+        return {name: table[key] for name, (table, key) in self.statistics.items()}
+
+    def batches_seen(self) -> int:
+        return max(
+            (int(n) for n in self.buffers().values() if not n.is_floating_point()), default=0
+        )
+
+    def weight(self, site: str) -> Weight:
+        module = self.modules[site.rpartition(".")[0]]
+        return Weight(site, module, self.site_map.roles[site], self.site_map.aliases[site])
+
+    def rows_of(self, draw: Draw, x: Data, y: Data) -> RowDraws | None:
+        """The rows' components, if ``draw`` is to differ between them and they can be told."""
+        rows = common_rows((x, y)) if draw.by_row and self.net.training else None
+        return None if rows is None else RowDraws(draw, rows, filter(split_factor, draw.means))
+
+    def __call__(
+        self, values: Mapping[str, Tensor], x: Data, rows: Mapping[str, RowDraws] | None = None
+    ) -> Data:
+        """The output with ``values`` in place of the sites, or of any running statistics.
+
+        Those are tracked only for weights that are being trained, so that set-up runs,
+        ``evaluate_loss`` and ``Predictive`` leave them alone.
+        """
+        if self.statistics and any(layer.training for layer in self.norms.values()):
+            learning = not values or any(value.requires_grad for value in values.values())
+            if not (learning and torch.is_grad_enabled()):
+                values = {name: t.clone() for name, t in self.buffers().items()} | dict(values)
+            elif not torch.compiler.is_compiling():
+                self.site_map.passes += 1
+        swaps, (args, kwargs) = self._swaps(values, rows or {}), call_arguments(self.net, x)
+        lone = not torch.jit.is_tracing() and common_rows(x) == 1
+        with ExitStack() as stack:
+            if lone and self.norms:
+                stack.enter_context(lone_rows_allowed(self.batch_norms))
+            if self.pyro_modules:
+                stack.enter_context(GLOBAL_STATE)
+                stack.enter_context(params_hidden(self.pyro_modules))
+            output = call_with(self.net, swaps, args, kwargs)
+        if swaps and self.may_run_again and torch.is_grad_enabled() and not is_traced():
+            swap_again_in_backward(self.net, swaps, output)
+        squeezed = lone and isinstance(output, Tensor) and output.shape[:1] != (1,)
+        return output[None] if squeezed else output
+
+    def _swaps(
+        self, values: Mapping[str, Tensor], rows: Mapping[str, RowDraws], lazy: bool = True
+    ) -> Swaps:
+        swaps: dict[tuple[int, str], tuple[Place, Tensor]] = {}
+        for name, value in values.items():
+            if name in self.places:
+                value = self.cast(name, value)
+                value = PerExample.wrap(value, name, rows) if name in rows else value
+                for place in self.places[name]:
+                    swaps[id(place[0]), place[1]] = place, value
+        for layer, sites in self.factors_in(values).items():
+            table = parameter_table(self.modules[layer])
+            _, weight = swaps.get((id(table), "weight"), (None, table["weight"]))
+            factors, site = {kind: values[name] for kind, name in sites.items()}, None
+            if isinstance(weight, PerExample):
+                site, weight = weight.site, weight.shared
+            large = lazy and weight.numel() > _LARGE and not is_traced()
+            if large or site is not None or any(name in rows for name in sites.values()):
+                weight = PerExample.wrap(weight, site, rows, sites, factors)
+            else:
+                weight = compose(weight, factors)
+            swaps[id(table), "weight"] = (table, "weight"), weight
+        return list(swaps.values())
+
+    def cast(self, name: str, value: Tensor) -> Tensor:
+        """A site's value in the type of the weight that it replaces, which may be coarser."""
+        table, key = self.places[name][0]
+        return value if value.dtype == table[key].dtype else value.to(table[key].dtype)
+
+    def factors_in(self, names: Iterable[str]) -> dict[str, dict[str, str]]:
+        """The factors among ``names``, by layer and kind."""
+        found: dict[str, dict[str, str]] = {}
+        for name in names:
+            if name not in self.places and (parts := split_factor(name)):
+                if not takes_factors(self.modules.get(parts[0])):
+                    raise ValueError(
+                        f"The layer {parts[0]!r} has changed since its site {name!r} was made. "
+                        "Change the network first, and then lift it and build the guide."
+                    )
+                found.setdefault(parts[0], {})[parts[1]] = name
+        return found
+
+    def shapes(self, supplied: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+        """The shape of each site: the network's own, and the factors that are ``supplied``."""
+        shapes = dict(self.site_map.shapes)
+        mine = [n for n in supplied if (split_factor(n) or (None,))[0] in self.modules]
+        for layer, sites in self.factors_in(mine).items():
+            rank = supplied[sites["left"]].shape[-1] if "left" in sites else 0
+            module = self.modules[layer]
+            shapes |= {site: factor_shape(module, kind, rank) for kind, site in sites.items()}
+        return shapes
+
+    @torch.no_grad()
+    def hold(self, values: Mapping[str, Tensor]) -> None:
+        """Write ``values`` into the network's own weights and statistics."""
+        for (table, key), value in self._swaps(values, {}, lazy=False):
+            table[key].copy_(value)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    known = type(module).__module__.startswith("torch.nn.modules.") or type(module) is InputGain
+    return known and "forward" not in vars(module) and not has_hooks(module)
+
+
+def _places(modules: Mapping[str, nn.Module], *, buffers: bool = False) -> dict[str, Place]:
+    places = {}
+    for layer, module in modules.items():
+        table = buffer_table(module) if buffers else parameter_table(module)
+        for key, tensor in table.items():
+            if tensor is not None:
+                places[f"{layer}.{key}" if layer else key] = table, key
+    return places
+
+
+def _changed(name: str, shape: torch.Size, now: Tensor | None) -> str:
+    what = "is gone" if now is None else f"now has shape {tuple(now.shape)}"
+    return (
+        f"The layer {name.rpartition('.')[0]!r} has changed since lift: its site {name!r}, of "
+        f"shape {tuple(shape)}, {what}. Change the network first, and then lift it."
+    )

@@ -1,0 +1,372 @@
+"""Our guide, stored samples and ensembles as fits, and the one place that tells them apart."""
+
+import copy
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._core.batches import Arguments
+from .._core.foreign import stored_params
+from .._core.processes import GLOBAL_STATE, seeded
+from .._core.tensors import Data
+from .._family.components import Adaptive, Components, Noise, Resampled, escape
+from .._family.mixture import Mixture, stratified
+from .._family.whitening import WhitenedComponents
+from .._program.calling import Model
+from .._program.program import Program, Sample
+from ..guide.ensemble import GuideEnsemble
+from ..guide.guide import EnsemblePatchGuide
+from ..guide.statements import Planned
+from ..network.layers import has_own_sites
+from ..network.lifted import LiftedModel, declare_model, is_customised
+from ..network.rules import split_factor
+from ..network.store import loaded_entries
+from .fit import Fit, Plan, Settings, Source, Stream
+
+_PLAN_SIZE = 2**22
+_CACHE_SIZE = 2**22
+_FEWEST_DRAWS = 5
+_BALANCED_DRAWS = 32
+_ADOPTED = ("coupling", "density", "per_example")
+
+
+class MixtureFit(Fit):
+    components: Components
+
+    def __init__(self, model: Model, guide: EnsemblePatchGuide) -> None:
+        super().__init__(model, guide)
+        self.state = guide.state
+        self.components = self.state.components
+        if isinstance(self.components, WhitenedComponents):
+            self.posterior = self.components
+
+    @property
+    def is_mixture(self) -> bool:
+        varies = self.components.mixture.num_components > 1 or bool(self.components.gains())
+        return self.lifted is not None and varies
+
+    @property
+    def is_reducible(self) -> bool:
+        if self.lifted is None or self.posterior is not None or has_own_sites(self.lifted.net):
+            return False
+        sites = (name for name, site in self.components.sites.items() if site.role != "factor")
+        return tuple(sites) == self.lifted.site_names
+
+    @property
+    def adaptive(self) -> Adaptive:
+        return self.components.adaptive
+
+    def set_spread(self, spread: float) -> None:
+        self.components.set_spread(spread)
+
+    def caveat(self) -> str | None:
+        return self.state.caveat()
+
+    def usual_draws(self, *, export: bool = False) -> int:
+        """The default number of draws: one balanced round of a network's equal components."""
+        mixture = self.components.mixture
+        even = bool((mixture.weights == mixture.weights[0]).all())
+        balanced = self.components.special_sigmas().keys() & self.components.gains()
+        even &= self.components.noisy_sites("real").keys() <= balanced
+        if export or not (self.lifted and even) or self.components.pin_zero:
+            return super().usual_draws(export=export)
+        return mixture.num_components * math.ceil(_FEWEST_DRAWS / mixture.num_components)
+
+    def learned(self) -> set[Tensor]:
+        return super().learned() | set(self.guide.buffers())  # A posterior's coordinates.
+
+    def mean_values(self) -> Mapping[str, Tensor]:
+        return self.guide.mean(None)
+
+    def alternatives(self) -> list[tuple[Fit, int | None]]:
+        if self.components.coupling != "joint" and self.components.num_slots != 1:
+            return super().alternatives()
+        return [(self, k) for k in range(self.guide.num_components)]
+
+    def reweighted(self, weights: Tensor) -> Source:
+        twin = copy.deepcopy(self.guide, {id(self.guide.model): self.guide.model})
+        twin.weights = weights
+        return twin
+
+    def stream(self, plan: Plan) -> Stream:
+        self._heed_the_store()
+        fresh, cache = super().stream(plan), list[Sample]()
+
+        def cached(args: Arguments, kwargs: Data) -> Iterator[Sample]:
+            """Draws that do not depend on the data are kept for the next batch, if small."""
+            kept, size = [], 0.0
+            for sample in cache or fresh(args, kwargs):
+                size += math.inf if sample.trace else sum(v.numel() for v in sample.values.values())
+                kept += [sample] * (size <= _CACHE_SIZE)
+                yield sample
+            cache[:] = kept if size <= _CACHE_SIZE else []
+
+        return cached
+
+    def _heed_the_store(self) -> None:
+        """Finish a ``ParamStore.load``, or say that its values will never reach this guide."""
+        with GLOBAL_STATE:
+            loaded = [name.partition(".") for name in loaded_entries()]
+            prefixes = {prefix for prefix, _, site in loaded if site in self.components.keys}
+            if self.state.prefix in prefixes:
+                self.state.declare(self.guide)
+                if self.lifted is not None:
+                    declare_model(self.lifted, self.lifted.bind())
+            elif not self.record.was_fitted and not self.state.is_declared():
+                for prefix in prefixes:
+                    if prefix.rpartition("_")[0] == type(self.guide).__name__:
+                        warnings.warn(
+                            f"Pyro's param store holds the loaded weights of {prefix}, but this "
+                            f"guide is {self.state.prefix} and has not been trained. Names count "
+                            "the guides built in a process, so use pyro_empatch.save and load.",
+                            stacklevel=2,
+                        )
+
+    def samples(
+        self, plan: Plan, program: Program, args: Arguments, kwargs: Data
+    ) -> Iterator[Sample]:
+        with seeded(plan.seed):
+            self.state.set_up(self.guide, args, kwargs)
+        components, tables = self.components, self.state.statistics(self.guide)
+        sites = components.sites
+        device, is_point = components.like.device, not components.noisy_sites("real")
+        noise: Noise = "none" if plan.centres else "real" if plan.exact else "all"
+        noisy = components.noisy_sites(noise)
+        whole = self.posterior is not None and not any(s.subsampled for s in sites.values())
+        direct = (program.is_direct or whole) and not is_customised(self.guide, EnsemblePatchGuide)
+        varying = tuple(name for name in components.keys if name in (*noisy, *components.patch))
+        normals = _balanced_normals(components, plan)
+        random = bool(noisy) or noise == "all"
+        for seed, (index, weight) in enumerate(_indices(components, plan, random), plan.seed):
+            index, given = index.to(device), next(normals, None)
+            statistics = {name: rows[index][0] for name, rows in tables.items()}
+            if direct:
+                generator = torch.Generator(device).manual_seed(seed) if noisy else None
+                values = components.draw(
+                    index, noise=noise, generator=generator, given=given
+                ).values
+                values = {name: sites[name].constrain(free) for name, free in values.items()}
+                sample = Sample(program, values, weight, seed, varying)
+            else:
+                guide = Planned(components, noise, index, statistics, given)(self.guide)
+                sample = self.traced(guide, program, weight, seed, args, kwargs)
+            yield replace(sample, index=index, is_point=is_point, statistics=statistics)
+
+    def isolate(self) -> None:
+        """Do nothing: its parameters' names are unique already."""
+
+    def settings(self) -> Settings:
+        if self.module is None and self.state.loose_buffers:
+            raise TypeError(
+                "The model is a function that runs a network with buffers, such as BatchNorm's "
+                "statistics, which would be lost. Make it a PyroModule that owns the network."
+            )
+        components = self.components
+        seed, bootstrapped = components.resampled or (None, False)
+        return {
+            "kind": "EnsemblePatchGuide" + ".posterior" * (self.posterior is not None),
+            "num_components": components.mixture.num_components,
+            "sigma": components.mixture.sigma,
+            "pin_zero": components.pin_zero,
+            "latents": list(components.keys),
+            "patch": components.patch,
+            "real_supports": self.state.real_supports,
+            **{name: getattr(components, name) for name in _ADOPTED},
+            "shared": components.shared,
+            "adaptive": components.adaptive,
+            "resampling_seed": seed,
+            "bootstrapped": bootstrapped,
+        }
+
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        state, store = self.guide.state_dict(), stored_params() | self.record.params.values
+        state.pop("resampling", None)  # The header has it.
+        names = [] if self.module is not None else self.state.param_names
+        lost = [name for name in names if name not in store]
+        if lost:
+            raise ValueError(
+                f"The model's parameters {lost[:3]} are no longer in Pyro's param store. "
+                "Save before calling clear_param_store."
+            )
+        return state, {name: store[name] for name in names} | self.state.loaded_params
+
+    def expected(self, saved: Mapping[str, Tensor], settings: Settings) -> Mapping[str, Tensor]:
+        """The shapes to expect. The file decides on the factors, and on which sites have copies."""
+        components, count = self.components, self.guide.num_components - self.components.pin_zero
+        shapes = {k: m.shape[1:] for k, m in components.learned().items() if not split_factor(k)}
+        if not shapes:
+            return saved
+        if isinstance(lifted := self.module, LiftedModel):
+            factors = {k: saved[escape(k)] for k in settings["latents"] if split_factor(k)}
+            shapes |= {
+                k: shape for k, shape in lifted.bind().shapes(factors).items() if k in factors
+            }
+        means = {
+            escape(name): torch.empty(
+                count if name in settings["patch"] else 1, *shape, device="meta"
+            )
+            for name, shape in shapes.items()
+        }
+        return {key: value for key, value in saved.items() if not key.startswith("[")} | means
+
+    def restore(
+        self, state: Mapping[str, Tensor], params: dict[str, Tensor], settings: Settings
+    ) -> None:
+        components, seed = self.components, settings["resampling_seed"]
+        vars(components).update({name: settings[name] for name in _ADOPTED})
+        components.mixture = Mixture(settings["num_components"], None, settings["sigma"])
+        components.shared, components.adaptive = settings["shared"], Adaptive(*settings["adaptive"])
+        components.adopt(
+            {name: state[escape(name)] for name in settings["latents"]}, settings["patch"]
+        )
+        self.guide.load_state_dict(state)
+        components.resampled = None if seed is None else Resampled(seed, settings["bootstrapped"])
+        self.state.real_supports, self.state.loaded_params = settings["real_supports"], params
+        self.state.restore_params(self.guide)
+
+
+def _balanced_normals(components: Components, plan: Plan) -> Iterator[dict[str, Tensor]]:
+    """Each draw's ε for the gains that have a σ of their own: N(0, 1), but summing to zero.
+
+    The noise's first-order effect then cancels in the draws' mean, so that a few are enough.
+    """
+    special = components.special_sigmas()
+    names = [name for name in components.gains() if name in special]
+    sizes = [components.sites[name].shape[0] for name in names]
+    generator = torch.Generator().manual_seed(plan.seed + plan.count)
+    for start in range(0, plan.count if names and plan.balanced else 0, _BALANCED_DRAWS):
+        count = min(_BALANCED_DRAWS, plan.count - start)
+        normals = torch.randn(count, sum(sizes), generator=generator, device="cpu")
+        if count > 1:
+            normals = (normals - normals.mean(0)) * math.sqrt(count / (count - 1))
+        for row in normals.to(components.like):
+            yield dict(zip(names, row.split(sizes), strict=True))
+
+
+def _indices(components: Components, plan: Plan, noisy: bool) -> Iterator[tuple[Tensor, float]]:
+    """Each draw's components and weight."""
+    slots, weights = components.num_slots, components.mixture.weights.tolist()
+    used = [k for k, weight in enumerate(weights) if weight > 0]
+    if plan.component is not None:
+        count = plan.count if noisy else 1
+        yield from [(torch.full((slots,), plan.component, device="cpu"), 1 / count)] * count
+    elif not noisy and slots * math.log(len(used)) <= math.log(plan.count) + 1e-9:
+        for choice in itertools.product(used, repeat=slots if len(used) > 1 else 1):
+            yield (
+                torch.tensor(choice, device="cpu").expand(slots),
+                math.prod(weights[k] for k in choice),
+            )
+    else:
+        generator = torch.Generator().manual_seed(plan.seed)
+        block = len(used) * min(max(1, _PLAN_SIZE // (slots * len(used))), 1000)
+        for start in range(0, plan.count, block):
+            size = min(block, plan.count - start)
+            uniform = torch.rand(size, slots, generator=generator, device="cpu")
+            if plan.balanced:  # A Latin hypercube: each slot meets each component in turn.
+                uniform = (
+                    uniform.argsort(0) + torch.rand(slots, generator=generator, device="cpu")
+                ) / size
+            for index in components.mixture.pick(uniform):
+                yield index, 1 / plan.count
+
+
+def resolve(model: Model | None, guide: Source) -> Fit:
+    """The fit of ``guide``, with its own model if none is given."""
+    if isinstance(guide, GuideEnsemble):
+        return EnsembleFit(guide.members[0][0] if model is None else model, guide)
+    if model is None and (model := getattr(getattr(guide, "kernel", guide), "model", None)) is None:
+        raise TypeError(f"A {type(guide).__name__} does not know its model. Pass (model, fit).")
+    if isinstance(guide, EnsemblePatchGuide):
+        return MixtureFit(model, guide)
+    stored = isinstance(guide, Mapping) or hasattr(guide, "get_samples")
+    return StoredFit(model, guide) if stored else Fit(model, guide)
+
+
+class StoredFit(Fit):
+    """A finished ``MCMC``, or a mapping of samples."""
+
+    def _stored(self) -> Mapping[str, Tensor]:
+        return self.guide if isinstance(self.guide, Mapping) else self.guide.get_samples()
+
+    def learned(self) -> set[Tensor]:
+        return set(self._stored().values())
+
+    @property
+    def num_chains(self) -> int:
+        return getattr(self.guide, "num_chains", 1)
+
+    def usual_draws(self, *, export: bool = False) -> int:
+        return min(map(len, self._stored().values())) if export else super().usual_draws()
+
+    def samples(
+        self, plan: Plan, program: Program, args: Arguments, kwargs: Data
+    ) -> Iterator[Sample]:
+        stored, chains = self._stored(), self.num_chains
+        total = min(map(len, stored.values()))
+        count, diverged = min(total, plan.count), None if plan.exact else self._diverged(total)
+        if not plan.exact and count > chains:  # As many from each chain.
+            count -= count % chains
+        for number in range(count):
+            row = number * total // count
+            values = {name: draws[row] for name, draws in stored.items()}
+            stats = {} if diverged is None else {"diverging": diverged[row]}
+            yield Sample(program, values, 1 / count, plan.seed + number, tuple(values), stats=stats)
+
+    def _diverged(self, total: int) -> Tensor | None:
+        """Whether each draw of NUTS or HMC diverged. Pyro's diagnostics need four draws a chain."""
+        known = hasattr(self.guide, "diagnostics") and total >= 4 * self.num_chains
+        chains = self.guide.diagnostics().get("divergences") if known else None
+        if chains is None:
+            return None
+        rows = torch.arange(total // self.num_chains)
+        return torch.cat([torch.isin(rows, torch.tensor(diverged)) for diverged in chains.values()])
+
+
+class EnsembleFit(Fit):
+    @property
+    def members(self) -> Sequence[Fit]:
+        return [resolve(*pair) for pair in self.guide.members]
+
+    @property
+    def member_weights(self) -> Tensor:
+        return self.guide.weights
+
+    def learned(self) -> set[Tensor]:
+        return {tensor for member in self.members for tensor in member.learned()}
+
+    def usual_draws(self, *, export: bool = False) -> int:
+        each = [member.usual_draws(export=export) for member in self.members]
+        return max(each) if export else max(30, *each)
+
+    def alternatives(self) -> list[tuple[Fit, int | None]]:
+        return [(member, None) for member in self.members]
+
+    def reweighted(self, weights: Tensor) -> Source:
+        return GuideEnsemble(list(self.guide.members), weights)
+
+    def stream(self, plan: Plan) -> Stream:
+        weights = self.member_weights.tolist()
+        if plan.exact:  # Every member takes part, with its exact weight.
+            counts = [math.ceil(plan.count * weight) for weight in weights]
+        else:
+            with seeded(plan.seed):
+                picks = Mixture(len(weights), weights, 0).pick(
+                    stratified(plan.count, 1, torch.device("cpu"))[:, 0]
+                )
+            counts = picks.bincount(minlength=len(weights)).tolist()
+            weights = [count / plan.count for count in counts]
+        streams = {
+            i: member.stream(replace(plan, count=counts[i], seed=plan.seed + (i + 1) * plan.count))
+            for i, member in enumerate(self.members)
+            if counts[i]
+        }
+        return lambda args, kwargs: (
+            replace(sample, weight=sample.weight * weights[i], member=i)
+            for i, stream in streams.items()
+            for sample in stream(args, kwargs)
+        )

@@ -1,0 +1,173 @@
+"""``predict`` and ``evaluate``, and single draws' outputs and networks."""
+
+import copy
+from typing import cast
+
+import torch
+from pyro.nn import PyroModule
+from torch import nn
+
+from .._core.foreign import make_plain
+from .._core.prediction import Prediction, concatenate, padded
+from .._core.processes import (
+    GLOBAL_STATE,
+    Seed,
+    Shard,
+    from_each_process,
+    join_processes,
+    seed_from,
+    shared_seed,
+)
+from .._core.scores import join_scores, metrics_of
+from .._core.targets import IGNORED
+from .._core.tensors import Data, map_tensors, tensors_in
+from .._program.calling import Model, placement_of, with_missing_arguments
+from .._program.program import DirectProgram
+from ..network.lifted import LiftedModel
+from ..network.runner import Runner
+from .batches import BatchPredictor, batches_for, score_each
+from .fit import Plan, Source
+from .kinds import resolve
+
+
+@torch.no_grad()
+def predict(
+    model: Model,
+    guide: Source,
+    x: Data,
+    *,
+    num_samples: int | None = None,
+    batch_size: int | None = None,
+    keep_draws: bool = False,
+    balanced: bool = True,
+    site: str | None = None,
+    seed: Seed | None = None,
+) -> Prediction:
+    """Average the predictive distributions of ``num_samples`` draws.
+
+    By default a lifted network's K equally likely components are each drawn once, in at least 5
+    draws. A posterior guide has 512, and anything else 30. Every batch meets the same draws. If the
+    guide holds no more distinct networks than ``num_samples``, each runs once with its exact
+    weight. Batches of shorter sequences are padded with NaN.
+
+    :param guide: any Pyro guide, an ensemble from ``gather``, or an ``MCMC`` run.
+    :param x: the inputs, or a ``DataLoader``. A hand-written model gets a tuple as its arguments,
+        whole unless ``batch_size`` is given.
+    :param keep_draws: keep every draw's class probabilities, for ``interval``.
+    :param balanced: use each component in proportion to its weight, rather than independently.
+    :param site: the site to predict, if the model has several.
+    :param seed: a number or a ``torch.Generator``, which decides the draws. By default it is 0, so
+        that the same call gives the same answer, or comes from torch's generator if you choose
+        ``num_samples``.
+    """
+    fit = resolve(model, guide)
+    draws = BatchPredictor(fit, num_samples, Plan(_seed(seed, num_samples), balanced=balanced))
+    batches = batches_for(fit, x, batch_size, targets=False).epoch()
+    inputs = (with_missing_arguments(model, batch.args) for batch in batches)
+    parts, head = [draws.predict(args, site, keep_draws)[0] for args in inputs], draws.head(site)
+    return concatenate(
+        parts, fit.caveat(), fit.columns, IGNORED if head is None else head.ignore_index
+    )
+
+
+@torch.no_grad()
+def evaluate(
+    model: Model,
+    guide: Source,
+    data: Data,
+    *,
+    num_samples: int | None = None,
+    batch_size: int | None = None,
+    site: str | None = None,
+    seed: Seed | None = None,
+    distributed: bool = True,
+) -> dict[str, float]:
+    """Score the prediction that ``predict`` would make, a batch at a time.
+
+    Returns ``nll`` per datum; for classes also ``accuracy``, ``ece`` (top label, 15 bins) and
+    ``brier``; otherwise also ``rmse`` and the ``coverage`` of the central 90% interval. Missing
+    targets are left out. With several heads and no ``site``, the keys are as in ``"head/nll"``, and
+    ``nll`` is the heads' sum.
+
+    :param distributed: under ``torchrun``, share the data between the processes, which must all
+        make this call. Each example counts once, and every process gets the result.
+    """
+    fit, shard = resolve(model, guide), join_processes(distributed, placement_of(model).device)
+    draws = BatchPredictor(fit, num_samples, Plan(_seed(seed, num_samples, shard)))
+    batches = batches_for(fit, data, batch_size, shard)
+
+    def metrics(site: str | None) -> dict[str, float]:
+        (scores,) = score_each([draws], batches, site)
+        # Data that cannot be split have been scored whole by each process.
+        shared = from_each_process(scores, shard if batches.batched else Shard())
+        return metrics_of(join_scores(shared))
+
+    if site is not None or fit.lifted is None or len(fit.heads) == 1:
+        return metrics(site)
+    each = {head: metrics(head) for head in draws.sites(batches.first().args)}
+    named = {
+        f"{head}/{name}": value for head, scored in each.items() for name, value in scored.items()
+    }
+    return {"nll": sum(scored["nll"] for scored in each.values()), **named}
+
+
+def _seed(seed: Seed | None, num_samples: int | None, shard: Shard = Shard()) -> int:
+    if seed is not None:
+        return seed_from(seed)
+    return 0 if num_samples is None else shared_seed(shard)
+
+
+@torch.no_grad()
+def sample_outputs(
+    model: LiftedModel,
+    guide: Source,
+    x: Data,
+    *,
+    num_samples: int | None = None,
+    batch_size: int | None = None,
+    seed: Seed = 0,
+) -> Data:
+    """What the network returns for ``x``, with each tensor as [draws, rows, ...].
+
+    The draws count alike, and no temperature is applied.
+    """
+    fit = resolve(model, guide)
+    fit.require_direct("sample_outputs")
+    draws, parts = BatchPredictor(fit, num_samples, Plan(seed_from(seed), exact=False)), []
+    for batch in batches_for(fit, x, batch_size, targets=False).epoch():
+        outputs = [
+            cast(DirectProgram, sample.program).parts(sample, batch.args, raw=True)
+            for sample in draws.stream(batch.args, {})
+        ]
+        parts.append(
+            [torch.stack(tensors) for tensors in zip(*map(tensors_in, outputs), strict=True)]
+        )
+    whole = (
+        padded(tensors, 1) if tensors[0].dim() > 1 else torch.stack(tensors, 1)
+        for tensors in zip(*parts, strict=True)
+    )
+    return map_tensors(lambda _: next(whole), outputs[0])
+
+
+def sample_network(model: LiftedModel, guide: Source, *, component: int | None = None) -> nn.Module:
+    """A copy of the lifted network, in evaluation mode, that holds one draw of the weights.
+
+    :param component: take this component at every site, without noise, instead of a random draw.
+    """
+    fit = resolve(model, guide)
+    lifted = [member.lifted for member in fit.members if member.lifted is not None]
+    if len(lifted) < len(fit.members):
+        raise TypeError("sample_network needs a model made by lift.")
+    count = 0 if fit.components is None else fit.components.mixture.num_components
+    if component is not None and not 0 <= component < count:
+        raise ValueError("component must be a number from 0 to K − 1, of an EnsemblePatchGuide.")
+    plan = Plan(shared_seed(), 1, exact=False, component=component, centres=component is not None)
+    with torch.no_grad(), GLOBAL_STATE:
+        sample = next(fit.stream(plan)((None,), {}))
+        source = lifted[sample.member or 0]
+        net = copy.deepcopy(source.net)
+        for module in net.modules():
+            if isinstance(module, PyroModule):
+                make_plain(module, sample.values)
+        Runner(source.site_map, net).hold({**sample.values, **sample.statistics})
+    return net.eval()

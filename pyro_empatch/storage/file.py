@@ -1,0 +1,115 @@
+"""The file: named tensors and a JSON header, written atomically, and checked and migrated."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save as serialise
+from torch import Tensor
+
+from .._core.tensors import fingerprint
+from ..prediction.fit import Settings
+
+FORMAT = "pyro-empatch"
+VERSION = 3
+
+Location = str | os.PathLike[str]
+
+
+def located(path: Location) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def require_writable(path: Location) -> Path:
+    target = located(path)
+    if target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file inside it.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=target.parent).close()
+    return target
+
+
+def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> None:
+    """Replace ``path`` in one step, so that a reader sees the old file or the new one."""
+    target = require_writable(path)
+    plain = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    text = json.dumps(header)
+    metadata = {"format": FORMAT, "version": str(VERSION), "header": text}
+    metadata["sha256"] = fingerprint(plain, text)
+    partial = target.with_name(f".{target.name}.partial")  # The next write replaces a killed one's.
+    try:
+        with partial.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            file.write(serialise(plain, metadata))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Location) -> tuple[dict[str, Tensor], Settings]:
+    if not located(path).is_file():
+        raise FileNotFoundError(f"There is no file at {path}.")
+    try:
+        with safe_open(located(path), "pt") as file:
+            metadata = file.metadata() or {}
+            _check_origin(path, metadata)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        with located(path).open("rb") as raw:
+            start = raw.read(9)
+        if len(start) < 9 or start.endswith(b"{"):
+            cause = "is truncated or damaged. Copy it again, or use an earlier file"
+        else:
+            cause = "is not a safetensors file, so pyro_empatch.save did not write it"
+        raise ValueError(f"{path} {cause} ({error}).") from None
+    text = metadata.get("header", "")
+    if fingerprint(tensors, text) != metadata.get("sha256"):
+        raise ValueError(
+            f"{path} is damaged: its contents do not match its checksum. "
+            "Copy it again, or use an earlier file."
+        )
+    return tensors, migrate(json.loads(text), int(metadata["version"]))
+
+
+def _check_origin(path: Location, metadata: Mapping[str, str]) -> None:
+    version = metadata.get("version", "")
+    if metadata.get("format") != FORMAT or not version.isdecimal():
+        raise ValueError(
+            f"{path} is a safetensors file, but not one that pyro_empatch.save wrote. "
+            "Load plain weights into the network itself, before lifting it."
+        )
+    if int(version) > VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, which is newer than the {VERSION} that this "
+            "release reads. Upgrade pyro-empatch."
+        )
+
+
+def migrate(header: Settings, version: int) -> Settings:
+    """``header``, with what its ``version`` left unsaid, and that version."""
+    for fit in header["fits"]:
+        guide = fit["guide"]
+        if version < 2:
+            fit["data"] = {"columns": [], "rows": {}}
+            guide["shared"] = []
+        if version < 3:
+            fit["data"]["rows"].pop("targets", None)
+            # A spread that was left to the data still is, if gains carry it.
+            has_gains = any(name.endswith("_in_gain") for name in guide.get("patch", ()))
+            guide["adaptive"] = [guide.pop("spread", None) is not None and has_gains] * 2
+    if version < 3 and "training" in header:
+        recipe = header["training"]["recipe"]
+        recipe.pop("per_example", None)  # Its default has changed, and the file's own is loaded.
+        recipe.setdefault("held-out data", None)
+    return header | {"version": version}

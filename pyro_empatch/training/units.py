@@ -1,0 +1,216 @@
+"""Train the output layer in standard units, whatever units a regression's targets have.
+
+Outside ``Units.standard`` every weight is in the targets' own units, so nothing else knows of this.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from .._core.batches import Batches, first_rows
+from .._core.foreign import parameter_table
+from .._core.processes import Shard, from_each_process
+from ..network.likelihoods import Heteroscedastic, Regression
+from ..network.rules import DENSE_LAYERS
+from ..prediction.batches import BatchPredictor, require_targets
+from ..prediction.fit import Fit, Plan
+from .checkpoint import randomness_kept
+from .holdout import active_heads
+
+_ROWS = 1024
+_NEAR, _FAR = 3, 30
+"""Targets within the first factor of standard units are left alone. The second brings a warning."""
+
+
+@dataclass
+class Units:
+    """The output layer ``name`` gives ``shift + stretch · z``, where z is standardised.
+
+    The stretch is a power of two, so converting its weights loses nothing.
+    """
+
+    fit: Fit
+    name: str
+    stretch: Tensor
+    shift: Tensor
+
+    @contextmanager
+    def standard(self) -> Iterator[None]:
+        """Inside, the layer's weights are those for z, and a hook makes up the difference."""
+        self.convert(1 / self.stretch, -self.shift / self.stretch)
+        try:
+            with self.hooked():
+                yield
+        finally:
+            self.convert(self.stretch, self.shift)
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        assert self.fit.lifted is not None
+        layer = self.fit.lifted.net.get_submodule(self.name)
+        shape = (-1, *[1] * len(getattr(layer, "kernel_size", ())))
+        stretch, shift = self.stretch.view(shape), self.shift.view(shape)
+        with layer.register_forward_hook(lambda *call: call[2] * stretch + shift):
+            yield
+
+    @torch.no_grad()
+    def convert(self, stretch: Tensor, shift: Tensor) -> None:
+        """Stretch and shift the layer's output, in its weights and in their priors' centres."""
+        assert self.fit.lifted is not None and self.fit.components is not None
+        runner, prior = self.fit.lifted.bind(), self.fit.lifted.prior
+        prior.keep_centres(runner)
+        for key, parameter in runner.modules[self.name].named_parameters(recurse=False):
+            name = f"{self.name}.{key}".lstrip(".")
+            centres = [prior.centre_of(name, runner)] if name in prior.centred else []
+            for tensor in (self.fit.components.learned().get(name, parameter), *centres):
+                tensor.mul_(stretch.view(-1, *[1] * (parameter.dim() - 1)))
+                tensor.add_(shift if key == "bias" else 0)
+
+
+@dataclass
+class Measured:
+    """A head's ``units``, and the network's errors as it is, and if it gave standard units."""
+
+    units: Units
+    head: Regression
+    error: Tensor
+    standard_error: Tensor
+
+    def adopt(self) -> None:
+        """Start the noise, and read the network as giving standard units if it fits better so."""
+        untrained = self.standard_error.log().sum() < self.error.log().sum()
+        if untrained:
+            self.units.convert(self.units.stretch, self.units.shift)
+        self.head.start_noise(self.standard_error if untrained else self.error)
+
+
+@contextmanager
+def in_standard_units(each: list[Units]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for units in each:
+            stack.enter_context(units.standard())
+        yield
+
+
+@torch.no_grad()
+def measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
+    """The units of each regression whose targets are not near standard, or else a warning."""
+    likelihoods = fit.heads
+    if not any(head.tempers == "scale" for head in likelihoods.values()):
+        return []
+    found = []
+    with randomness_kept(batches.generator, seed=0):
+        rows = first_rows([batches.first()] if batches.is_one_shot else batches.epoch(), _ROWS)
+        for site in (s for s in active_heads(fit, rows) if likelihoods[s].tempers == "scale"):
+            head, (loc, scale, y) = likelihoods[site], _predicted(fit, rows, site)
+            measured = (
+                _for_head(fit, rows, site, head, loc, y) if isinstance(head, Regression) else None
+            )
+            if measured := _agreed(fit, head, measured, shard):
+                found.append(measured)
+            elif len(y) >= 8:
+                _warn_if_far(loc, scale, y)
+    return found
+
+
+def _agreed(fit: Fit, head: nn.Module, measured: Measured | None, shard: Shard) -> Measured | None:
+    """What the first process measured."""
+    parts = measured and [
+        measured.units.stretch,
+        measured.units.shift,
+        measured.error,
+        measured.standard_error,
+    ]
+    first = from_each_process(
+        measured and parts and (measured.units.name, [t.cpu() for t in parts]), shard
+    )[0]
+    if not first or not isinstance(head, Regression):
+        return None
+    stretch, shift, *errors = (each.to(head.temperature.device) for each in first[1])
+    return Measured(Units(fit, first[0], stretch, shift), head, *errors)
+
+
+def typical_scale(fit: Fit, rows: Batches, site: str) -> float:
+    """The geometric mean of a regression's noise scale."""
+    with torch.no_grad(), randomness_kept(rows.generator, seed=0):
+        return math.exp(_predicted(fit, rows, site)[1].log().mean())
+
+
+def _predicted(fit: Fit, rows: Batches, site: str) -> tuple[Tensor, Tensor, Tensor]:
+    """One draw's locations and scales, and the targets or NaN, each as [values, outputs]."""
+    draws, head = BatchPredictor(fit, 1, Plan(0)), fit.heads[site]
+
+    def columns(distribution: Distribution, y: Tensor) -> Tensor:
+        scale = vars(distribution).get("scale", distribution.stddev)
+        parts = torch.stack(torch.broadcast_tensors(distribution.mean, scale, y))
+        axis = head.output_axis(y.shape)
+        return (parts[..., None] if axis is None else parts.movedim(axis + 1, -1)).flatten(1, -2)
+
+    each = (next(draws.distributions(batch.args, site)) for batch in rows.epoch())
+    loc, scale, y = torch.cat([columns(d, require_targets(y).marked()) for _, d, y in each], 1)
+    return loc, scale, y
+
+
+def _for_head(
+    fit: Fit, rows: Batches, site: str, head: Regression, loc: Tensor, y: Tensor
+) -> Measured | None:
+    """A head's units, or None unless its locations are the plain output of a trained layer."""
+    assert fit.lifted is not None
+    runner, centre = fit.lifted.bind(), y.nanmean(0).nan_to_num()
+    spread = _root_mean_square(y - centre)
+    if ((spread.log().abs() < math.log(_NEAR)) & (centre.abs() < _NEAR)).all():
+        return None
+    for name in runner.site_map.output_layers:
+        layer = runner.modules[name]
+        if not _can_convert(fit, name, layer):
+            continue
+        means = len(layer.weight) // (1 + isinstance(head, Heteroscedastic))
+        shift = centre * (layer.bias is not None)
+        stretch = _root_mean_square(y - shift).log2().round().exp2()
+        if len(shift) not in (1, means):
+            continue
+        rest = shift.new_zeros(len(layer.weight) - means)
+        whole = torch.cat([stretch.expand(means), rest + 1]), torch.cat([shift.expand(means), rest])
+        with (units := Units(fit, name, *whole)).hooked():
+            moved = _predicted(fit, rows, site)[0]
+        if ((moved - (shift + stretch * loc)).abs() <= 0.01 * stretch + 1e-5 * moved.abs()).all():
+            return Measured(units, head, _root_mean_square(y - loc), _root_mean_square(y - moved))
+    return None
+
+
+def _can_convert(fit: Fit, name: str, layer: nn.Module) -> bool:
+    """Whether its weights are plain and untied, are being trained, and have the usual prior."""
+    assert fit.lifted is not None
+    if fit.components is None or not isinstance(layer, DENSE_LAYERS):
+        return False
+    weights = {
+        f"{name}.{k}".lstrip("."): p for k, p in parameter_table(layer).items() if p is not None
+    }
+    uses = sum(p is layer.weight for m in fit.lifted.net.modules() for p in m.parameters(False))
+    trained = all(key in fit.components.keys or p.requires_grad for key, p in weights.items())
+    return uses == 1 and trained and not weights.keys() & fit.lifted.prior.custom.keys()
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    """Each column's root mean square, or 1 where that would be 0 or unknown."""
+    size = values.square().nanmean(0).sqrt()
+    return size.where(size > 0, 1)
+
+
+def _warn_if_far(loc: Tensor, scale: Tensor, y: Tensor) -> None:
+    """Warn if the targets are further off than the noise and the output layer can travel."""
+    off = ((y - loc) / scale).square().nanmean(0).sqrt()
+    spread = ((y - y.nanmean(0)) / scale).square().nanmean(0).sqrt()
+    if (off > _FAR).any() or ((spread > 0) & (spread < 1 / _FAR**1.5)).any():
+        warnings.warn(
+            f"The targets, which lie from {y.nan_to_num(torch.inf).min():.3g} to "
+            f"{y.nan_to_num(-torch.inf).max():.3g}, are far from the scale of the network's "
+            "outputs and noise, so they will be fitted badly. Standardise them.",
+            stacklevel=7,
+        )

@@ -1,0 +1,70 @@
+"""Frames, loaders and devices as users have them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+
+from pyro_empatch import EnsemblePatchGuide, evaluate, predict
+
+from ..scenarios import (
+    assert_same,
+    classes,
+    classifier,
+    fit,
+    line,
+    linear_model,
+)
+
+
+def point(model, *data, epochs=200, **options):
+    fit(model, guide := EnsemblePatchGuide.map(model), data, epochs=epochs, lr=0.1, **options)
+    return guide
+
+
+def frame(x):
+    return pd.DataFrame(x.numpy(), columns=list("abcd")[: x.shape[1]])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, y: (x.rename(columns={"b": "B"}), y), r"lacks \['b'\]"),
+        (lambda x, y: (x, y.set_axis(y.index + 1)), "indexes differ"),
+        (lambda x, y: (x.assign(a=pd.Timestamp("2020-01-01")), y), "column 'a' holds dates"),
+        (lambda x, y: (np.ma.masked_greater(x.to_numpy(), 1), y), "NaN"),
+    ],
+)
+def test_tables_that_do_not_match(change, message):
+    (x, y), pair = classes(), classifier()
+    fit(*pair, data := (frame(x), pd.Series(y.numpy())), epochs=1)
+    with pytest.raises((TypeError, ValueError), match=message):
+        evaluate(*pair, change(*data))
+
+
+def test_a_hand_written_models_columns_are_matched_by_name():
+    x, y = line()
+    guide = point(linear_model, frame(x), y, epochs=5)
+    assert_same(*(predict(linear_model, guide, own).mean for own in (x, frame(x)[list("cba")])))
+
+
+def test_a_sampler_that_repeats_rows_is_named():
+    loader = DataLoader(TensorDataset(*classes()), 8, sampler=WeightedRandomSampler([1] * 40, 40))
+    with pytest.warns(UserWarning, match="shuffles or repeats"):
+        predict(*classifier(), loader)
+
+
+def test_a_default_device_does_not_move_what_belongs_on_the_cpu():
+    (model, guide), (x, y) = classifier(), classes()
+    expected = evaluate(model, guide, (x, y))
+    with torch.device("meta"):
+        assert evaluate(model, guide, (x, y)) == expected
+        assert fit(model, guide, (x, y), epochs=2, holdout=0.2).nll[-1] < 2
+
+
+def test_a_frame_that_was_refused_can_be_corrected():
+    (x, y), pair = classes(), classifier()
+    with pytest.raises(TypeError, match="dates"):
+        fit(*pair, (frame(x).assign(day=pd.Timestamp("2020-01-01")), y), epochs=1)
+    assert len(fit(*pair, (frame(x), y), epochs=1)) == 1

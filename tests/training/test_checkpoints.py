@@ -1,0 +1,72 @@
+"""What a checkpoint holds and refuses, and what is checked before the first step."""
+
+import os
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from pyro_empatch import evaluate, load
+
+from ..scenarios import (
+    assert_same,
+    classes,
+    classifier,
+    fit,
+    plain_fit,
+    state_of,
+)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_checkpoint_refuses_other_data_and_settings_and_leaves_the_fit_alone(streamed, tmp_path):
+    rows = TensorDataset(*classes(80))
+    first, second = (
+        DataLoader(Subset(rows, own), 8) if streamed else rows[own]
+        for own in (range(40), range(40, 80))
+    )
+    options = {"epochs": 1, "checkpoint": tmp_path / "run"}
+    fit(*classifier(), first, **options)
+    before = state_of(*(pair := classifier()))
+    with pytest.raises(ValueError, match="other data"):
+        fit(*pair, second, **options)
+    with pytest.raises(ValueError, match="clip_norm"):
+        fit(*pair, first, clip_norm=1.0, **options)
+    assert_same(state_of(*pair), before)
+
+
+def test_a_run_with_patience_leaves_its_best_epoch_in_the_checkpoint(tmp_path):
+    (x, y), path = classes(), tmp_path / "run"
+    held = x, (y + 1) % 3
+    history = plain_fit(
+        *classifier(), (x, y), epochs=20, validation=held, patience=5, checkpoint=path
+    )
+    load(path, *(loaded := classifier()))
+    assert evaluate(*loaded, held)["nll"] == pytest.approx(min(history["val_nll"]))
+
+
+def test_what_can_be_checked_is_checked_before_the_first_step(tmp_path):
+    (model, guide), (x, y), steps = classifier(), classes(), []
+    model.net[0].weight.register_hook(steps.append)
+    (tmp_path / "file").touch()
+    bad = {
+        "checkpoint": tmp_path / "file" / "run",
+        "validation": (x, y + 1),
+        "callbacks": [3],
+        "lr": "0.1",
+    }
+    for name, value in bad.items():
+        with pytest.raises((OSError, TypeError, ValueError)):
+            fit(model, guide, (x, y), epochs=2, **{name: value})
+    assert not steps
+    assert len(fit(model, guide, (x, y), epochs=5, callbacks=[lambda _: np.True_])) == 1
+
+
+def test_a_full_disk_does_not_end_a_run(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.warns(UserWarning, match="No space"):
+        assert len(fit(*classifier(), classes(), epochs=3, checkpoint=tmp_path / "run")) == 3
+    assert not list(tmp_path.iterdir())

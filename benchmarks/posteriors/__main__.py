@@ -2,7 +2,7 @@
 
 python -m benchmarks.posteriors --data FOLDER
 
-FOLDER has a JSON file for each posteriordb model: see docs/posteriors.md.
+FOLDER has a JSON file for each posteriordb model: see docs/posterior-results.md.
 """
 
 import argparse

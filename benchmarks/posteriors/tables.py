@@ -1,4 +1,4 @@
-"""The tables of docs/posteriors.md."""
+"""The tables of docs/posterior-results.md."""
 
 from collections import Counter
 from collections.abc import Callable

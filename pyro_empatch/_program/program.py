@@ -197,7 +197,6 @@ class DirectProgram(Program):
 
     is_direct = True
     model: LiftedModel
-    _runner: Runner | None = None
 
     @cached_property
     def evaluation(self) -> Evaluation:
@@ -206,15 +205,9 @@ class DirectProgram(Program):
             head = copy.deepcopy(head).to(place.device, place.dtype)
         return Evaluation(self.model.site_map, self.model.net, head)
 
-    @property
-    def runner(self) -> Runner:
-        """The runner for training, which runs the user's own network."""
-        if self._runner is None:  # torch.compile cannot trace the lock of a cached_property.
-            self._runner = self.model.bind(follow=True)
-        return self._runner
-
     def nll(
         self,
+        runner: Runner,
         draw: Draw,
         args: Arguments,
         weigh: Callable[[RowDraws | None], Tensor] | None = None,
@@ -222,9 +215,9 @@ class DirectProgram(Program):
     ) -> Tensor:
         """The loss's data term for one draw, with each row's weight if ``weigh`` gives any."""
         (x, y), likelihood = args, self.model.likelihood
-        by_row = self.runner.rows_of(draw, x, y)
+        by_row = runner.rows_of(draw, x, y)
         rows = None if by_row is None else dict.fromkeys(draw.means, by_row)
-        output = likelihood.tensor_of(self.runner(draw.values, likelihood.inputs(x, y), rows))
+        output = likelihood.tensor_of(runner(draw.values, likelihood.inputs(x, y), rows))
         for part in likelihood.parts(output, y).values() if check else ():
             part.head.check_targets(part.y, part.head(part.output))
         return likelihood.nll(output, y, weigh and weigh(by_row))

@@ -16,7 +16,7 @@ from .._core.processes import GLOBAL_STATE
 from .._core.tensors import Data
 from .layers import module_mode
 from .rules import DENSE_LAYERS
-from .runner import Runner, SiteMap, call_with
+from .runner import Runner, SiteMap, swapped
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
@@ -62,7 +62,8 @@ class Evaluation:
             _, last, inputs, shape = self._known
             sites = [name for name in runner.site_map.shapes if runner.weight(name).module is last]
             swaps = [(runner.places[name][0], runner.cast(name, values[name])) for name in sites]
-            return call_with(last, swaps, inputs, {}).view(shape)
+            with swapped(swaps):
+                return last(*inputs).view(shape)
         layer = self._only_layer_of(varying)
         if layer is None or is_traced():
             return read(runner(values, x))

@@ -1,8 +1,8 @@
 """Run a network with other values in place of its sites, forward and backward."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from pyro.nn import PyroModule
@@ -33,11 +33,12 @@ Swaps = Sequence[tuple[Place, Tensor]]
 _LARGE = 2**15
 
 
-def call_with(module: nn.Module, swaps: Swaps, args: Data, kwargs: Data) -> Data:
-    """``torch.func.functional_call``, less its checks, which cost a small network's whole pass."""
+@contextmanager
+def swapped(swaps: Swaps) -> Iterator[None]:
+    """Swap tensors in as ``functional_call`` does. Its checks cost a small network's whole pass."""
     originals = _exchange(swaps)
     try:
-        return module(*args, **kwargs)
+        yield
     finally:
         _exchange(originals)
 
@@ -191,7 +192,8 @@ class Runner:
             if self.pyro_modules:
                 stack.enter_context(GLOBAL_STATE)
                 stack.enter_context(params_hidden(self.pyro_modules))
-            output = call_with(self.net, swaps, args, kwargs)
+            with swapped(swaps):
+                output = self.net(*args, **kwargs)
         if swaps and self.may_run_again and torch.is_grad_enabled() and not is_traced():
             swap_again_in_backward(self.net, swaps, output)
         squeezed = lone and isinstance(output, Tensor) and output.shape[:1] != (1,)

@@ -12,7 +12,7 @@ from .._core.batches import is_stream
 from .._core.processes import Shard, from_each_process, join_processes, seeded, shared_seed
 from .._core.tensors import Data, lengths_in
 from .._family.whitening import WhitenedComponents
-from .._program.calling import Model, lifted_in, placement_of
+from .._program.calling import Model, placement_of
 from .._program.record import Provenance
 from ..guide.guide import EnsemblePatchGuide
 from ..guide.posterior.solve import solve
@@ -127,10 +127,11 @@ def fit(
         options = replace(options, average=pair.is_mixture)
     if scheduler == "auto" and not pair.is_mixture:
         options = replace(options, scheduler="cosine")
-    return _train(pair, data, options)
+    return _prepare(pair, data, options).train()
 
 
-def _train(fit: Fit, data: Data, options: Options) -> History:
+def _prepare(fit: Fit, data: Data, options: Options) -> Training:
+    """Check everything that could be refused, and only then change the fit."""
     if fit.member_weights is not None:
         raise TypeError("An ensemble cannot be trained. Fit its members, then gather them.")
     if options.compile and not fit.is_reducible:
@@ -149,21 +150,12 @@ def _train(fit: Fit, data: Data, options: Options) -> History:
             options = replace(options, holdout=None)  # That run has trained on every row.
         training, resampling = _assemble(fit, data, options, shard, settings)
 
-    # Nothing can be refused from here on.
     objective, resumed = training.stepper.objective, len(training.run.history) > 0
     if resampling is not None:
         resampling.commit(resumed=resumed)
     fit.record.rows = objective.provenance
     fit.record.params.take(objective.param_names)
-    fit.mark_fitted(fitted=False)
-    try:
-        history = training.train()
-    finally:
-        fit.write_mean()
-        fit.mark_fitted()
-    if (lifted := lifted_in(fit.model)) is not None:
-        lifted.net.eval()
-    return history
+    return training
 
 
 def _assemble(

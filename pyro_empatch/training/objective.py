@@ -36,6 +36,7 @@ from ..network.inputs import common_rows
 from ..network.layers import module_mode
 from ..network.lifted import LiftedModel, declare_model, is_customised, read_pair, trainable
 from ..network.likelihood import warn_about_probabilities
+from ..network.runner import Runner
 from ..network.store import claim_entries
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
@@ -91,19 +92,18 @@ def reduced_loss(
     rows: Data,
     *,
     check: bool = False,
+    runner: Runner | None = None,
     decayed: Mapping[str, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """loss + λΣ‖M_k‖² per row of a lifted model, and its data term without gradient.
 
-    It leaves out the prior of the ``decayed`` weights, which the optimiser applies.
+    It leaves out the prior of the ``decayed`` weights, which the optimiser applies. A ``runner``
+    saves finding the network's layers again.
     """
     if resampling is not None and resampling.bootstrap and rows is None:
         raise ValueError("bootstrap=True needs the batch's row numbers: loss(x, y, rows).")
-    model, components, decayed = (
-        cast(LiftedModel, program.model),
-        guide.state.components,
-        decayed or {},
-    )
+    model, components = cast(LiftedModel, program.model), guide.state.components
+    decayed = decayed or {}
     # A negligible σ is within a few roundings of the weights, except in double precision.
     exact = program.place.dtype == torch.float64 or components.density == "mixture"
     noise: Noise = "all" if exact else "real"
@@ -111,10 +111,11 @@ def reduced_loss(
         reweigh = None if resampling is None else Randomiser(resampling, rows, args)
         loss, nll = program.loss(Planned(components, noise)(guide), args, model.num_data, reweigh)
         return loss - model.prior.penalty(decayed, model.bind(), model.num_data), nll
-    draw, weigh, runner = components.draw(components.pick(), noise=noise), None, program.runner
+    draw, weigh = components.draw(components.pick(), noise=noise), None
+    runner = runner or model.bind(follow=True)
     if resampling is not None and resampling.bootstrap:
         weigh = partial(resampling.weights, draw, rows=torch.as_tensor(rows))
-    nll = program.nll(draw, args, weigh, check)
+    nll = program.nll(runner, draw, args, weigh, check)
     weights = {
         k: v for k, v in (runner.trainable_points() | dict(draw.values)).items() if k not in decayed
     }
@@ -267,7 +268,7 @@ class DirectObjective(Objective):
             heads[site].check_targets(by_site.get(site, y), probe)
 
     def refresh(self) -> None:
-        self._program, self._runner = program_of(self._pair[0]), self._pair[0].bind()
+        self._program, self._runner = program_of(self._pair[0]), self._pair[0].bind(follow=True)
 
     def centres(self) -> dict[Tensor, Tensor]:
         prior, runner = self._prior, self._runner
@@ -281,7 +282,7 @@ class DirectObjective(Objective):
 
     def forward(self, args: Arguments, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         parts = self._program, self._pair[1], self._resampling
-        return reduced_loss(*parts, args, rows, decayed=self._normal)
+        return reduced_loss(*parts, args, rows, runner=self._runner, decayed=self._normal)
 
 
 class ElboObjective(Objective):

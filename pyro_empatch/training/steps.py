@@ -103,11 +103,15 @@ class Stepper:
 
     def measure_norms(self, split: Split, probe: Batches) -> None:
         """Measure the running statistics again, for the weights and the spread as they are now."""
+
+        def run(batch: Batch) -> None:
+            with self._precision():
+                self.objective(*self._inputs(split, batch))
+
         batches = probe if split.train.is_one_shot else split.train
         with randomness_kept(batches.generator, self.seed + self.team.shard.rank):
             if layers := tracking_norms(self.fit.module):
                 some = itertools.islice(batches.epoch(0, self.seed), NORM_BATCHES)
-                run = partial(self._forward, self.objective, split)
                 remeasure(layers, ((batch.size, partial(run, batch)) for batch in some))
                 self._share_statistics()
 
@@ -135,7 +139,8 @@ class Stepper:
             if split.train.args is None:
                 self.objective.check(batch.args)
             with self.team.holding_gradients(self._wrapped, batch is not group[-1]):
-                loss, nll = self._forward(self._call, split, batch)
+                with self._precision():
+                    loss, nll = self._call(*self._inputs(split, batch))
                 share = batch.size / rows
                 (loss if share == 1 else loss * share).backward()
             loss_value += share * loss.item()
@@ -145,20 +150,14 @@ class Stepper:
             self._give_up(f"The loss became non-finite ({loss_value})", number)
         return loss_value, nll_value
 
-    def _forward(
-        self, call: Callable[..., Data], split: Split, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
-        rows = batch.rows
+    def _inputs(self, split: Split, batch: Batch) -> tuple[Arguments, Data]:
+        """The batch on the network's device, and its row numbers. Targets keep their precision."""
+        args, rows = batch.args, batch.rows
         if self.options.bootstrap and split.numbers is not None:
             rows = split.numbers[rows]
-        with self._precision():
-            return call(self._placed(batch.args), rows)
-
-    def _placed(self, args: Arguments) -> Arguments:
-        """The batch on the network's device. Targets keep their precision, even if it has less."""
         if self.fit.lifted is None:
-            return self._place(args)
-        return self._place(args[0]), self._place.precise(args[1])
+            return self._place(args), rows
+        return (self._place(args[0]), self._place.precise(args[1])), rows
 
     def _precision(self) -> AbstractContextManager[object]:
         if self.options.autocast is None:

@@ -4,14 +4,17 @@ import copy
 import math
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 import torch
 from torch import nn
+from tqdm.auto import tqdm
 
 from .._core.processes import from_each_process
 from .._core.tensors import Data
+from .._program.calling import lifted_in
 from ..network.layers import module_mode
 from ..prediction.fit import Settings
 from .checkpoint import Backup, Checkpoint, random_state, randomness_kept, set_random_state
@@ -62,58 +65,73 @@ class Training:
         }
 
     def train(self) -> History:
-        from tqdm.auto import tqdm
+        """Run the epochs that are left, and leave the fitted mean in the network."""
+        run, history, options = self.run, self.run.history, self.options
+        with self._in_progress() as bar:
+            if run.is_over:
+                return history
+            with torch.enable_grad(), module_mode(self.fit.model, training=True):
+                self._begin(bar.update)
+                interrupted = False
+                while not run.is_over:
+                    run.epoch(bar.update)
+                    if options.each_callback and self._call_back(len(history) - 1):
+                        interrupted, history.stopped_early = not run.is_over, True
+                    due = self._checkpoint and len(history) % options.checkpoint_every == 0
+                    if due and not run.is_over:
+                        run.measure_components()
+                        self._write()
+                    shown = {"epoch": len(history), "nll": history.nll[-1]}
+                    if history.validation:
+                        shown["val_nll"] = history.validation[-1]["nll"]
+                    bar.set_postfix(shown, refresh=False)
+                if interrupted and self.split.folds:  # The trials were longer, so overfit more.
+                    self._choice = self._rehearse(len(history), bar.update)[0]
+                self._finish()
+            self.fit.write_mean()
+            self._write()  # So that loading it gives the fit that is returned.
+        return history
 
-        run, epochs = self.run, self.options.epochs or 1
+    @contextmanager
+    def _in_progress(self) -> Iterator[tqdm]:
+        """Yield a progress bar, and leave the fit usable however the block ends."""
+        history, epochs = self.run.history, self.options.epochs or 1
         steps, trials = len(self.split.train), sum(len(fold.train) for fold in self.split.folds)
         shown = self.options.progress and self.stepper.team.leads
         bar = tqdm(
             total=epochs * (steps + trials) or None,
-            initial=len(run.history) * steps + epochs * trials * (self._choice is not None),
+            initial=len(history) * steps + epochs * trials * (self._choice is not None),
             unit="batch",
             disable=not shown,
         )
+        self.fit.mark_fitted(fitted=False)
         try:
-            if not run.is_over:
-                with torch.enable_grad(), module_mode(self.fit.model, training=True):
-                    self._train(bar.update, bar.set_postfix)
-                self.fit.write_mean()
-                self._write()  # So that loading it gives the fit that is returned.
+            yield bar
         finally:
             bar.close()
             self.stepper.updater.clear()  # SVI would add the last gradients to its first.
-        if shown and run.history.summary:
-            print(run.history.summary, file=sys.stderr)
-        return run.history
+            self.fit.write_mean()
+            self.fit.mark_fitted()
+        if (lifted := lifted_in(self.fit.model)) is not None:
+            lifted.net.eval()
+        if shown and history.summary:
+            print(history.summary, file=sys.stderr)
 
-    def _train(self, advance: Callable[[int], object], show: Callable[..., object]) -> None:
-        run, history, options = self.run, self.run.history, self.options
+    def _begin(self, advance: Callable[[int], object]) -> None:
+        """Reset the temperature, take up the targets' units, and make any trial runs."""
         if self.fit.lifted is not None:
             self.fit.lifted.likelihood.reset_temperature()
         for measured in self._measured:
             measured.adopt()
         if self.split.folds and self._choice is None:
             self._origin.keep()
-            self._choice, run.plan = self._rehearse(None, advance)
-        interrupted = False
-        while not run.is_over:
-            run.epoch(advance)
-            if options.each_callback and self._call_back(len(history) - 1):
-                interrupted, history.stopped_early = not run.is_over, True
-            if (
-                not run.is_over
-                and self._checkpoint
-                and len(history) % options.checkpoint_every == 0
-            ):
-                run.measure_components()
-                self._write()
-            latest = {"val_nll": history.validation[-1]["nll"]} if history.validation else {}
-            show({"epoch": len(history), "nll": history.nll[-1], **latest}, refresh=False)
-        if interrupted and self.split.folds:  # The trials were longer, and would overfit more.
-            self._choice = self._rehearse(len(history), advance)[0]
-        choice = run.finish(self._choice)
-        run.calibrate(choice)
-        held = self.split.held
+            self._choice, self.run.plan = self._rehearse(None, advance)
+
+    def _finish(self) -> None:
+        """Choose the final weights, spread and temperature, and record what was chosen."""
+        history, held = self.run.history, self.split.held
+        choice = self.run.finish(self._choice)
+        self.run.calibrate(choice)
         history.held_out = 0 if held is None else held.num_rows or 0
         history.folds, history.averaged = len(self.split.folds), choice.averaged
         history.summary = summarise_fit(self.fit, self.split, history, choice)

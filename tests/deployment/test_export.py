@@ -109,6 +109,7 @@ def test_input_gradients_are_those_of_the_components_in_plain_torch(name, double
         (nn.MSELoss(), 2),
     ],
 )
+@pytest.mark.slow
 def test_each_likelihood_eagerly_and_traced(likelihood, outputs):
     model, guide = pair(small_net(nn.LayerNorm, outputs=outputs), likelihood)
     x, served = torch.randn(4, 4), export(model, guide)

@@ -13,7 +13,7 @@ from ..scenarios import python
 from .networks import NETWORKS, pair
 from .test_export import assert_matches
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 SHOWN = ["mlp", "resnet", "bert"]
 ALONE = """
 import importlib.abc, json, sys

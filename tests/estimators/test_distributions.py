@@ -11,6 +11,8 @@ from pyro_empatch.diagnostics import diagnose
 from pyro_empatch.estimators import EnsemblePatchClassifier, EnsemblePatchRegressor
 from pyro_empatch.network import Likelihood, Weighted
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"width": 32, "max_steps": 200, "random_state": 0}
 
 

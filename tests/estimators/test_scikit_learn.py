@@ -10,6 +10,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from pyro_empatch.estimators import EnsemblePatchClassifier, EnsemblePatchRegressor
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"num_components": 2, "width": 24, "depth": 1, "max_steps": 40}
 
 

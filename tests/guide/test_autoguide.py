@@ -147,6 +147,7 @@ def test_marginals_of_a_positive_site_are_a_lognormal_mixtures(double):
 
 @pytest.mark.parametrize("own_plates", [False, True])
 @pytest.mark.parametrize("particles", [1, 3])
+@pytest.mark.slow
 def test_subsampled_local_latents_find_their_own_rows(own_plates, particles):
     y = torch.linspace(-2, 2, 8)
 

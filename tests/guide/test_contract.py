@@ -79,6 +79,7 @@ def test_the_median_starts_at_the_users_value():
 
 @KINDS
 @pytest.mark.parametrize("independent", [False, True])
+@pytest.mark.slow
 def test_two_subsampled_plates_of_the_users_own(kind, independent):
     data = torch.randn(6, 6)
 

@@ -50,6 +50,7 @@ def test_each_row_gets_exactly_its_own_component(layer, coupling):
 
 
 @pytest.mark.parametrize("coupling", COUPLINGS)
+@pytest.mark.slow
 def test_same_gradient_as_one_draw_a_step_with_less_variance(coupling):
     x, y = classes()
     gradients = []

@@ -23,7 +23,7 @@ from tutorials import imagenet
 
 from ..scenarios import classes, fit, line
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(autouse=True)

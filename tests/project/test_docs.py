@@ -11,22 +11,28 @@ from ..scenarios import ROOT, python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = ["network", "guide", "prediction", "storage", "training", "diagnostics"]
 PUBLIC += ["deployment", "estimators"]
+STARTS = {
+    "pyro-model.md": "3.5 < posterior.mean()['mu'] < 5.5",  # NUTS gives 4.4.
+    "network.md": "(probabilities.argmax(1) == y[1400:]).float().mean() > 0.85",
+    "tables.md": "((lower < price) & (price < upper)).mean() > 0.75",
+}
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
-    """A page's examples run in order, after the README's first one."""
+    """A page's examples run in order, after the README's, unless it is a starting page."""
     monkeypatch.chdir(tmp_path)
-    namespace = {}
-    for code in dict.fromkeys([examples(PAGES[0])[0], *examples(page)]):
+    namespace, before = {}, [] if page.name in STARTS else examples(PAGES[0])
+    for code in dict.fromkeys([*before, *examples(page)]):
         exec(compile(code, page.name, "exec"), namespace)
     plt.close("all")
-    assert namespace["scores"]["accuracy"] > 0.75
+    assert eval(STARTS.get(page.name, "scores['accuracy'] > 0.75"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -41,7 +47,7 @@ def test_every_public_name_is_documented():
     reference = (ROOT / "docs" / "api.md").read_text()
     for module in ["", *(f".{layer}" for layer in PUBLIC)]:
         for name in importlib.import_module(f"pyro_empatch{module}").__all__:
-            assert f"`{name}" in reference, name
+            assert f":: {name}\n" in reference, name
 
 
 def test_heavy_packages_are_imported_only_when_used():

@@ -29,12 +29,13 @@ def parameters(function):
 
 def interface():
     """Every public name and member that the manual shows, with the parameters that it shows."""
-    found = {}
+    found, docstrings = {}, []
     for suffix in MODULES:
         module = importlib.import_module(f"pyro_empatch{suffix}")
         for name in module.__all__:
             item = getattr(module, name)
             found[f"{module.__name__}:{name}"] = parameters(item)
+            docstrings.append(item.__doc__ or "")  # The API reference shows them.
             bases = [c for c in getattr(item, "__mro__", ()) if "pyro_empatch" in c.__module__]
             for key in {key for base in bases for key in vars(base) if not key.startswith("_")}:
                 member = getattr(item, key)
@@ -42,7 +43,7 @@ def interface():
                 found[f"{module.__name__}:{name}.{key}"] = own
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.py")]
     code = (re.findall(r"(?s)```.*?```|`[^`]+`|^# %%.*", page.read_text()) for page in pages)
-    shown = set(re.findall(r"\w+", " ".join(itertools.chain(*code))))
+    shown = set(re.findall(r"\w+", " ".join(itertools.chain(*code, docstrings))))
     return {
         key: each and [p for p in each if p[1] != "KEYWORD_ONLY" or p[0] in shown]
         for key, each in found.items()

@@ -38,6 +38,7 @@ def saved(tmp_path):
     return tmp_path / "fit", pair
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same_with_no_data(saved):
     path, pair = saved
     script = (

@@ -263,6 +263,7 @@ def test_compiled_loss_has_the_same_gradient_and_keeps_drawing(per_example):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_fit_compiles_once_and_trains_to_the_same_weights(monkeypatch):
     graphs, data, held, states = [], classes(), classes(), []
 

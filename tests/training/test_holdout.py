@@ -158,6 +158,7 @@ def test_draws_are_narrowed_where_they_would_swamp_a_precise_fit():
 
 
 @pytest.mark.parametrize(("rows", "folds"), [(499, 1), (200, 3)])
+@pytest.mark.slow
 def test_few_rows_all_train_and_folds_calibrate_them(rows, folds):
     x = torch.randn(2500, 12)
     y = 0.85 * x[:, 0] + 0.5 * torch.randn(2500)

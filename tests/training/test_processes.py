@@ -11,6 +11,8 @@ from pyro_empatch import EnsemblePatchGuide, load, save
 from ..scenarios import assert_same, classes, classifier, fit, line, linear_model, python, state_of
 from .worker import point_estimate, resumable
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_run_killed_during_a_write_resumes_to_the_same_weights(tmp_path):
     killed = python("-m", "tests.training.worker", "die_while_writing", tmp_path, check=False)

@@ -28,6 +28,7 @@ def lifted_linear(x):
 
 
 @pytest.mark.parametrize("route", ["tensors", "loader", "hand-written", "hand-written batches"])
+@pytest.mark.slow
 def test_each_component_finds_the_optimum_of_its_own_rows(route):
     x, y = line(30, noise=2)
     model = linear_model if "hand" in route else lifted_linear(x)
@@ -47,6 +48,7 @@ def subsampling_model(x, y):
 
 
 @pytest.mark.parametrize("model", [linear_model, subsampling_model])
+@pytest.mark.slow
 def test_stock_svi_with_vectorised_particles(model):
     x, y = line(30, noise=2)
     guide = EnsemblePatchGuide(model, 2, coupling="joint")
@@ -96,6 +98,7 @@ def test_an_anchor_scales_with_the_latent_that_its_prior_depends_on():
     assert losses[0] > 1e-3 and losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_spread_matches_nuts_on_logistic_regression():
     def model(x, y):
         w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([2]).to_event(1))

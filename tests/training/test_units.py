@@ -25,6 +25,7 @@ def pair(likelihood="normal", outputs=1, **options):
 
 @pytest.mark.parametrize("likelihood", ["normal", "student_t", "heteroscedastic"])
 @pytest.mark.parametrize(("unit", "offset"), [(50_000, 200_000), (1, 25), (1e-4, 0)])
+@pytest.mark.slow
 def test_they_fit_as_well_as_standard_ones(likelihood, unit, offset, tmp_path):
     (x, y), (new, truth) = curve(600), curve(1000)
     truth, (model, guide) = unit * truth + offset, pair(likelihood)

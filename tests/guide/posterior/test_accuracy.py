@@ -16,6 +16,8 @@ from pyro_empatch import EnsemblePatchGuide, fit, lift, predict
 
 from ...scenarios import exact_posterior, line, linear_model, posterior
 
+pytestmark = pytest.mark.slow
+
 LEVELS = [0.05, 0.25, 0.5, 0.75, 0.95]
 
 

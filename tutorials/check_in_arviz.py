@@ -27,7 +27,7 @@ x, y = (x - x[:280].mean(0)) / x[:280].std(0), (y - y[:280].mean()) / y[:280].st
 train, held_out, test = (x[:280], y[:280]), (x[280:350], y[280:350]), (x[350:], y[350:])
 
 model = lift(mlp(10, 20, 1, input_gain=True), "normal", num_data=280, prior_scale=0.3)
-guide = EnsemblePatchGuide(model, 10, coupling="joint", per_example=True)
+guide = EnsemblePatchGuide(model, 10, coupling="joint", gains=None, per_example=True)
 fit(model, guide, train, epochs=EPOCHS, bootstrap=True)
 
 # %% [markdown]

@@ -33,7 +33,7 @@ def gap() -> dict[str, dict[str, float]]:
         return lift(net, lambda f: dist.Normal(f[:, 0], 0.1), num_data=50, sites="all")
 
     model, fits = build(), {}
-    options = {"epochs": 8000, "lr": 0.03, "progress": False}
+    options = {"epochs": 8000, "lr": 0.03, "holdout": None, "progress": False}
     for name, recipe in (
         ("Ours, plain", {}),
         ("Ours, bootstrap and anchor", {"bootstrap": True, "anchor": True}),

@@ -42,8 +42,14 @@ class FlatGains:
 
     def centres(self, index: Mapping[str, Tensor]) -> Tensor:
         """The means [N, D] of the components that ``index`` [N, 1 or C] names for each site."""
+        shape, first = self.means.shape, next(iter(index.values()))
+        if first.shape[1] == 1 and all(each is first for each in index.values()):  # Whole rows.
+            return _linear(
+                self.means,
+                lambda means: means.index_select(0, first[:, 0]),
+                lambda grad: grad.new_zeros(shape).index_add(0, first[:, 0], grad),
+            )
         each = torch.cat([index[name].expand(-1, size) for name, size in self.sizes.items()], 1)
-        shape = self.means.shape
         return _linear(
             self.means,
             lambda means: means.gather(0, each),
@@ -146,7 +152,9 @@ class RowDraws:
         self._noise, self._scales = dict(draw.noise), {}
         if (gains := draw.gains) is not None:
             flat = gains.centres({name: self.index(name) for name in gains.sizes})
-            self._scales = gains.split(flat + torch.randn_like(flat).mul_(gains.sigma).add_(1))
+            if gains.sizes.keys() & draw.noise.keys():
+                flat = flat + torch.randn_like(flat).mul_(gains.sigma)
+            self._scales = gains.split(flat + 1)
         for name in fresh:
             if name not in self._scales and name in draw.noise:
                 step_noise = draw.noise[name]

@@ -18,7 +18,8 @@ _NORM_CLASS = re.compile(r"(Layer|RMS|Rms|Group|Batch|Instance)Norm")
 class InputGain(nn.Module):
     """Multiply each feature by a learned gain that starts at 1.
 
-    Put it first in a network without normalisation layers. It is part of the default patch.
+    Put it first in a network without normalisation layers. It is part of the usual patch, and
+    differs between components if the guide has ``gains=None``.
     """
 
     def __init__(self, num_features: int) -> None:

@@ -149,6 +149,7 @@ def ours(
 
 def time_ratio(task: Task, setting: Setting) -> float:
     """Our whole fit's time over plain torch's. Their epochs take turns, so any load is shared."""
+    next(plain_epochs(task.build(), task, setting, setting.lr))  # Torch imports some parts late.
     run, seconds = plain_epochs(task.build(), task, setting, setting.lr), []
     take_turn: Callable[[object], None] = lambda _: seconds.append(next(run))  # noqa: E731
     total = _fitted(task, setting, {}, lr=setting.lr, callbacks=[take_turn])[2]

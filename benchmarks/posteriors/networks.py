@@ -1,5 +1,6 @@
 """A small network, all of it Bayesian, beside NUTS."""
 
+import copy
 from typing import Any
 
 import pyro
@@ -28,21 +29,26 @@ def gap() -> dict[str, dict[str, float]]:
         "beyond": grid.abs() > 3,
     }
 
-    def build() -> Any:
-        net = nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1))
-        return lift(net, lambda f: dist.Normal(f[:, 0], 0.1), num_data=50, sites="all")
+    net = nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1))
 
-    model, fits = build(), {}
+    def build() -> Any:
+        return lift(
+            copy.deepcopy(net), lambda f: dist.Normal(f[:, 0], 0.1), num_data=50, sites="all"
+        )
+
+    fits = {}
     options = {"epochs": 8000, "lr": 0.03, "holdout": None, "progress": False}
     for name, recipe in (
         ("Ours, plain", {}),
         ("Ours, bootstrap and anchor", {"bootstrap": True, "anchor": True}),
     ):
+        model = build()
         guide = EnsemblePatchGuide(
             model, 20, sites="all", coupling="joint", init_loc_fn=init_to_sample
         )
         fit(model, guide, (x, y), **options | {"epochs": 30_000}, **recipe)
         fits[name] = guide
+    model = build()
     fits["AutoNormal"] = AutoNormal(model, init_loc_fn=init_to_network, init_scale=0.01)
     fit(model, fits["AutoNormal"], (x, y), **options)
     with pyro.validation_enabled(False):

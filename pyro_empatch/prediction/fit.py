@@ -106,6 +106,11 @@ class Fit:
         return {} if self.lifted is None else self.lifted.likelihood.heads()
 
     @property
+    def gains_from_averaging(self) -> bool:
+        """Whether a constant rate and an average of the weights serve it better than a cosine."""
+        return False
+
+    @property
     def is_mixture(self) -> bool:
         """Whether this is a lifted network under our guide, and more than a point estimate."""
         return False

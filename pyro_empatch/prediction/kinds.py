@@ -51,6 +51,11 @@ class MixtureFit(Fit):
         return self.lifted is not None and varies
 
     @property
+    def gains_from_averaging(self) -> bool:
+        # Free components that take turns learn in one step of K, and need the time to settle.
+        return self.is_mixture and bool(self.components.per_example or self.components.gains())
+
+    @property
     def is_reducible(self) -> bool:
         if self.lifted is None or self.posterior is not None or has_own_sites(self.lifted.net):
             return False

@@ -93,7 +93,7 @@ def fit(
         estimates how the fit would vary over resampled rows, which must be independent.
     :param anchor: centre each component's prior on its own draw from the prior.
     :param average: keep a running average of the weights, which costs one more copy of them. By
-        default it is on for a lifted network's mixture.
+        default it is on for a lifted network's mixture that has gains or draws per example.
     :param validation: data to ``evaluate`` after each epoch, with ``num_samples`` draws.
     :param patience: stop after so many epochs without a better validation NLL, and end as if at the
         best epoch.
@@ -101,9 +101,9 @@ def fit(
     :param optimizer: a torch optimiser, or a function from parameter groups to one. The prior is
         already in the gradients, so give it no weight decay.
     :param scheduler: ``"cosine"``, ``None``, a torch scheduler, or a function from the optimiser
-        to one, which steps every ``scheduler_interval``: ``"step"`` or ``"epoch"``. By default a
-        lifted network's mixture has a constant rate that falls to zero over the last fifth, and
-        anything else has the cosine.
+        to one, which steps every ``scheduler_interval``: ``"step"`` or ``"epoch"``. The default is
+        a constant rate that falls to zero over the last fifth where ``average`` is on by default,
+        and otherwise the cosine.
     :param accumulate: the number of batches whose gradients make one step.
     :param clip_norm: the largest norm of the gradient of the loss per datum.
     :param autocast: ``torch.bfloat16`` for mixed precision.
@@ -124,8 +124,8 @@ def fit(
     if batch_size is None and pair.lifted is not None:
         options = replace(options, batch_size=_BATCH_SIZE)
     if average is None:
-        options = replace(options, average=pair.is_mixture)
-    if scheduler == "auto" and not pair.is_mixture:
+        options = replace(options, average=pair.gains_from_averaging)
+    if scheduler == "auto" and not pair.gains_from_averaging:
         options = replace(options, scheduler="cosine")
     return _prepare(pair, data, options).train()
 

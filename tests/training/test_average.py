@@ -64,3 +64,14 @@ def test_what_cannot_be_averaged_is_refused():
         pytest.fail("The block ran.")
     with pytest.raises(TypeError, match="lifted or is an nn"):
         fit(linear_model, EnsemblePatchGuide(linear_model), line(), epochs=1, average=True)
+
+
+def test_free_components_that_take_turns_keep_the_cosine_and_their_last_weights():
+    data, states = classes(), []
+    for options in ({}, {"average": False, "scheduler": "cosine"}):
+        torch.manual_seed(0)
+        model = lift(nn.Linear(data[0].shape[1], 3), "categorical", num_data=len(data[0]))
+        guide = EnsemblePatchGuide(model, coupling="joint")
+        fit(model, guide, data, epochs=12, batch_size=20, holdout=None, progress=False, **options)
+        states.append(guide.components())
+    torch.testing.assert_close(*states)

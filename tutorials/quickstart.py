@@ -8,6 +8,7 @@
 import os
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -21,7 +22,7 @@ from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift, predict, to_ar
 from pyro_empatch.diagnostics import plot_reliability
 from pyro_empatch.network import init_to_network
 
-EPOCHS, SEEDS, TEST_ROWS = (1, 2, 100) if os.environ.get("SHORT") else (60, 5, None)
+LENGTHS, SEEDS, TEST_ROWS = ((1, 2), 2, 100) if os.environ.get("SHORT") else ((60, 180), 5, None)
 OUTPUT = Path("output")
 
 images, labels = load_digits(return_X_y=True)
@@ -46,10 +47,11 @@ def network() -> nn.Module:
 # `AutoNormal` covers every weight, and starts from the network's weights rather than from zero.
 #
 # All three train on 200 images, and get a temperature from the same 200 others. The two baselines
-# get the cosine schedule with which they are usually trained, and ours its own recipe.
+# get the cosine schedule with which they are usually trained, and ours its own recipe. The methods
+# peak at different lengths of training, so each is run for two. That takes a few minutes.
 
 # %%
-RECIPE = {"epochs": EPOCHS, "batch_size": 50, "holdout": (x_held, y_held), "progress": False}
+RECIPE = {"batch_size": 50, "holdout": (x_held, y_held), "progress": False}
 auto_normal = partial(AutoNormal, init_loc_fn=init_to_network, init_scale=1e-3)
 METHODS = {
     "Point estimate": ("patch", EnsemblePatchGuide.map),
@@ -57,28 +59,27 @@ METHODS = {
     "EnsemblePatchGuide": ("patch", EnsemblePatchGuide),
 }
 rows, predictions = [], {}
-for seed in range(SEEDS):
+for epochs, seed in product(LENGTHS, range(SEEDS)):
     for name, (sites, make_guide) in METHODS.items():
         torch.manual_seed(seed)
         model = lift(network(), "categorical", num_data=len(x), sites=sites)
         guide = make_guide(model)
         start = time.perf_counter()
-        history = fit(model, guide, (x, y), **RECIPE)
+        history = fit(model, guide, (x, y), epochs=epochs, **RECIPE)
         seconds = time.perf_counter() - start
         scores = evaluate(model, guide, (x_test, y_test))
         points = [p for n, p in model.net.named_parameters() if n not in model.site_names]
         count = sum(p.numel() for p in [*points, *guide.parameters()])
-        rows.append({"method": name, **scores, "parameters": count, "seconds": seconds})
+        costs = {"parameters": count, "seconds": seconds}
+        rows.append({"epochs": epochs, "method": name, **scores, **costs})
         predictions[name] = predict(model, guide, x_test)
 
 print(guide.summary(), history.summary, sep="\n", end="\n\n")
-runs = pd.DataFrame(rows).groupby("method", sort=False)
+runs = pd.DataFrame(rows).groupby(["epochs", "method"], sort=False)
 scores = ["accuracy", "nll", "ece"]
 table = runs[scores].mean().map("{:.3f}".format) + runs[scores].sem().map(" ± {:.3f}".format)
-table["parameters"], table["seconds"] = (
-    runs["parameters"].first(),
-    runs["seconds"].median().round(1),
-)
+table["parameters"] = runs["parameters"].first()
+table["seconds"] = runs["seconds"].median().round(1)
 print(f"Mean ± standard error over {SEEDS} seeds, with the same rows, rate and epochs:")
 print(table.to_string())
 

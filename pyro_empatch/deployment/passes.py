@@ -12,7 +12,7 @@ from torch.nn import functional
 from .._core.foreign import BatchNorm, buffer_table, has_hooks, is_traced, parameter_table
 from .._core.tensors import Data, is_opaque, map_tensors, tensors_in
 from ..network.evaluation import Evaluation, reaches_into
-from ..network.inputs import call_arguments
+from ..network.inputs import call_arguments, common_rows
 from ..network.layers import InputGain
 from ..network.rules import split_factor
 from ..network.runner import Runner, SiteMap
@@ -28,7 +28,7 @@ class Passes(nn.Module):
     """A copy of a network, which holds what its ``count`` draws share, and a table of the rest.
 
     Draws can go side by side only if the network treats its rows alike and apart. Its layers can
-    say that it does not, and the first call outside a tracer checks.
+    say that it does not, and the first calls outside a tracer, on one row and on several, check.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Passes(nn.Module):
         self.ways = [True] * late + [False] * (not any(map(_mixes_rows, self.net.modules())))
         if any(isinstance(layer, torch.jit.ScriptModule) for layer in self.net.modules()):
             self.ways = []  # Its operations are hidden from the mode.
-        self.checked: list[bool] = []
+        self.checked: list[tuple[bool, bool]] = []
 
     def train(self, mode: bool = True) -> Self:
         """It stays in evaluation mode, but off the fused paths of torch's attention."""
@@ -83,13 +83,15 @@ class Passes(nn.Module):
         if self.keys:
             for late in self.ways:
                 output = self._side_by_side(x, late)
-                if output is not None and late not in self.checked and not is_traced():
+                if output is None:
+                    continue
+                # One row cannot show how a network treats several.
+                if not is_traced() and (case := (late, common_rows(x) == 1)) not in self.checked:
                     if not self._agrees(output, x):
                         self.ways = [way for way in self.ways if way != late]
                         continue
-                    self.checked.append(late)
-                if output is not None:
-                    return [output], self.count
+                    self.checked.append(case)
+                return [output], self.count
         return self._in_turn(x), 1
 
     def _in_turn(self, x: Data) -> list[Data]:

@@ -81,7 +81,7 @@ def pair(net, likelihood="categorical", sites="patch", **options):
     """Every site's components differ, and nothing is at its neutral value."""
     for name, buffer in net.named_buffers():
         if "running" in name:
-            buffer.uniform_(0.5, 1.5)
+            buffer.uniform_(*((-0.5, 0.5) if "mean" in name else (0.5, 1.5)))
     model = lift(net, likelihood, num_data=100, sites=sites)
     guide = EnsemblePatchGuide(model, **options)
     for means in guide.parameters():

@@ -12,7 +12,7 @@ from .data import CLASSIFICATION, REGRESSION
 OURS, BOOSTING = "Ours", "Calibrated gradient boosting"
 REGRESSORS = (OURS, "Ensemble of 5", "MC dropout", "Gaussian process", "NGBoost")
 CLASSIFIERS = (OURS, BOOSTING, "Logistic regression")
-SIZES = (100, 1000, 10_000)
+SIZES = (100, 1000, 10_000, 100_000)
 
 
 def scores(

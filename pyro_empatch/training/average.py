@@ -114,10 +114,8 @@ def averaging(
     for average in averages.values():
         average.blend(1.0)
     if batches is not None and averages:
-        place, some = (
-            placement_of(fit.module),
-            islice(batches.epoch(0, shared_seed()), NORM_BATCHES),
-        )
+        place = placement_of(fit.module)
+        some = islice(batches.epoch(0, shared_seed()), NORM_BATCHES)
         run = partial(fit.program().loss, guide, num_rows=1)
         with torch.enable_grad():  # Only a pass that could train moves the statistics.
             remeasure(layers, ((batch.size, partial(run, place(batch.args))) for batch in some))

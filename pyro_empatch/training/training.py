@@ -232,7 +232,7 @@ class Training:
         warnings.warn(
             f"{self.options.checkpoint} is from an earlier release. Its run goes on from epoch "
             f"{len(history) + 1} under the new recipe, with a fresh optimiser.",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 

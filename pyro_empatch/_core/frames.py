@@ -9,9 +9,16 @@ from .tensors import Data
 
 @dataclass
 class Columns:
-    """The names of each frame that a fit was trained on."""
+    """The names of each frame that a fit was trained on, and the ``index`` of predicted rows."""
 
     known: list[list[str]] = field(default_factory=list)
+    index: Data = None
+
+    def with_rows_of(self, nest: Data) -> "Columns":
+        """These columns, for targets that belong to the rows of ``nest``."""
+        return Columns(
+            self.known, next((t.index for t in _tables(nest) if hasattr(t, "iloc")), None)
+        )
 
     def learn(self, nest: Data) -> None:
         """Remember the frames in ``nest``, unless some are known."""
@@ -33,7 +40,23 @@ class Columns:
         tables = list(_tables(nest))
         if not tables:
             return nest
-        return _map_tables(lambda table: self._columns(_aligned_rows(table, tables)), nest)
+        return _map_tables(lambda table: self._columns(self._rows(table, tables)), nest)
+
+    def _rows(self, table: Data, tables: list[Data]) -> Data:
+        """``table`` in the order of the predicted rows, or of the first table of its length."""
+        if not hasattr(table, "iloc"):
+            return table
+        first = next(t.index for t in tables if hasattr(t, "iloc") and len(t) == len(table))
+        for index in (first,) if self.index is None else (self.index, first):
+            if index.equals(table.index):
+                return table
+            unique = len(index) == len(table) and index.is_unique and table.index.is_unique
+            if unique and index.isin(table.index).all():
+                return table.loc[index]
+        raise ValueError(
+            "The inputs and targets are pandas objects whose indexes differ, so their rows may not "
+            "belong together. If they are in the same order, pass one of them as .to_numpy()."
+        )
 
     def _columns(self, table: Data) -> Data:
         names = _names(table)
@@ -59,21 +82,6 @@ def _names(table: Data) -> list[str] | None:
     """A frame's column names, if they are all text, as scikit-learn requires."""
     names = list(getattr(table, "columns", ()))
     return names if names and all(isinstance(name, str) for name in names) else None
-
-
-def _aligned_rows(table: Data, tables: list[Data]) -> Data:
-    """``table`` with its rows in the order of the first pandas object of its length."""
-    if not hasattr(table, "iloc"):
-        return table
-    index = next(t.index for t in tables if hasattr(t, "iloc") and len(t) == len(table))
-    if index.equals(table.index):
-        return table
-    if index.is_unique and table.index.is_unique and index.isin(table.index).all():
-        return table.loc[index]
-    raise ValueError(
-        "The inputs and targets are pandas objects whose indexes differ, so their rows may not "
-        "belong together. If they are in the same order, pass one of them as .to_numpy()."
-    )
 
 
 def _is_table(item: Data) -> bool:

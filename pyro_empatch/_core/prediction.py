@@ -1,7 +1,7 @@
 """``Prediction``: the average of the draws' predictive distributions."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -222,36 +222,55 @@ def entropy(log_probs: Tensor) -> Tensor:
     return -(log_probs.exp() * log_probs.clamp_min(torch.finfo(log_probs.dtype).min)).sum(-1)
 
 
-def average(
-    draws: Iterable[tuple[float, Distribution]], class_dim: int, *, keep_draws: bool = False
-) -> Prediction:
-    """One batch's prediction, from each draw's weight and distribution.
+class Averager:
+    """Makes one batch's prediction from each draw's weight and distribution.
 
     Class probabilities are folded into running sums as soon as they take much room.
     """
-    weights, densities = list[float](), list[Distribution]()
-    waiting, kept = list[Tensor](), list[Tensor]()
-    sums: tuple[Tensor, Tensor] | None = None
 
-    def fold() -> tuple[Tensor, Tensor]:
-        stacked = waiting[0][None] if len(waiting) == 1 else torch.stack(waiting)
-        total, noise = class_sums(stacked.new_tensor(weights[-len(waiting) :]), stacked)
-        kept.extend([stacked.exp()] if keep_draws else ())
-        waiting.clear()
-        return (total, noise) if sums is None else (sums[0].logaddexp(total), sums[1] + noise)
+    def __init__(self, class_dim: int, *, keep_draws: bool = False) -> None:
+        self._class_dim: int | None = class_dim
+        self._keeps, self._weights, self._densities = (
+            keep_draws,
+            list[float](),
+            list[Distribution](),
+        )
+        self._waiting, self._kept = list[Tensor](), list[Tensor]()
+        self._sums: tuple[Tensor, Tensor] | None = None
 
-    for weight, distribution in draws:
-        weights.append(weight)
+    def add(self, weight: float, distribution: Distribution) -> None:
+        self._weights.append(weight)
         if (log_probs := class_log_probs(distribution)) is None:
-            densities.append(distribution)
-            continue
-        waiting.append(log_probs)
-        sums = fold() if len(waiting) * log_probs.numel() > _FOLDED else sums
-    masses = torch.tensor(weights, dtype=torch.float64, device="cpu")
-    if (sums := fold() if waiting else sums) is None:
-        return DensityPrediction([Chunk(densities, masses)])
-    dim = None if isinstance(distribution, Bernoulli) else class_dim
-    return ClassPrediction(*sums, masses, torch.cat(kept) if kept else None, dim)
+            return self._densities.append(distribution)
+        self._waiting.append(log_probs)
+        self._class_dim = None if isinstance(distribution, Bernoulli) else self._class_dim
+        if len(self._waiting) * log_probs.numel() > _FOLDED:
+            self._fold()
+
+    def _fold(self) -> None:
+        stacked = torch.stack(self._waiting)
+        total, noise = class_sums(stacked.new_tensor(self._weights[-len(stacked) :]), stacked)
+        self._kept += [stacked.exp()] if self._keeps else []
+        if self._sums is not None:
+            total, noise = self._sums[0].logaddexp(total), self._sums[1] + noise
+        self._sums, self._waiting = (total, noise), []
+
+    def prediction(self) -> Prediction:
+        if self._waiting:
+            self._fold()
+        weights = torch.tensor(self._weights, dtype=torch.float64, device="cpu")
+        if self._sums is None:
+            return DensityPrediction([Chunk(self._densities, weights)])
+        draws = torch.cat(self._kept) if self._kept else None
+        return ClassPrediction(*self._sums, weights, draws, self._class_dim)
+
+
+def bytes_kept(distribution: Distribution, draws: int, keep_draws: bool) -> int:
+    """About the most memory that a prediction takes, for so many draws like this one."""
+    log_probs = class_log_probs(distribution)
+    if log_probs is None:
+        return 24 * draws * (distribution.batch_shape + distribution.event_shape).numel()
+    return log_probs.nbytes * (4 + 2 * draws * keep_draws)
 
 
 def concatenate(

@@ -21,15 +21,17 @@ _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 def require_memory(size: float, what: str, fix: str, device: torch.device | None = None) -> None:
-    """Raise ``MemoryError`` if ``size`` bytes exceed the memory of the device."""
+    """Raise ``MemoryError`` if ``size`` bytes exceed the memory that is free on the device."""
+    if size < 2**26:
+        return
     if device is not None and device.type == "cuda":
-        capacity = torch.cuda.get_device_properties(device).total_memory
+        capacity = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     else:
-        capacity = psutil.virtual_memory().total
+        capacity = psutil.virtual_memory().available
     if size > capacity:
         raise MemoryError(
             f"{what} would need {size / 2**30:,.1f} GiB, and there are "
-            f"{capacity / 2**30:,.1f} GiB of memory. {fix}"
+            f"{capacity / 2**30:,.1f} GiB of memory free. {fix}"
         )
 
 

@@ -204,10 +204,12 @@ class Components:
         noise: Noise = "all",
         generator: torch.Generator | None = None,
         given: Mapping[str, Tensor] | None = None,
+        stacked: bool = False,
     ) -> Draw:
         """θ = M_k + σε, for the components ``index`` [*particles, slots]. It changes nothing.
 
-        ε is drawn afresh, but at the sites for which it is ``given``.
+        ε is drawn afresh, but at the sites for which it is ``given``. Particles lie left of all
+        plates, as in Pyro, unless they are ``stacked`` on each site's first dimension.
         """
         (means, gains), sigmas = self._means(), self.noisy_sites(noise)
         single, source = index.dim() == 1, {} if generator is None else {"generator": generator}
@@ -231,12 +233,13 @@ class Components:
             if gains is not None and name in gains.sizes:
                 continue
             site, slots = self.sites[name], self.slots.get(name)
+            plates = 0 if stacked else site.batch_dim
             if slots is None:
-                particles = index.shape[: max(index.dim() - 1 - site.batch_dim, 0)]
+                particles = index.shape[: max(index.dim() - 1 - plates, 0)]
                 centre = table.squeeze(0)
                 centre = centre.expand(particles + site.shape) if particles else centre
             elif numbers is None:
-                centre = select(table, slots.read(index, site.batch_dim))
+                centre = select(table, slots.read(index, plates))
             else:
                 centre = table[numbers[slots.start]]
             if name in sigmas and name not in normals:

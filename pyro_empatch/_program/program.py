@@ -197,6 +197,7 @@ class DirectProgram(Program):
 
     is_direct = True
     model: LiftedModel
+    _batch: tuple[Arguments | None, Data, Data] = None, None, None
 
     @cached_property
     def evaluation(self) -> Evaluation:
@@ -239,10 +240,13 @@ class DirectProgram(Program):
 
     def parts(self, sample: Sample, args: Arguments, raw: bool = False) -> Data:
         """Each head's part of one pass; or, ``raw``, the network's output."""
-        run, y = self.evaluation, self.place.precise(args[1:] or (None,))[0]
-        head, varying = cast(Likelihood, run.head), (*sample.varying, *sample.statistics)
+        run, head = self.evaluation, cast(Likelihood, self.evaluation.head)
+        if self._batch[0] is not args:  # Every draw meets the same objects, which the run knows.
+            y = self.place.precise(args[1:] or (None,))[0]
+            self._batch = args, self.place(head.inputs(args[0], y)), y
+        _, x, y = self._batch
+        varying, read = (*sample.varying, *sample.statistics), None if raw else head.tensor_of
         with run.running():
-            x, read = self.place(head.inputs(args[0], y)), None if raw else head.tensor_of
             output = run(self.values(sample), x, varying, read)
         return output if raw else head.parts(output, y)
 

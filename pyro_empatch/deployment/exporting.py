@@ -21,8 +21,9 @@ from .._program.program import DirectProgram, Sample
 from ..network.lifted import LiftedModel
 from ..network.likelihood import Likelihood
 from ..prediction.batches import BatchPredictor
-from ..prediction.fit import Fit, Plan, Source
+from ..prediction.fit import Fit, Source
 from ..prediction.kinds import resolve
+from ..prediction.plan import Plan
 from .passes import Chain, Passes, is_chain
 
 

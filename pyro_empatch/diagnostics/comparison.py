@@ -18,8 +18,9 @@ from .._core.scores import (
 from .._core.tensors import Data, check_option
 from .._program.calling import Model
 from ..prediction.batches import BatchPredictor, batches_for, score_each
-from ..prediction.fit import Plan, Source
+from ..prediction.fit import Source
 from ..prediction.kinds import resolve
+from ..prediction.plan import Plan
 
 if TYPE_CHECKING:
     import pandas

@@ -25,8 +25,9 @@ from .._program.program import Sample
 from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel
 from ..network.selection import Sites, Weight, select_sites
-from ..prediction.fit import Fit, Plan, Source
+from ..prediction.fit import Fit, Source
 from ..prediction.kinds import resolve
+from ..prediction.plan import Plan
 from .groups import Exported, assemble, to_numpy
 from .outcome import Outcome, prior_guide, run_draw
 from .verdict import resampled

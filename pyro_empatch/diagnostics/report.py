@@ -2,24 +2,23 @@
 
 import html
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
-from .._core.batches import Arguments
 from .._core.distributions import per_row
-from .._core.prediction import average
+from .._core.prediction import Averager
 from .._core.processes import shared_seed
 from .._core.tensors import Data
 from .._program.calling import Model, lifted_in
 from ..guide.guide import EnsemblePatchGuide
 from ..prediction.batches import BatchPredictor, batches_for, require_targets, whole_data
-from ..prediction.fit import Fit, Plan
+from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
+from ..prediction.plan import Plan
 from .verdict import Verdict, check_posterior, misplaced
 
 if TYPE_CHECKING:
@@ -155,7 +154,11 @@ def _variation(
     num_rows = 0
     for batch in batches_for(fit, data, batch_size).epoch():
         scored: list[tuple[float, Tensor]] = []
-        prediction = average(_scoring(draws, batch.args, site, scored), -1)
+        averager = Averager(-1)
+        for sample, distribution, y in draws.distributions(batch.args, site):
+            scored.append((sample.weight, per_row(require_targets(y).log_prob(distribution))))
+            averager.add(sample.weight, distribution)
+        prediction = averager.prediction()
         disagreement += float(prediction.disagreement.sum())
         uncertainty += float(prediction.uncertainty.sum())
         log_probs = torch.stack([log_prob for _, log_prob in scored]).cpu().double()
@@ -164,11 +167,3 @@ def _variation(
         num_rows += log_probs.shape[1]
     variation *= getattr(fit.model, "num_data", num_rows) / num_rows
     return disagreement / uncertainty if uncertainty else 0.0, variation
-
-
-def _scoring(
-    draws: BatchPredictor, args: Arguments, site: str | None, scored: list[tuple[float, Tensor]]
-) -> Iterator[tuple[float, Distribution]]:
-    for sample, distribution, y in draws.distributions(args, site):
-        scored.append((sample.weight, per_row(require_targets(y).log_prob(distribution))))
-        yield sample.weight, distribution

@@ -4,7 +4,7 @@ import gc
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -38,11 +38,11 @@ class Evaluation:
             self.runner = Runner(site_map, net)
         self._known: tuple[Data, nn.Module, Data, torch.Size] | None = None
 
+    def running(self) -> AbstractContextManager[None]:
+        return self._alone() if self._in_place else nullcontext()
+
     @contextmanager
-    def running(self) -> Iterator[None]:
-        if not self._in_place:
-            yield
-            return
+    def _alone(self) -> Iterator[None]:
         with GLOBAL_STATE, module_mode(self._root, training=False):
             yield
 

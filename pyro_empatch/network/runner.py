@@ -117,7 +117,7 @@ class Runner:
         for name, tensor in tensors.items():
             names.setdefault(tensor, []).append(name)
         self.places = {name: [place] for name, place in self.statistics.items()}
-        checks = not torch.jit.is_tracing()  # The tracer would record every shape that is read.
+        checks = not torch.jit.is_tracing()  # JitTrace_ELBO would record each shape that is read.
         for site, shape in site_map.shapes.items():
             aliases = site_map.aliases[site]
             for alias in aliases:

@@ -1,5 +1,6 @@
 """One call's draws from a fit, and what they predict for each batch."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -7,15 +8,16 @@ import torch
 from torch.distributions import Distribution
 
 from .._core.batches import Arguments, Batches, in_order, is_stream, open_batches
-from .._core.prediction import Prediction, average
+from .._core.prediction import Averager, Prediction, bytes_kept
 from .._core.processes import Shard
 from .._core.scores import Scores, join_scores, observed_only, score_prediction
 from .._core.targets import Targets
-from .._core.tensors import Data, check_finite, map_tensors, tensors_in
+from .._core.tensors import Data, check_finite, map_tensors, require_memory, tensors_in
 from .._program.calling import lifted_in, placement_of, with_targets, without_targets
 from .._program.program import DirectProgram, Sample
 from ..network.likelihood import Likelihood, Loss
-from .fit import Fit, Plan
+from .fit import Fit
+from .plan import Plan
 
 _BATCH_SIZE = 256
 
@@ -23,9 +25,8 @@ _BATCH_SIZE = 256
 class BatchPredictor:
     def __init__(self, fit: Fit, num_samples: int | None, plan: Plan) -> None:
         self.fit, self._place = fit, placement_of(fit.model)
-        self.stream = fit.stream(
-            replace(plan, count=fit.usual_draws() if num_samples is None else num_samples)
-        )
+        self.count = fit.usual_draws() if num_samples is None else num_samples
+        self.stream = fit.stream(replace(plan, count=self.count))
         lifted = lifted_in(fit.model)
         self._heads = {} if lifted is None else lifted.likelihood.heads()
 
@@ -52,19 +53,22 @@ class BatchPredictor:
             yield sample, *sample.program.distribution(sample, args, site, check=number == 0)
 
     def predict(
-        self, args: Arguments, site: str | None, keep_draws: bool = False
+        self, args: Arguments, site: str | None, keep_draws: bool = False, batches: int = 1
     ) -> tuple[Prediction, Targets | None]:
-        targets, head = None, self.head(site)
-
-        def weighted() -> Iterator[tuple[float, Distribution]]:
-            nonlocal targets
-            for sample, distribution, y in self.distributions(args, site):
-                targets = y
-                yield sample.weight, distribution
-
-        prediction = average(
-            weighted(), -1 if head is None else head.class_dim, keep_draws=keep_draws
-        )
+        """One batch's prediction, and any targets. So many ``batches`` have to fit in memory."""
+        head = self.head(site)
+        averager = Averager(-1 if head is None else head.class_dim, keep_draws=keep_draws)
+        for number, (sample, distribution, y) in enumerate(self.distributions(args, site)):
+            if number == 0:  # A mixture of few points has fewer draws than were asked for.
+                draws, targets = min(self.count, math.ceil(1 / (sample.weight or 1))), y
+                require_memory(
+                    batches * bytes_kept(distribution, draws, keep_draws),
+                    f"The prediction of {draws:,} draws",
+                    "Lower num_samples, or predict fewer rows at a time.",
+                    self._place.device,
+                )
+            averager.add(sample.weight, distribution)
+        prediction = averager.prediction()
         if (head is None or head.tempers) and prediction.mean.isnan().any():
             check_finite(args[:1] if head else args)
             if head is not None:

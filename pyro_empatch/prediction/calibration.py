@@ -20,8 +20,9 @@ from .._program.calling import Model
 from ..network.likelihood import Likelihood, Loss
 from .batches import BatchPredictor, batches_for, require_targets, score_each
 from .conformal import conformal_quantile
-from .fit import Fit, Plan, Source
+from .fit import Fit, Source
 from .kinds import resolve
+from .plan import Plan
 
 Each = Iterator[tuple[float, Distribution, Targets]]
 """For one batch, each draw's weight and distribution, with the targets."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -16,7 +15,7 @@ from .._core.batches import Arguments
 from .._core.foreign import rename_guide, without_handlers
 from .._core.frames import Columns
 from .._core.processes import seeded
-from .._core.tensors import Data, is_count
+from .._core.tensors import Data
 from .._family.components import Adaptive, Components
 from .._family.whitening import WhitenedComponents
 from .._program.calling import Model, lifted_in
@@ -27,6 +26,7 @@ from ..network.layers import has_own_sites, module_mode
 from ..network.lifted import LiftedModel
 from ..network.likelihood import Likelihood
 from ..network.store import claim_entries, undisturbed, unique_name
+from .plan import Plan
 
 Source: TypeAlias = Callable[..., object] | MCMC | Mapping[str, Tensor]
 """What gives a model's draws: a guide, an ensemble, a finished ``MCMC``, or stored samples."""
@@ -34,26 +34,6 @@ Stream = Callable[[Arguments, Data], Iterator[Sample]]
 """From the model's arguments to the draws: the same ones each time, without holding them all."""
 Settings = dict[str, Any]
 """Part of a file's JSON header."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Which draws to make.
-
-    :param exact: allow fewer, unequally weighted draws where that is exact or better balanced.
-    :param component: draw only this component; with ``centres``, once and without its noise.
-    """
-
-    seed: int
-    count: int = 1
-    exact: bool = True
-    balanced: bool = True
-    component: int | None = None
-    centres: bool = False
-
-    def __post_init__(self) -> None:
-        if not is_count(self.count):
-            raise ValueError(f"num_samples must be a whole number, at least 1, not {self.count!r}.")
 
 
 class Fit:

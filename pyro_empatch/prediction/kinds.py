@@ -1,7 +1,6 @@
 """Our guide, stored samples and ensembles as fits, and the one place that tells them apart."""
 
 import copy
-import itertools
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,13 +25,11 @@ from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel, declare_model, is_customised
 from ..network.rules import split_factor
 from ..network.store import loaded_entries
-from .fit import Fit, Plan, Settings, Source, Stream
+from .fit import Fit, Settings, Source, Stream
+from .plan import Plan, balanced_gain_noise, direct_draws, planned_components
 
-_PLAN_SIZE = 2**22
 _CACHE_SIZE = 2**22
 _FEWEST_DRAWS = 5
-_BALANCED_DRAWS = 32
-_ADOPTED = ("coupling", "density", "per_example")
 
 
 class MixtureFit(Fit):
@@ -106,7 +103,8 @@ class MixtureFit(Fit):
             """Draws that do not depend on the data are kept for the next batch, if small."""
             kept, size = [], 0.0
             for sample in cache or fresh(args, kwargs):
-                size += math.inf if sample.trace else sum(v.numel() for v in sample.values.values())
+                varying = (sample.values[name].numel() for name in sample.varying)
+                size += math.inf if sample.trace else sum(varying)
                 kept += [sample] * (size <= _CACHE_SIZE)
                 yield sample
             cache[:] = kept if size <= _CACHE_SIZE else []
@@ -135,8 +133,9 @@ class MixtureFit(Fit):
     def samples(
         self, plan: Plan, program: Program, args: Arguments, kwargs: Data
     ) -> Iterator[Sample]:
-        with seeded(plan.seed):
-            self.state.set_up(self.guide, args, kwargs)
+        if self.guide.prototype_trace is None:
+            with seeded(plan.seed):
+                self.state.set_up(self.guide, args, kwargs)
         components, tables = self.components, self.state.statistics(self.guide)
         sites = components.sites
         device, is_point = components.like.device, not components.noisy_sites("real")
@@ -145,22 +144,23 @@ class MixtureFit(Fit):
         whole = self.posterior is not None and not any(s.subsampled for s in sites.values())
         direct = (program.is_direct or whole) and not is_customised(self.guide, EnsemblePatchGuide)
         varying = tuple(name for name in components.keys if name in (*noisy, *components.patch))
-        normals = _balanced_normals(components, plan)
-        random = bool(noisy) or noise == "all"
-        for seed, (index, weight) in enumerate(_indices(components, plan, random), plan.seed):
+        chosen = planned_components(components, plan, bool(noisy) or noise == "all")
+
+        def statistics(index: Tensor) -> dict[str, Tensor]:
+            return {name: rows[index][0] for name, rows in tables.items()}
+
+        if direct:
+            draws = direct_draws(components, plan, noise, chosen)
+            for seed, (index, weight, values) in enumerate(draws, plan.seed):
+                rest = None, index, is_point, statistics(index)
+                yield Sample(program, values, weight, seed, varying, *rest)
+            return
+        normals = balanced_gain_noise(components, plan)
+        for seed, (index, weight) in enumerate(chosen, plan.seed):
             index, given = index.to(device), next(normals, None)
-            statistics = {name: rows[index][0] for name, rows in tables.items()}
-            if direct:
-                generator = torch.Generator(device).manual_seed(seed) if noisy else None
-                values = components.draw(
-                    index, noise=noise, generator=generator, given=given
-                ).values
-                values = {name: sites[name].constrain(free) for name, free in values.items()}
-                sample = Sample(program, values, weight, seed, varying)
-            else:
-                guide = Planned(components, noise, index, statistics, given)(self.guide)
-                sample = self.traced(guide, program, weight, seed, args, kwargs)
-            yield replace(sample, index=index, is_point=is_point, statistics=statistics)
+            guide = Planned(components, noise, index, statistics(index), given)(self.guide)
+            sample = self.traced(guide, program, weight, seed, args, kwargs)
+            yield replace(sample, index=index, is_point=is_point, statistics=statistics(index))
 
     def isolate(self) -> None:
         """Do nothing: its parameters' names are unique already."""
@@ -181,7 +181,9 @@ class MixtureFit(Fit):
             "latents": list(components.keys),
             "patch": components.patch,
             "real_supports": self.state.real_supports,
-            **{name: getattr(components, name) for name in _ADOPTED},
+            "coupling": components.coupling,
+            "density": components.density,
+            "per_example": components.per_example,
             "shared": components.shared,
             "adaptive": components.adaptive,
             "resampling_seed": seed,
@@ -223,7 +225,8 @@ class MixtureFit(Fit):
         self, state: Mapping[str, Tensor], params: dict[str, Tensor], settings: Settings
     ) -> None:
         components, seed = self.components, settings["resampling_seed"]
-        vars(components).update({name: settings[name] for name in _ADOPTED})
+        components.coupling, components.density = settings["coupling"], settings["density"]
+        components.per_example = settings["per_example"]
         components.mixture = Mixture(settings["num_components"], None, settings["sigma"])
         components.shared, components.adaptive = settings["shared"], Adaptive(*settings["adaptive"])
         components.adopt(
@@ -233,51 +236,6 @@ class MixtureFit(Fit):
         components.resampled = None if seed is None else Resampled(seed, settings["bootstrapped"])
         self.state.real_supports, self.state.loaded_params = settings["real_supports"], params
         self.state.restore_params(self.guide)
-
-
-def _balanced_normals(components: Components, plan: Plan) -> Iterator[dict[str, Tensor]]:
-    """Each draw's ε for the gains that have a σ of their own: N(0, 1), but summing to zero.
-
-    The noise's first-order effect then cancels in the draws' mean, so that a few are enough.
-    """
-    special = components.special_sigmas()
-    names = [name for name in components.gains() if name in special]
-    sizes = [components.sites[name].shape[0] for name in names]
-    generator = torch.Generator().manual_seed(plan.seed + plan.count)
-    for start in range(0, plan.count if names and plan.balanced else 0, _BALANCED_DRAWS):
-        count = min(_BALANCED_DRAWS, plan.count - start)
-        normals = torch.randn(count, sum(sizes), generator=generator, device="cpu")
-        if count > 1:
-            normals = (normals - normals.mean(0)) * math.sqrt(count / (count - 1))
-        for row in normals.to(components.like):
-            yield dict(zip(names, row.split(sizes), strict=True))
-
-
-def _indices(components: Components, plan: Plan, noisy: bool) -> Iterator[tuple[Tensor, float]]:
-    """Each draw's components and weight."""
-    slots, weights = components.num_slots, components.mixture.weights.tolist()
-    used = [k for k, weight in enumerate(weights) if weight > 0]
-    if plan.component is not None:
-        count = plan.count if noisy else 1
-        yield from [(torch.full((slots,), plan.component, device="cpu"), 1 / count)] * count
-    elif not noisy and slots * math.log(len(used)) <= math.log(plan.count) + 1e-9:
-        for choice in itertools.product(used, repeat=slots if len(used) > 1 else 1):
-            yield (
-                torch.tensor(choice, device="cpu").expand(slots),
-                math.prod(weights[k] for k in choice),
-            )
-    else:
-        generator = torch.Generator().manual_seed(plan.seed)
-        block = len(used) * min(max(1, _PLAN_SIZE // (slots * len(used))), 1000)
-        for start in range(0, plan.count, block):
-            size = min(block, plan.count - start)
-            uniform = torch.rand(size, slots, generator=generator, device="cpu")
-            if plan.balanced:  # A Latin hypercube: each slot meets each component in turn.
-                uniform = (
-                    uniform.argsort(0) + torch.rand(slots, generator=generator, device="cpu")
-                ) / size
-            for index in components.mixture.pick(uniform):
-                yield index, 1 / plan.count
 
 
 def resolve(model: Model | None, guide: Source) -> Fit:

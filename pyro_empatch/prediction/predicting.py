@@ -26,8 +26,9 @@ from .._program.program import DirectProgram
 from ..network.lifted import LiftedModel
 from ..network.runner import Runner
 from .batches import BatchPredictor, batches_for, score_each
-from .fit import Plan, Source
+from .fit import Source
 from .kinds import resolve
+from .plan import Plan
 
 
 @torch.no_grad()
@@ -62,12 +63,12 @@ def predict(
     """
     fit = resolve(model, guide)
     draws = BatchPredictor(fit, num_samples, Plan(_seed(seed, num_samples), balanced=balanced))
-    batches = batches_for(fit, x, batch_size, targets=False).epoch()
-    inputs = (with_missing_arguments(model, batch.args) for batch in batches)
-    parts, head = [draws.predict(args, site, keep_draws)[0] for args in inputs], draws.head(site)
-    return concatenate(
-        parts, fit.caveat(), fit.columns, IGNORED if head is None else head.ignore_index
-    )
+    batches, head, parts = batches_for(fit, x, batch_size, targets=False), draws.head(site), []
+    for batch in batches.epoch():
+        args = with_missing_arguments(model, batch.args)
+        parts.append(draws.predict(args, site, keep_draws, 1 if parts else len(batches) or 1)[0])
+    ignore = IGNORED if head is None else head.ignore_index
+    return concatenate(parts, fit.caveat(), fit.columns.with_rows_of(x), ignore)
 
 
 @torch.no_grad()

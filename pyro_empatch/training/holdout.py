@@ -16,7 +16,8 @@ from .._program.calling import with_targets
 from ..network.layers import batch_norms
 from ..prediction.batches import BatchPredictor, batches_for
 from ..prediction.calibration import Calibrator, Score
-from ..prediction.fit import Fit, Plan
+from ..prediction.fit import Fit
+from ..prediction.plan import Plan
 from .checkpoint import identity_of, randomness_kept
 from .options import Options
 

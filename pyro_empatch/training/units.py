@@ -19,7 +19,8 @@ from .._core.processes import Shard, from_each_process
 from ..network.likelihoods import Heteroscedastic, Regression
 from ..network.rules import DENSE_LAYERS
 from ..prediction.batches import BatchPredictor, require_targets
-from ..prediction.fit import Fit, Plan
+from ..prediction.fit import Fit
+from ..prediction.plan import Plan
 from .checkpoint import randomness_kept
 from .holdout import active_heads
 

@@ -3,8 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TESTS ?= tests
 
-.PHONY: demo test test-slow lint docs
-
+.PHONY: demo test test-slow lint docs gpu
 demo: $(VENV)/.tutorials
 	$(BIN)/python -m tutorials.quickstart
 
@@ -13,6 +12,11 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(TESTS)
+
+gpu: $(VENV)/.benchmarks
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no GPU.'"
+	$(BIN)/python -m pytest tests/test_devices.py
+	$(BIN)/python -m benchmarks.speed --device cuda
 
 docs: $(VENV)/.dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . output/site

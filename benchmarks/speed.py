@@ -56,14 +56,20 @@ PREDICTIONS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], int, dict
 }
 
 
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def take_turns(tasks: dict[str, Task], rounds: int) -> dict[str, Any]:
     """Each task's time over the first task's, after one round to warm up."""
     times: dict[str, list[float]] = {name: [] for name in tasks}
     for number in range(rounds + 1):
         for name in list(tasks)[:: 1 if number % 2 else -1]:
-            start = time.perf_counter()
+            start = now()
             own = tasks[name]()
-            times[name].append(own if isinstance(own, float) else time.perf_counter() - start)
+            times[name].append(own if isinstance(own, float) else now() - start)
     return ratios({name: each[1:] for name, each in times.items()})
 
 
@@ -118,11 +124,11 @@ def step_ratio(
 
     def between(epoch: Any) -> None:
         if epoch.number == 0:
-            epoch.optimizer.register_step_post_hook(lambda *_: marks.append(time.perf_counter()))
-        start = time.perf_counter()
+            epoch.optimizer.register_step_post_hook(lambda *_: marks.append(now()))
+        start = now()
         plain()
         if epoch.number:
-            times["plain"].append((time.perf_counter() - start) / steps)
+            times["plain"].append((now() - start) / steps)
             times["ours"].append((marks[-1] - marks[-1 - steps]) / steps)
 
     settings = {"epochs": rounds + 1, "lr": 1e-3, "batch_size": size, "holdout": None}
@@ -223,7 +229,11 @@ def repeated(task: Task, count: int) -> Task:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    device = parser.parse_args().device
+    if device == "cuda":
+        torch.set_default_device(device)
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
     jobs: dict[str, Task] = {f"fit/{case}": partial(fit_steps, case) for case in CASES}
@@ -233,7 +243,7 @@ def main() -> None:
         for name, (build, shape, repeats, options) in PREDICTIONS.items()
     }
     jobs |= {f"compile/{case}": partial(compiled_steps, case) for case in (MLP, RESNET_8)}
-    Results("speed").ensure_all(jobs)
+    Results("speed" if device == "cpu" else "speed-cuda").ensure_all(jobs)
 
 
 if __name__ == "__main__":

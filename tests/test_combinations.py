@@ -289,11 +289,6 @@ REFUSALS = [
     ({"AutoNormal", "one_pass"}, "EnsemblePatchGuide"),
     ({"ensemble", "one_pass"}, "EnsemblePatchGuide"),
 ]
-FAULTS = [
-    ({"loss", "mask"}, "A loss is given the missing targets, and diverges."),
-    ({"frame", "state_dict"}, "A state_dict does not hold the columns' names."),
-    ({"hand-written", "weights", "AutoNormal"}, "Weighted targets reach the model's own code."),
-]
 
 
 def pairwise(*axes):
@@ -309,15 +304,9 @@ def pairwise(*axes):
     return sorted(chosen)
 
 
-def marked(cell):
-    reasons = [reason for names, reason in FAULTS if names <= set(cell)]
-    marks = [pytest.mark.xfail(reason=reasons[0], strict=True)] if reasons else []
-    return pytest.param(*cell, marks=marks)
-
-
 @pytest.mark.parametrize(
     ("kind", "likelihood", "form", "operation"),
-    list(map(marked, pairwise(GUIDES, LIKELIHOODS, FORMS, OPERATIONS))),
+    pairwise(GUIDES, LIKELIHOODS, FORMS, OPERATIONS),
 )
 def test_cell(kind, likelihood, form, operation, tmp_path):
     words = [w for names, w in REFUSALS if names <= {kind, likelihood, form, operation}]

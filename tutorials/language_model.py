@@ -1,13 +1,14 @@
 # %% [markdown]
 # # Language models
 #
-# Fine-tune distilgpt2 and t5-small on lines of Python's own manual, and generate from single
+# Fine-tune distilgpt2, with LoRA, and t5-small on lines of Python's own manual, and generate from single
 # draws. Run this with `python -m tutorials.language_model`; it downloads the models.
 
 # %%
 import os
 from pydoc_data.topics import topics
 
+import peft
 import torch
 import transformers
 
@@ -22,7 +23,7 @@ lines = [
 lines, test_lines = lines[:48], lines[48:56]
 
 
-def tune(net, encode):
+def tune(net, encode, lr=1e-4):
     """Each batch is padded to its own length, and its padding has the label −100."""
     train, test = [encode(lines[i : i + 8]) for i in range(0, 48, 8)], encode(test_lines)
     with torch.no_grad():
@@ -33,14 +34,14 @@ def tune(net, encode):
         f"{evaluate(model, EnsemblePatchGuide.map(model), test)['nll']:.3f}"
     )
     guide = EnsemblePatchGuide(model)
-    fit(model, guide, train, epochs=1, lr=1e-4)
+    fit(model, guide, train, epochs=1, lr=lr)
     print(f"After fine-tuning: {evaluate(model, guide, test)['nll']:.3f}")
     return model, guide
 
 
 # %% [markdown]
 # A causal model. As in Hugging Face's own loss, `labels` are the inputs, and are shifted for you.
-
+# PEFT freezes the model and adds LoRA's matrices, which `lift` takes as they are.
 # %%
 if SHORT:
     tokenizer = transformers.ByT5Tokenizer()
@@ -57,7 +58,8 @@ def continuing(texts):
     return {**batch, "labels": batch.input_ids.where(batch.attention_mask > 0, -100)}
 
 
-model, guide = tune(net, continuing)
+lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+model, guide = tune(peft.get_peft_model(net, lora), continuing, lr=1e-3)
 prompt = tokenizer("When a class is created,", return_tensors="pt")
 for component in range(2):
     made = sample_network(model, guide, component=component).generate(**prompt, max_new_tokens=12)

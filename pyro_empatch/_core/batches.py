@@ -1,7 +1,6 @@
 """One way to walk through tuples of tensors, data sets and loaders."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import NamedTuple
@@ -77,18 +76,19 @@ class TensorBatches:
         else:
             order = torch.arange(self.num_rows, device="cpu")
         rank, size = self.shard.rank, self.shard.size
+        order = order.to(next(tensors_in(self.args)).device)
         for chunk in order.split(self._sizes):
             rows = chunk if size == 1 else chunk[rank::size]
             count = rows.shape[0]
             if count:
-                args = map_tensors(partial(_take, rows), self.args)
+                args = map_tensors(partial(take_rows, rows), self.args)
                 yield Batch(args, count, chunk.shape[0] / size, rows)
 
 
-def _take(rows: Tensor, tensor: Tensor) -> Tensor:
+def take_rows(rows: Tensor, tensor: Tensor) -> Tensor:
     if not tensor.dim():
         return tensor
-    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
+    return tensor.index_select(0, rows.to(tensor.device))
 
 
 class LoaderBatches:
@@ -200,38 +200,6 @@ def open_batches(
     return LoaderBatches(data, arrange, numbered=numbered)
 
 
-class Parts(NamedTuple):
-    """Data to train on, with their row ``numbers`` in the whole, and the data that are held out."""
-
-    kept: Data
-    held: Data
-    numbers: Tensor
-
-
-def hold_out(data: Data, arrange: Arrange, rows: int, count: int, fold: int = 0) -> Parts | None:
-    """Set apart ``count`` of the ``rows``: the same ones every time, and others in each ``fold``.
-
-    Data in memory come back arranged. None if the rows cannot be told apart, or are not that many.
-    """
-    order = torch.randperm(rows, generator=torch.Generator().manual_seed(0), device="cpu")
-    order = order.roll(-fold * count)
-    parts = order[count:].sort().values, order[:count]
-    if not is_stream(data):
-        args = arrange(data)
-        if count_rows(args) != rows:
-            return None
-        kept, held = (map_tensors(partial(_take, part), args) for part in parts)
-    elif isinstance(data, Dataset):
-        if isinstance(data, IterableDataset) or not isinstance(data, Sized) or len(data) != rows:
-            return None
-        kept, held = (loading.Subset(data, part.tolist()) for part in parts)
-    elif loaders := split_loader(data, [part.tolist() for part in parts]):
-        kept, held = loaders
-    else:
-        return None
-    return Parts(kept, held, parts[0])
-
-
 def first_rows(batches: Iterable[Batch], count: int) -> "LoaderBatches":
     """The first of ``batches`` that hold ``count`` rows between them, kept in memory."""
     kept, rows = [], 0
@@ -244,64 +212,48 @@ def first_rows(batches: Iterable[Batch], count: int) -> "LoaderBatches":
     return found
 
 
-def split_loader(data: Data, parts: list[list[int]]) -> tuple[DataLoader, DataLoader] | None:
-    """A loader like ``data`` over the first part of its rows, and a plain one over the second."""
-    sampler, rows = sampler_of(data), sum(map(len, parts))
-    if not _is_plain(data) or rows_of(data) != rows or getattr(sampler, "replacement", False):
-        return None
-    if isinstance(sampler, loading.RandomSampler) and len(sampler) != rows:
-        return None
-    indices = getattr(sampler, "indices", range(rows))
-    kept, held = (loading.Subset(data.dataset, [int(indices[i]) for i in part]) for part in parts)
-    shuffle = getattr(sampler, "shuffle", not isinstance(sampler, loading.SequentialSampler))
-    size, drops = data.batch_sampler.batch_size, data.batch_sampler.drop_last
-    alike = {"batch_size": size, "collate_fn": data.collate_fn}
-    return _rebuild(data, kept, shuffle=shuffle, drop_last=drops, **alike), DataLoader(
-        held, **alike
-    )
-
-
 def with_row_numbers(data: Data) -> DataLoader:
     loader = _indexable(data, "bootstrap=True")
     pairs = loading.StackDataset(range(len(loader.dataset)), loader.dataset)  # type: ignore[arg-type]
     collate = partial(_collate_numbered, loader.collate_fn)
-    return _rebuild(loader, pairs, batch_sampler=loader.batch_sampler, collate_fn=collate)
+    return rebuild_loader(loader, pairs, batch_sampler=loader.batch_sampler, collate_fn=collate)
 
 
 def in_order(data: Data, *, ordered: bool) -> Data:
     """A loader that gives each of its rows once, in their own order, if ``data`` is one.
 
-    Where that cannot be arranged and the results are to be ``ordered``, this warns.
+    Where that cannot be arranged and the results are to be ``ordered``, this raises.
     """
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return data
     sampler, batcher = sampler_of(data), data.batch_sampler
-    if _is_plain(data):
+    if is_plain_loader(data):
         assert isinstance(batcher, loading.BatchSampler)
         fixed = isinstance(sampler, loading.SequentialSampler | DistributedSampler | list | range)
         if fixed and not batcher.drop_last and not getattr(sampler, "shuffle", False):
             return data
-        if isinstance(sampler, loading.RandomSampler):
+        if isinstance(sampler, loading.RandomSampler | loading.WeightedRandomSampler):
             sampler = loading.SequentialSampler(data.dataset)  # type: ignore[arg-type]
         rows = getattr(sampler, "indices", sampler)
         if isinstance(sampler, loading.SubsetRandomSampler):
             part = loading.Subset(data.dataset, [int(row) for row in rows])  # type: ignore[union-attr]
-            return _rebuild(data, part, batch_size=batcher.batch_size, collate_fn=data.collate_fn)
+            return rebuild_loader(
+                data, part, batch_size=batcher.batch_size, collate_fn=data.collate_fn
+            )
         alike = {"batch_size": batcher.batch_size, "collate_fn": data.collate_fn}
-        data = _rebuild(data, data.dataset, sampler=sampler, **alike)
+        data = rebuild_loader(data, data.dataset, sampler=sampler, **alike)
     if ordered and data.batch_sampler is not None and not isinstance(sampler, list | range):
         with torch.random.fork_rng(devices=[]):
             rows = [row for batch in data.batch_sampler for row in batch]
         if rows != sorted(set(rows)):
-            warnings.warn(
-                "The loader's sampler shuffles or repeats rows, so the predictions come in its "
-                "order and not the data set's. Use a loader without that sampler.",
-                stacklevel=5,
+            raise ValueError(
+                "The loader's sampler shuffles or repeats rows, so the predictions would not come "
+                "in the data set's order. Use a loader without that sampler."
             )
     return data
 
 
-def _is_plain(data: Data) -> bool:
+def is_plain_loader(data: Data) -> bool:
     """Whether ``data`` is a loader that can be built again from its options."""
     stock = isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
     return stock and type(data.batch_sampler) is loading.BatchSampler
@@ -348,12 +300,14 @@ def share(data: Data, shard: Shard, training: bool) -> DataLoader:
     if training:
         shuffle = isinstance(sampler, loading.RandomSampler)
         part: Sampler = DistributedSampler(loader.dataset, shard.size, shard.rank, shuffle=shuffle)
-        return _rebuild(loader, loader.dataset, sampler=part, drop_last=plain.drop_last, **options)
+        return rebuild_loader(
+            loader, loader.dataset, sampler=part, drop_last=plain.drop_last, **options
+        )
     rows = range(shard.rank, len(loader.dataset), shard.size)  # type: ignore[arg-type]
-    return _rebuild(loader, loading.Subset(loader.dataset, rows), **options)
+    return rebuild_loader(loader, loading.Subset(loader.dataset, rows), **options)
 
 
-def _rebuild(loader: DataLoader, dataset: Dataset, **options: Data) -> DataLoader:
+def rebuild_loader(loader: DataLoader, dataset: Dataset, **options: Data) -> DataLoader:
     kept = ["num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"]
     kept += ["generator", "prefetch_factor", "persistent_workers"]
     return DataLoader(dataset, **{name: getattr(loader, name) for name in kept}, **options)

@@ -2,15 +2,17 @@
 
 import copy
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Distribution, Normal, StudentT
+from torch.distributions import Bernoulli, Categorical, Distribution, Normal, StudentT, Transform
 
 from .processes import seeded
 from .targets import leading, read_targets
+from .tensors import Data, Placement
 
 _SIMULATIONS = 4000
 LOG_TEMPERATURES = np.sinh(np.linspace(-2.63, 2.63, 45))
@@ -157,3 +159,19 @@ class Chunk:
 
     def _average(self, values: Tensor) -> Tensor:
         return torch.tensordot(self.weights.to(values), values, 1)
+
+
+def moved(item: Data, place: Placement) -> Data:
+    """A distribution with its tensors in that place, and without the checks that wait for it."""
+    if isinstance(item, Tensor):
+        return place(item)
+    if isinstance(item, list):
+        parts = [moved(each, place) for each in item]
+        return item if all(map(operator.is_, parts, item)) else parts
+    if not isinstance(item, Distribution | Transform) or isinstance(item, torch.nn.Module):
+        return item
+    held = vars(item)
+    changed = {k: new for k, value in held.items() if (new := moved(value, place)) is not value}
+    if changed or held.get("_validate_args"):
+        vars(item := copy.copy(item)).update(changed, _validate_args=False)
+    return item

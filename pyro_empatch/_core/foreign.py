@@ -1,14 +1,16 @@
 """Every use of Pyro's and torch's private API. ``tests/core/test_foreign.py`` pins each one."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar, cast
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Delta, MaskedDistribution
+from pyro.distributions import Delta, MaskedDistribution, hmm
 from pyro.infer import ELBO
 from pyro.infer.autoguide import AutoGuide
 from pyro.nn import PyroModule
@@ -24,6 +26,7 @@ from torch.distributions import constraints
 BatchNorm = nn.modules.batchnorm._BatchNorm
 TrackingNorm = nn.modules.batchnorm._NormBase
 Convolution = nn.modules.conv._ConvNd
+T = TypeVar("T")
 Table = dict[str, Tensor]
 """A module's own parameters or buffers. An entry may be None."""
 
@@ -174,11 +177,11 @@ def make_plain(module: PyroModule, values: Mapping[str, Tensor]) -> None:
             del vars(module)[key]
 
 
-def rename_guide(guide: AutoGuide, fresh: Callable[[str], str]) -> None:
-    """Give an autoguide's parameters a prefix of their own, if it still has its class's."""
+def rename_guide(guide: AutoGuide, fresh: Callable[[str], str], *, again: bool = False) -> None:
+    """Give an autoguide's parameters a new prefix, if it still has its class's, or ``again``."""
     old = guide._pyro_name
-    if old == type(guide).__name__:
-        new = fresh(old)
+    if again or old == type(guide).__name__:
+        new = fresh(type(guide).__name__)
         for module in guide.modules():
             if isinstance(module, PyroModule) and module._pyro_name.startswith(old):
                 module._pyro_name = new + module._pyro_name.removeprefix(old)
@@ -249,8 +252,39 @@ def loss_and_trace(
 def vectorised_enumeration() -> Iterator[None]:
     """Let vmap run Pyro's sum-product, whose logarithm is an old-style autograd function."""
     original = torch_log.safe_log
-    torch_log.safe_log = lambda x: x.clamp_min(torch.finfo(x.dtype).tiny).log()
+    torch_log.safe_log = hmm.safe_log = lambda x: x.clamp_min(torch.finfo(x.dtype).tiny).log()
     try:
         yield
     finally:
-        torch_log.safe_log = original
+        torch_log.safe_log = hmm.safe_log = original
+
+
+def uncompiled(net: nn.Module) -> nn.Module:
+    """The network inside ``torch.compile``'s wrapper, if it has one."""
+    return dict(children(net)).get("_orig_mod", net)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def copy_with_guides(pair: T, memo: dict[int, object], fresh: Callable[[str], str]) -> T:
+    """A deep copy in which Pyro's autoguides, and the originals, keep their models.
+
+    The copies get ``fresh`` names, or they would read the originals' parameters from the store.
+    """
+    roots = [each for each in cast(Sequence[object], pair) if isinstance(each, nn.Module)]
+    guides = [each for root in roots for each in root.modules() if isinstance(each, AutoGuide)]
+    held = [(guide, guide._model, guide.master) for guide in guides]
+    try:
+        twin = copy.deepcopy(pair, memo)
+    finally:
+        for guide, model, master in held:
+            guide._model, guide.master = model, master
+    for guide, model, master in held:
+        other = cast(AutoGuide, memo[id(guide)])
+        other._model = copy.deepcopy(model, memo)
+        other.master = master and weakref.ref(memo[id(master())])
+        if master is None:
+            rename_guide(other, fresh, again=True)
+    return twin

@@ -1,7 +1,7 @@
 """``Prediction``: the average of the draws' predictive distributions."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -31,13 +31,15 @@ class Prediction:
 
     ``mean`` holds class probabilities, or the predictive mean. ``noise`` is the uncertainty that
     a single draw has on average, and ``disagreement`` is what the differences between draws add.
-    They are entropies in nats for classes, and variances otherwise.
+    They are entropies in nats for classes, and variances otherwise. ``output_axis`` is the
+    dimension that counts several regression outputs or binary labels.
     """
 
     mean: Tensor
     noise: Tensor
     disagreement: Tensor
     num_draws: int
+    output_axis: int | None = None
     _caveat: str | None = None
     _columns: Columns | None = None
     _ignore: int | None = IGNORED
@@ -74,8 +76,12 @@ class Prediction:
     def _quantiles(self, levels: list[float]) -> Tensor:
         raise NotImplementedError
 
+    def in_row_order(self, y: Data) -> Data:
+        """``y``, with any pandas object in the order of the frame that was predicted."""
+        return (self._columns or Columns()).align(y)
+
     def _given(self, y: Data) -> Data:
-        y = as_tensors((self._columns or Columns()).align(y))
+        y = as_tensors(self.in_row_order(y))
         check_finite(y, missing=True)
         place = Placement(self.noise.device, self.noise.dtype)
         return place(torch.as_tensor(y) if isinstance(y, int | float) else y)
@@ -119,6 +125,7 @@ class ClassPrediction(Prediction):
     def is_binary(self) -> bool:
         return self._class_dim is None
 
+    @torch.no_grad()
     def read(self, y: Data) -> Targets:
         y, logits, dim = self._given(y), self.log_probs, self._class_dim
         if dim is None:
@@ -274,11 +281,17 @@ def bytes_kept(distribution: Distribution, draws: int, keep_draws: bool) -> int:
 
 
 def concatenate(
-    parts: Sequence[Prediction], caveat: str | None, columns: Columns, ignore: int | None
+    parts: Sequence[Prediction],
+    caveat: str | None,
+    columns: Columns,
+    ignore: int | None,
+    axis_of: Callable[[torch.Size], int | None],
 ) -> Prediction:
     """One prediction for all the batches, whose intervals warn with ``caveat``."""
     whole = _joined(parts)
     whole._caveat, whole._columns, whole._ignore = caveat, columns, ignore
+    if not isinstance(whole, ClassPrediction) or whole.is_binary:
+        whole.output_axis = axis_of(whole.mean.shape)
     return whole
 
 

@@ -1,17 +1,20 @@
 """What threads and processes share: random generators, and a few collective operations."""
 
 import os
+import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as distributed
 
 from .foreign import mps_generator
+from .tensors import Data
 
 GLOBAL_STATE = threading.RLock()
 """Held while using what all threads share: torch's generators, and Pyro's handlers and store."""
@@ -90,3 +93,41 @@ def seed_from(seed: Seed) -> int:
     if not isinstance(seed, Integral):
         raise TypeError(f"seed must be a whole number or a torch.Generator, not {seed!r}.")
     return int(seed)
+
+
+def random_state(generator: torch.Generator | None) -> dict[str, Data]:
+    """Every generator that shuffling, drawing or augmentation is likely to use."""
+    return {
+        "torch": torch.get_rng_state(),
+        "devices": {name: each.get_state() for name, each in generators().items()},
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "loader": None if generator is None else generator.get_state(),
+    }
+
+
+def set_random_state(state: dict[str, Data], generator: torch.Generator | None) -> None:
+    torch.set_rng_state(state["torch"])
+    for name, each in generators().items():
+        if name in state.get("devices", ()):
+            each.set_state(state["devices"][name])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if generator is not None and state["loader"] is not None:
+        generator.set_state(state["loader"])
+
+
+@contextmanager
+def randomness_kept(generator: torch.Generator | None, seed: int | None = None) -> Iterator[None]:
+    """Restore every generator after the block. With a ``seed``, it draws the same each time."""
+    state = random_state(generator)
+    try:
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            if generator is not None:
+                generator.manual_seed(seed)
+        with nullcontext() if seed is None else seeded(seed):
+            yield
+    finally:
+        set_random_state(state, generator)

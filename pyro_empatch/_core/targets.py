@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, transform_to
 
-from .foreign import is_traced
-from .tensors import Data
+from .tensors import Data, is_readable
 
 IGNORED = -100
 
@@ -81,7 +80,7 @@ def split_weights(y: Data, num_rows: int) -> tuple[Data, Tensor | None]:
     if not isinstance(y, Weighted):
         return y, None
     weights = y.weights
-    if weights.numel() != num_rows or not (is_traced() or (weights >= 0).all()):
+    if weights.numel() != num_rows or (is_readable(weights) and not (weights >= 0).all()):
         raise ValueError(
             f"The weights must be {num_rows} numbers, one for each row, and none negative. "
             f"These have shape {tuple(weights.shape)}, and the least is {weights.min():g}."
@@ -116,11 +115,11 @@ def read_targets(
             v for v in vars(base).values() if isinstance(v, Tensor) and v.is_floating_point()
         )
         y = y.to(next((each.dtype for each in parameters), torch.get_default_dtype()))
-    soft |= isinstance(base, Bernoulli) and (is_traced() or bool((y.frac() > 0).any()))
-    if not is_traced() and not missing.any():
+    soft |= isinstance(base, Bernoulli) and (not is_readable(y) or bool((y.frac() > 0).any()))
+    if is_readable(y) and not missing.any():
         return Targets(y, None, weights, soft)
     events = missing.reshape(*base.batch_shape, -1)
-    if not is_traced() and (events.any(-1) != events.all(-1)).any():
+    if is_readable(y) and (events.any(-1) != events.all(-1)).any():
         raise ValueError(
             "Part of a target is NaN, but the likelihood scores each one whole. Make all of it "
             "NaN to leave it out, or use a likelihood whose outputs are independent."

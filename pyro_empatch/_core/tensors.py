@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ import psutil
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from .foreign import is_traced
 
 Data: TypeAlias = Any
 """What a user gives a model, or a network returns: tensors, arrays, frames or any nest of them."""
@@ -239,3 +242,17 @@ def digest(nest: Data) -> str:
         ):
             total.update(part.to("cpu", torch.float32).contiguous().numpy().data)
     return total.hexdigest()[:16]
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether to look at a tensor's values: not in a tracer, nor in an accelerator's step."""
+    return not is_traced() and (tensor.is_cpu or not torch.is_grad_enabled())
+
+
+def json_tensor(content: object) -> Tensor:
+    """``content`` as the bytes of its JSON, which a ``state_dict`` of tensors can hold."""
+    return torch.frombuffer(bytearray(json.dumps(content).encode()), dtype=torch.uint8)
+
+
+def json_of(tensor: Tensor) -> Data:
+    return json.loads(tensor.to("cpu", torch.uint8).numpy().tobytes())

@@ -202,7 +202,6 @@ class Components:
         index: Tensor,
         *,
         noise: Noise = "all",
-        generator: torch.Generator | None = None,
         given: Mapping[str, Tensor] | None = None,
         stacked: bool = False,
     ) -> Draw:
@@ -212,7 +211,7 @@ class Components:
         plates, as in Pyro, unless they are ``stacked`` on each site's first dimension.
         """
         (means, gains), sigmas = self._means(), self.noisy_sites(noise)
-        single, source = index.dim() == 1, {} if generator is None else {"generator": generator}
+        single = index.dim() == 1
         centres, normals, values = dict(means), dict(given or {}), dict(means)
         together = gains is not None and single and not given and not self.sigmas
         if gains is not None and together and (self.gain_sigma is None or not self.gains("out")):
@@ -221,7 +220,7 @@ class Components:
             flat = gains.centres({k: self.slots[k].read(index[None]) for k in gains.sizes})[0]
             centres |= gains.split(flat)
             if first in sigmas:
-                normals |= gains.split(each := torch.randn_like(flat, **source))  # type: ignore[call-overload]
+                normals |= gains.split(each := torch.randn_like(flat))
                 flat = flat + each * gains.sigma
             values |= gains.split(flat)
         else:
@@ -243,7 +242,7 @@ class Components:
             else:
                 centre = table[numbers[slots.start]]
             if name in sigmas and name not in normals:
-                normals[name] = torch.randn_like(centre, **source)  # type: ignore[call-overload]
+                normals[name] = torch.randn_like(centre)
             centres[name] = centre
             values[name] = centre + normals[name] * sigmas[name] if name in sigmas else centre
         by_row = bool(self.per_example) and single and torch.is_grad_enabled()

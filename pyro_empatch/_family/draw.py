@@ -125,7 +125,7 @@ class Draw:
             terms = terms.reshape(particles.numel(), len(means), slots.count, -1).sum(-1)
             ratios[slots.start] = ratios.get(slots.start, 0) + terms
         ratio = torch.cat(list(ratios.values()), -1)
-        return (ratio + self.mixture.weights.log().to(ratio)[:, None]).logsumexp(1).sum(-1)
+        return (ratio + self.mixture.log_weights(ratio)[:, None]).logsumexp(1).sum(-1)
 
 
 class RowDraws:

@@ -31,6 +31,7 @@ class Mixture:
         self.sigma = float(sigma)
         self.weights = _checked_weights(weights, self.num_components)
         self._edges: dict[torch.device, Tensor] = {}
+        self._logs: dict[torch.device, Tensor] = {}
 
     def pick(self, uniform: Tensor) -> Tensor:
         """The components that Uniform(0, 1) draws stand for."""
@@ -40,6 +41,13 @@ class Mixture:
             edges[int(self.weights.nonzero()[-1]) :] = 2.0
             self._edges[uniform.device] = edges.to(uniform.device)
         return torch.bucketize(uniform, self._edges[uniform.device], right=True)
+
+    def log_weights(self, like: Tensor) -> Tensor:
+        """The weights' logarithms, on the device of ``like``."""
+        if like.device not in self._logs:
+            with torch.inference_mode(False):
+                self._logs[like.device] = self.weights.log().to(like)
+        return self._logs[like.device].to(like.dtype)
 
     def moments(self, means: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and variance of each scalar."""
@@ -157,9 +165,11 @@ def _hash(key: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=8)
-def _orders(seed: int, num_components: int, device: torch.device) -> Tensor:
+def _tables(seed: int, num_components: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Random orders of the components, and the Poisson distribution function."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.rand(_ORDERS, num_components, generator=generator).argsort(1).to(device)
+    orders = torch.rand(_ORDERS, num_components, generator=generator, device="cpu").argsort(1)
+    return orders.to(device), torch.tensor(_POISSON_CDF, dtype=torch.float32, device=device)
 
 
 def row_weights(seed: int, num_components: int, component: Tensor, rows: Tensor) -> Tensor:
@@ -169,7 +179,7 @@ def row_weights(seed: int, num_components: int, component: Tensor, rows: Tensor)
     So each row counts about equally in the mixture, and is out of bag for 37% of the components.
     """
     key = _hash(rows.to(component.device, torch.long) + (seed << 32))
-    stratum = _orders(seed, num_components, component.device)[key % _ORDERS, component]
+    orders, edges = _tables(seed, num_components, component.device)
+    stratum = orders[key % _ORDERS, component]
     within = (_hash(key + component) % 2**24).float() / 2**24
-    edges = torch.tensor(_POISSON_CDF, dtype=torch.float32, device=component.device)
     return torch.bucketize((stratum + within) / num_components, edges)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.distributions.constraints import Constraint, MixtureSameFamilyConstraint
+from torch.distributions.constraints import Constraint
 from torch.distributions.transforms import IndependentTransform, Transform
 
 from .mixture import Mixture, Slots, select
@@ -61,7 +61,9 @@ def support_of(prior: Distribution) -> Constraint:
     """A prior's support; for a mixture, its components', for which torch has a bijection."""
     support = prior.support
     assert support is not None
-    return support.base_constraint if isinstance(support, MixtureSameFamilyConstraint) else support
+    while type(support).__name__ == "MixtureSameFamilyConstraint":  # It came with torch 2.8.
+        support = support.base_constraint  # type: ignore[attr-defined]
+    return support
 
 
 def innermost(transform: Transform) -> Transform:

@@ -184,11 +184,10 @@ class WhitenedComponents(Components):
         index: Tensor,
         *,
         noise: Noise = "all",
-        generator: torch.Generator | None = None,
         given: Mapping[str, Tensor] | None = None,
         stacked: bool = False,
     ) -> Draw:
-        draw = super().draw(index, noise=noise, generator=generator, given=given, stacked=stacked)
+        draw = super().draw(index, noise=noise, given=given, stacked=stacked)
         values, log_det = self._mapped(draw.values, index.numel())
         return replace(draw, values=values, log_det=log_det)
 

@@ -109,6 +109,11 @@ def _hand_written(model: Model, item: Data) -> Arguments:
         except TypeError:
             item = (item,)
     parts = item if isinstance(item, tuple | list) else (item,)
+    if isinstance(item, Weighted) or any(isinstance(part, Weighted) for part in parts):
+        raise TypeError(
+            "Weighted targets are for a model made by lift. Give a hand-written model its weights "
+            "as an argument, and apply them with poutine.scale."
+        )
     return tuple(model_argument(part) for part in parts)
 
 

@@ -25,8 +25,9 @@ from .._family.draw import Draw, RowDraws
 from .._family.site import Site, flatten
 from ..network.evaluation import Evaluation
 from ..network.layers import has_own_sites, module_mode
-from ..network.lifted import LiftedModel, Scored, is_customised
-from ..network.likelihood import OBSERVED, Likelihood, Part, warn_about_probabilities
+from ..network.lifted import LiftedModel, is_customised
+from ..network.likelihood import OBSERVED, Likelihood, Part
+from ..network.particles import Scored
 from ..network.rules import split_factor
 from ..network.runner import Runner
 from ..network.store import undisturbed
@@ -268,8 +269,6 @@ class DirectProgram(Program):
         """One head's distribution, and its targets if there are any."""
         with self.evaluation.running():
             distribution = part.head(part.output)
-            if check:
-                warn_about_probabilities(part)
             if part.y is None:
                 return unwrap(distribution), None
             if check:

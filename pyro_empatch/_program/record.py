@@ -14,6 +14,7 @@ from .._core.batches import Arguments
 from .._core.foreign import constraint_table, store_param, stored_params
 from .._core.frames import Columns
 from .._core.tensors import Data, digest, tensors_in
+from ..network.tenancy import Tenancy, occupy, tenant_of
 from .calling import Model, lifted_in
 from .traces import is_enumerated, sample_nodes
 
@@ -108,18 +109,14 @@ class Provenance:
         self.first_argument = digest(first) if self.local else None
 
     def check_rows(self, args: Arguments) -> None:
-        """Warn or raise if latents of the training rows are about to serve other rows."""
+        """Raise if latents of the training rows are about to serve other rows."""
         first = _first(args)
-        if not self.local or first is None or digest(first) == self.first_argument:
-            return
-        message = (
-            f"The latent {self.local[0]!r} has a value for each row of the training data, and "
-            "these are other rows. To predict them, pass samples of the other latents alone, as a "
-            "mapping."
-        )
-        if len(first) != self.count:
-            raise ValueError(message)
-        warnings.warn(f"{message} Each now gets a training row's value.", stacklevel=5)
+        if self.local and first is not None and digest(first) != self.first_argument:
+            raise ValueError(
+                f"The latent {self.local[0]!r} has a value for each row of the training data, and "
+                "these are other rows. To predict them, pass samples of the other latents alone, "
+                "as a mapping."
+            )
 
 
 def _first(args: Data) -> Tensor | None:
@@ -137,8 +134,27 @@ class FitRecord:
     columns: Columns = field(default_factory=Columns)
     rows: Provenance = field(default_factory=Provenance)
     params: StoredParams = field(default_factory=StoredParams)
+    tenancy: Tenancy = field(default_factory=Tenancy)
     was_fitted: bool = False
     _fitted: tuple[WeightFingerprint, WeightFingerprint, int] | None = None
+
+    def model_of(self, model: Model, guide: object) -> Model:
+        """``model``, or the guide's copy of it if another guide has trained its network since."""
+        kept, original = self.tenancy.kept, lifted_in(getattr(guide, "model", None) or model)
+        if kept is None or original is None or getattr(model, "net", None) is not original.net:
+            return model
+        held = WeightFingerprint([*kept.parameters(), *kept.buffers()])
+        if tenant_of(original) is None and held.matches(
+            [*original.parameters(), *original.buffers()]
+        ):
+            self.take_network(model)  # Something took gradients, as NUTS does, but no steps.
+            return model
+        return kept
+
+    def take_network(self, model: Model) -> None:
+        """Make a lifted network this guide's, before it is trained or loaded."""
+        if (lifted := lifted_in(model)) is not None:
+            occupy(lifted, self.tenancy)
 
     def mark_fitted(self, model: Model, guide: object, fitted: bool = True) -> None:
         if (lifted := lifted_in(model)) is not None and isinstance(guide, nn.Module):
@@ -148,7 +164,7 @@ class FitRecord:
 
     def warn_if_refitted(self, model: Model, guide: nn.Module) -> None:
         """Warn if the network's weights are not those that the guide was fitted with."""
-        if (lifted := lifted_in(model)) is None:
+        if (lifted := lifted_in(model)) is None or lifted is self.tenancy.kept:
             return
         original, problem = lifted_in(getattr(guide, "model", None) or model), None
         foreign = original is not None and original.net is not lifted.net
@@ -170,9 +186,9 @@ class FitRecord:
             and means.matches(guide.parameters())
         ):
             problem = (
-                "The network's point estimates or running statistics have been fitted again since "
-                "this guide was, so the two no longer belong together. To compare guides, give "
-                "each its own network: lift(copy.deepcopy(net), ...)."
+                "The network's point estimates or running statistics have changed since this "
+                "guide was fitted, so the two may no longer belong together. Change a copy of the "
+                "network, or fit again."
             )
         if problem is not None:
             warnings.warn(problem, stacklevel=2)

@@ -7,6 +7,7 @@ from itertools import zip_longest
 
 import torch
 from pyro import poutine
+from pyro.distributions import Unit
 from pyro.poutine import Trace
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.messenger import Messenger
@@ -17,8 +18,8 @@ from torch.distributions import Distribution
 
 from .._core.foreign import is_deterministic, mask_of
 from .._core.targets import filler_for, unwrap
-from ..network.lifted import Scored
 from ..network.likelihood import OBSERVED
+from ..network.particles import Scored
 
 _GIVEN = "empatch_given"
 
@@ -34,6 +35,10 @@ def sample_nodes(trace: Trace) -> dict[str, Message]:
 def is_data(node: Message) -> bool:
     """Whether a sample site observes data, unlike ``deterministic`` and ``factor`` sites."""
     return node["is_observed"] and not (is_deterministic(node) or node["infer"].get("is_auxiliary"))
+
+
+def is_factor(node: Message) -> bool:
+    return isinstance(getattr(node["fn"], "base_dist", node["fn"]), Unit)
 
 
 def is_enumerated(node: Message) -> bool:

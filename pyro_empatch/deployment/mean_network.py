@@ -1,6 +1,5 @@
 """The mixture's mean network, for those who cannot afford a pass for each draw."""
 
-import copy
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -11,14 +10,15 @@ from .._core.batches import Batches
 from .._core.processes import GLOBAL_STATE
 from .._core.tensors import Data
 from ..guide.guide import EnsemblePatchGuide
-from ..network.layers import module_mode, remeasure
+from ..network.layers import copy_of, module_mode, remeasure
 from ..network.lifted import LiftedModel
 from ..prediction.batches import batches_for
 from ..prediction.calibration import Calibrator
 from ..prediction.fit import Source
 from ..prediction.kinds import resolve
+from ..training.holdout import active_heads
 
-_BATCHES = 32
+_BATCHES, _WORST_GAP = 32, 0.3
 
 
 @torch.no_grad()
@@ -32,26 +32,19 @@ def one_pass(
     """
     fit = resolve(model, guide)
     fit.require_direct("one_pass")
-    if fit.components is None:
+    if fit.components is None or fit.lifted is None:
         raise TypeError("one_pass needs an EnsemblePatchGuide.")
-    if (
-        "other" in (model.site_map.roles.get(name) for name in fit.components.patch)
-        and fit.posterior is None
-        and fit.guide.num_components > 1
-    ):
-        raise ValueError(
-            "The components have hidden matrices of their own, whose mean need not be a good "
-            "network. Take one of them instead, with sample_network."
-        )
     if isinstance(data, Iterator):
         raise ValueError("data is read many times. Pass a DataLoader or a list of batches.")
     batches, means = batches_for(fit, data, batch_size), fit.guide.mean()
     with GLOBAL_STATE:
-        single = copy.deepcopy(model)
+        single = copy_of(fit.lifted)
     network, runner = single.site_map, single.bind(follow=True)
+    single.prior.keep_centres(runner)
     runner.hold(means)
     network.factors = {}
-    single.likelihood.reset_temperature()
+    for head in single.likelihood.heads().values():
+        head.temperature = head.temperature.new_ones(())
     point = EnsemblePatchGuide.map(single)
 
     def cooled() -> dict[str, tuple[float, float]]:
@@ -74,6 +67,14 @@ def one_pass(
             runner.hold(kept)
     for site, (temperature, _) in best.items():
         single.likelihood.heads()[site].temperature.fill_(temperature)
+    for site in active_heads(fit, batches):
+        pair = (Calibrator(each, batches, None, site) for each in (resolve(single, point), fit))
+        alone, mixed = (each.score(tempered=True) for each in pair)
+        if alone.gap_to(mixed) > _WORST_GAP and alone.nll - mixed.nll > 0.1:
+            raise ValueError(
+                f"The components' mean is a poor network: its NLL is {alone.nll:.3g}, against "
+                f"their mixture's {mixed.nll:.3g}. Take one of them instead, with sample_network."
+            )
     resolve(single, point).mark_fitted()
     return single, point
 

@@ -13,7 +13,7 @@ from .._core.foreign import BatchNorm, buffer_table, has_hooks, is_traced, param
 from .._core.tensors import Data, is_opaque, map_tensors, tensors_in
 from ..network.evaluation import Evaluation, reaches_into
 from ..network.inputs import call_arguments, common_rows
-from ..network.layers import InputGain
+from ..network.layers import InputGain, copy_of
 from ..network.rules import split_factor
 from ..network.runner import Runner, SiteMap
 from .side_by_side import SideBySide, Varying
@@ -35,10 +35,7 @@ class Passes(nn.Module):
         self, site_map: SiteMap, net: nn.Module, tables: Mapping[str, Tensor], count: int
     ) -> None:
         super().__init__()
-        # Tensors that a layer has computed and kept, as weight_norm does, cannot be deep-copied.
-        kept = tensors_in([list(vars(module).values()) for module in net.modules()])
-        self.net = copy.deepcopy(net, {id(t): t.detach().clone() for t in kept if not t.is_leaf})
-        self.net.zero_grad()
+        self.net = copy_of(net)
         if reaches_into(self.net, net):
             raise TypeError(
                 "The network reaches its layers through a closure, which a copy of it cannot "
@@ -72,6 +69,8 @@ class Passes(nn.Module):
                 layer.training, layer.dropout = True, 0.0
             elif isinstance(layer, nn.TransformerEncoderLayer):
                 layer.activation_relu_or_gelu = 0
+            elif isinstance(layer, nn.TransformerEncoder):
+                layer.use_nested_tensor = False
         return self
 
     def tables(self) -> dict[str, Tensor]:

@@ -132,7 +132,8 @@ def to_arviz(
         _warn_about_loo(groups["log_likelihood"], len(networks))
     if caveat := fit.caveat():
         warnings.warn(caveat, stacklevel=3)
-    return assemble(groups, names | dict(dims or {}), coords or {}, fit.num_chains)
+    counted = {name: to_numpy(seen) for name, seen in first.counted.items()}
+    return assemble(groups, names | dict(dims or {}), coords or {}, counted, fit.num_chains)
 
 
 def _arguments(model: Model, args: Arguments, kwargs: Data) -> tuple[Arguments, dict[str, Data]]:
@@ -208,16 +209,25 @@ def _constants(model: Model, args: Arguments, kwargs: Data, observed: dict[str, 
     flat: dict[str, Data] = {}
     for name, value in given.items():
         if isinstance(value, Mapping):
-            flat.update(value)
+            taken = given.keys() - {name} | flat.keys()
+            flat.update(
+                {f"{name}_{k}" if k in taken else str(k): item for k, item in value.items()}
+            )
         elif isinstance(value, tuple | list):
             flat.update({f"{name}_{i}": item for i, item in enumerate(value)})
         else:
             flat[name] = value
-    taken = {y.data_ptr() for y in observed.values()}
+
+    def is_observed(value: Tensor) -> bool:
+        same = (y for y in observed.values() if y.shape == value.shape)
+        return any(
+            ((y == value.to(y.device)) | y.isnan()).all() and not y.isnan().all() for y in same
+        )
+
     return {
         name: to_numpy(value).copy()
         for name, value in flat.items()
-        if isinstance(value, Tensor) and value.data_ptr() not in taken
+        if isinstance(value, Tensor) and not is_observed(value)
     }
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 Exported: TypeAlias = Any
 """Which class this is depends on the version of ArviZ."""
+_SAMPLED = ("chain", "draw")
 _UNSAMPLED = ("observed_data", "constant_data", "predictions_constant_data")
 
 
@@ -19,8 +20,8 @@ def is_arviz_1() -> bool:
 
 
 def safe_name(name: str) -> str:
-    """The name without slashes, which netCDF reads as a path."""
-    return name.replace("/", ".")
+    """The name without slashes, which netCDF reads as a path, and apart from ArviZ's own."""
+    return f"{name}_" if name in _SAMPLED else name.replace("/", ".")
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -32,11 +33,13 @@ def assemble(
     groups: Mapping[str, Mapping[str, np.ndarray]],
     dims: Mapping[str, Sequence[str | None]],
     coords: Mapping[str, ArrayLike],
+    counted: Mapping[str, np.ndarray],
     num_chains: int,
 ) -> Exported:
     """The groups as the installed ArviZ's own object.
 
     Arrays of sampled groups have their draws first. The posterior's come chain by chain.
+    The log-likelihood keeps only the terms that are ``counted``, under their rows' labels.
     """
     import xarray
 
@@ -45,20 +48,34 @@ def assemble(
     for group, arrays in groups.items():
         if not arrays:
             continue
-        if len({safe_name(name) for name in arrays}) < len(arrays):
-            raise ValueError("Two sites' names differ only by '/' and '.'. Rename one.")
-        lead = () if group in _UNSAMPLED else ("chain", "draw")
-        variables = {}
-        sizes: dict[str, int] = {}
+        taken = {safe_name(name) for name in arrays}
+        if len(taken) < len(arrays):
+            raise ValueError(f"Two of the names {list(arrays)[:8]} are one to netCDF. Rename one.")
+        lead = () if group in _UNSAMPLED else _SAMPLED
+        variables, labels = {}, dict[str, np.ndarray]()
         for name, array in arrays.items():
-            chains = (
-                1 if group.startswith("prior") or array.shape[:1] < (num_chains,) else num_chains
+            one = group.startswith("prior") or array.shape[:1] < (num_chains,)
+            array = (
+                np.stack(np.split(array, 1 if one else num_chains))
+                if lead
+                else np.atleast_1d(array)
             )
-            array = np.stack(np.split(array, chains)) if lead else np.atleast_1d(array)
-            names = [*lead, *_dims_of(name, array.shape[len(lead) :], dims, set(arrays))]
-            sizes.update(zip(names, array.shape, strict=True))
+            labels |= {dim: np.arange(size) for dim, size in zip(lead, array.shape, strict=False)}
+            seen = counted[name] if group == "log_likelihood" else np.array(True)
+            given, names = [*dims.get(name, ()), *[None] * array.ndim], list(lead)
+            if seen.ndim > 1 and (not seen.all() or len(seen) == 1):
+                array, given, seen = array.reshape(*array.shape[:2], -1), [None], seen.ravel()
+            for axis, (dim, size) in enumerate(zip(given, array.shape[len(lead) :], strict=False)):
+                dim = dim or f"{name}_dim_{axis}"
+                found = _labels(dim, size, coords, group)
+                if not seen.all():
+                    array, found = array[..., seen], found[seen]
+                for each in map(safe_name, (dim, f"{dim}_dim", f"{name}_dim_{axis}")):
+                    free = each not in taken and each not in names
+                    if free and np.array_equal(labels.setdefault(each, found), found):
+                        break
+                names.append(each)
             variables[safe_name(name)] = (names, array)
-        labels = {d: _labels(d, size, coords, group) for d, size in sizes.items()}
         datasets[group] = xarray.Dataset(variables, labels, attrs)
     if is_arviz_1():
         return xarray.DataTree.from_dict(datasets)
@@ -67,23 +84,9 @@ def assemble(
     return arviz.InferenceData(**datasets)
 
 
-def _dims_of(
-    name: str,
-    shape: tuple[int, ...],
-    dims: Mapping[str, Sequence[str | None]],
-    variables: set[str],
-) -> list[str]:
-    given = [*dims.get(name, ()), *[None] * len(shape)]
-    return [
-        safe_name(f"{name}_dim_{i}" if dim is None or dim in variables else dim)
-        for i, dim in enumerate(given[: len(shape)])
-    ]
-
-
 def _labels(dim: str, size: int, coords: Mapping[str, ArrayLike], group: str) -> np.ndarray:
-    if dim not in coords:
-        return np.arange(size)
-    labels = np.asarray(coords[dim])
+    given = coords.get(dim, coords.get(safe_name(dim)))
+    labels = np.arange(size) if given is None else np.asarray(given)
     if len(labels) == size:
         return labels
     if group.startswith("predictions"):  # New inputs need not be as many as the observed ones.

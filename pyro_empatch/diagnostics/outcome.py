@@ -13,26 +13,34 @@ from torch import Tensor
 
 from .._core.batches import Arguments, open_batches
 from .._core.distributions import per_row
-from .._core.foreign import is_deterministic
+from .._core.foreign import is_deterministic, mask_of
 from .._core.prediction import padded
-from .._core.targets import Targets
+from .._core.targets import Targets, leading
 from .._core.tensors import Data
 from .._program.calling import Model
 from .._program.program import DirectProgram, Sample, program_of
-from .._program.traces import data_nodes, is_enumerated, plate_depth, row_distribution, sample_nodes
-from ..network.lifted import Scored
-from ..network.likelihood import Outputs
+from .._program.traces import (
+    data_nodes,
+    is_enumerated,
+    is_factor,
+    plate_depth,
+    row_distribution,
+    sample_nodes,
+)
+from ..network.loss import Outputs
+from ..network.particles import Scored
 
 
 @dataclass
 class Outcome:
-    """What one draw gives, by site."""
+    """What one draw gives, by site. ``counted`` marks the log-likelihood's terms that are data."""
 
     latent: dict[str, Tensor] = field(default_factory=dict)
     simulated: dict[str, Tensor] = field(default_factory=dict)
     log_likelihood: dict[str, Tensor] = field(default_factory=dict)
     log_prior: dict[str, Tensor] = field(default_factory=dict)
     observed: dict[str, Tensor] = field(default_factory=dict)
+    counted: dict[str, Tensor] = field(default_factory=dict)
     plates: dict[str, list[str | None]] = field(default_factory=dict)
 
 
@@ -57,27 +65,77 @@ def run_draw(sample: Sample, args: Arguments, kwargs: Data, batch_size: int) -> 
         value, rows = node["value"], row_distribution(node)
         if isinstance(node["fn"], Scored):
             y = node["fn"].targets
-            outcome.observed[name], outcome.simulated[name] = y.marked(), rows.sample()
-            outcome.log_likelihood[name] = _observed_rows(y.log_prob(rows), y)
+            outcome.observed[name], outcome.simulated[name] = _with_gaps(y), rows.sample()
+            outcome.log_likelihood[name], outcome.counted[name] = _by_row(y.log_prob(rows), y)
             continue
-        outcome.observed[name] = value
         outcome.simulated[name] = rows.sample().reshape(value.shape)
         # An event that spans the rows is split into them, since the likelihood is pointwise.
         log_prob = (node["fn"] if node["fn"].batch_shape else rows).log_prob(value)
-        if node["mask"] is not None:
-            log_prob = torch.where(torch.as_tensor(node["mask"]), log_prob, 0)
-        outcome.log_likelihood[name] = log_prob
+        seen = _seen(node, log_prob)
+        outcome.observed[name] = _with_gaps(Targets(value, seen)) if not seen.all() else value
+        outcome.log_likelihood[name], outcome.counted[name] = log_prob.where(seen, 0), seen
     if outcome.observed and any(map(is_enumerated, sample_nodes(trace).values())):
         summed = program.trace(sample, args, kwargs, depth=plate_depth(trace))
         outcome.log_likelihood = _summed_out(
             sample_nodes(summed), outcome.log_likelihood, plate_depth(trace)
         )
+    _count_factors(outcome, sample_nodes(trace), sample.values)
     if len(outcome.observed) > 1:  # A later site may depend on an earlier one's value.
         again = program.trace(sample, args, kwargs, observe=False).nodes
         for name, value in outcome.observed.items():
             if again[name]["value"].shape == value.shape:
                 outcome.simulated[name] = again[name]["value"]
     return outcome
+
+
+def _seen(node: Message, log_prob: Tensor) -> Tensor:
+    """Which of a site's terms are neither masked nor wholly NaN."""
+    value, mask = node["value"], mask_of(node)
+    seen = torch.ones_like(log_prob, dtype=torch.bool) & (True if mask is None else mask)
+    if value.is_floating_point() and value.shape[: seen.dim()] == seen.shape and value.numel():
+        seen &= ~value.isnan().reshape(*seen.shape, -1).all(-1)
+    return seen
+
+
+def _with_gaps(y: Targets) -> Tensor:
+    """The targets with NaN where they are missing, as ArviZ expects."""
+    return (
+        y.values if y.seen is None else (y.values * 1.0).where(leading(y.seen, y.values), torch.nan)
+    )
+
+
+def _count_factors(
+    outcome: Outcome, nodes: Mapping[str, Message], latents: Collection[str]
+) -> None:
+    """Add the factors that have a term for each row, such as censored ones, to the likelihood.
+
+    They join the site on their plates, or else the only observed site, so LOO has one variable.
+    """
+
+    def plates(node: Message) -> frozenset[str]:
+        return frozenset(frame.name for frame in node["cond_indep_stack"])
+
+    terms, counted = outcome.log_likelihood, outcome.counted
+    of_priors = {plates(nodes[name]) for name in latents if name in nodes}
+    for name, node in nodes.items():
+        if not is_factor(node) or not node["fn"].batch_shape:
+            continue
+        log_prob = node["fn"].log_prob(node["value"])
+        seen = _seen(node, log_prob) & (log_prob != 0)
+        log_prob = log_prob.where(seen, 0)
+        alike = (
+            k for k in terms if plates(nodes[k]) == plates(node) and terms[k].shape == seen.shape
+        )
+        if (site := next(alike, None)) is not None:
+            terms[site], counted[site] = terms[site] + log_prob, counted[site] | seen
+        elif plates(node) in of_priors:
+            continue
+        elif len(terms) == 1:  # The second dimension says that these are no one plate's rows.
+            for table, part in ((terms, log_prob), (counted, seen)):
+                site = next(iter(terms))
+                table[site] = torch.cat([table[site].flatten(), part.flatten()])[None]
+        else:
+            terms[name], counted[name], outcome.plates[name] = log_prob, seen, _plates(node)
 
 
 def _summed_out(
@@ -110,11 +168,11 @@ def _run_lifted(
             distribution, y = program.read(part)
             found["simulated", site].append(distribution.sample())
             if y is not None:
-                found["observed", site].append(y.marked())
+                found["observed", site].append(_with_gaps(y))
                 if not isinstance(distribution, Outputs):
-                    found["log_likelihood", site].append(
-                        _observed_rows(y.log_prob(distribution), y)
-                    )
+                    terms, seen = _by_row(y.log_prob(distribution), y)
+                    found["log_likelihood", site].append(terms)
+                    found["counted", site].append(seen)
     for (group, site), parts in found.items():
         getattr(outcome, group)[site], outcome.plates[site] = padded(parts), ["data"]
     for name, value in program.place.precise(dict(sample.values)).items():
@@ -123,10 +181,11 @@ def _run_lifted(
     return outcome
 
 
-def _observed_rows(terms: Tensor, y: Targets) -> Tensor:
-    """The pointwise log-likelihood, without the rows that have no target and so are no data."""
+def _by_row(terms: Tensor, y: Targets) -> tuple[Tensor, Tensor]:
+    """Each row's log-likelihood, and whether it has a target."""
     rows = per_row(y.counted(terms))
-    return rows if y.seen is None else rows[y.seen.reshape(len(rows), -1).any(1)]
+    seen = torch.ones_like(rows, dtype=torch.bool) if y.seen is None else y.seen
+    return rows, seen.reshape(len(rows), -1).any(1)
 
 
 def _plates(node: Message) -> list[str | None]:

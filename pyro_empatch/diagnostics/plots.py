@@ -1,7 +1,7 @@
 """Plots. Each takes one prediction or a mapping of named ones, and returns what it drew on."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from .groups import Exported, is_arviz_1, to_numpy
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
+    from matplotlib.text import Text
 Predictions = Prediction | Mapping[str, Prediction]
 
 
@@ -25,7 +25,18 @@ def _axes(ax: "Axes | None", **labels: object) -> "Axes":
 
         ax = plt.subplots(figsize=(5, 4), layout="constrained")[1]
     ax.set(**labels)
+    ax.yaxis.label.set_parse_math(False)
     return ax
+
+
+def _legend(ax: "Axes", loc: Literal["best", "upper left"] = "best") -> None:
+    _as_typed(ax.legend(loc=loc).get_texts())
+
+
+def _as_typed(texts: Iterable["Text"]) -> None:
+    """Show names as typed. Each was given a space first, as Matplotlib skips those with a _."""
+    for text in texts:
+        text.set(text=text.get_text().removeprefix(" "), parse_math=False)
 
 
 def _named(predictions: Predictions, *, classes: bool) -> Mapping[str, Prediction]:
@@ -50,11 +61,11 @@ def plot_reliability(
             np.bincount(member, values)[count > 0] / count[count > 0]
             for values in (confidence, correct)
         )
-        label = f"{name} (ECE {metrics_of(scores)['ece']:.3f})"
+        label = f" {name} (ECE {metrics_of(scores)['ece']:.3f})"
         (line,) = ax.plot(centre, accuracy, linewidth=1, label=label)
         sizes = 6 + 250 * count[count > 0] / count.sum()
         ax.scatter(centre, accuracy, sizes, color=line.get_color(), alpha=0.7)
-    ax.legend(loc="upper left")
+    _legend(ax, loc="upper left")
     return ax
 
 
@@ -66,8 +77,8 @@ def plot_risk_coverage(
     named = predictions if isinstance(predictions, Mapping) else {"prediction": predictions}
     for name, prediction in named.items():
         curve = risk_coverage(prediction, y, by)
-        ax.plot(curve["coverage"], curve["risk"], label=name)
-    ax.legend(loc="upper left")
+        ax.plot(curve["coverage"], curve["risk"], label=f" {name}")
+    _legend(ax, loc="upper left")
     return ax
 
 
@@ -80,9 +91,11 @@ def plot_severity(
     """A metric against corruption. Each method has ``evaluate``'s results from severity 0 up."""
     ax = _axes(ax, xlabel="Corruption severity", ylabel=metric)
     for name, levels in results.items():
-        ax.plot([level[metric] for level in levels], marker="o", markersize=4, label=name)
+        ax.plot([level[metric] for level in levels], marker="o", markersize=4, label=f" {name}")
     ax.set_xticks(range(max(map(len, results.values()))))
-    ax.legend()
+    _legend(
+        ax,
+    )
     return ax
 
 
@@ -102,8 +115,10 @@ def plot_uncertainty(
     )
     edges = np.histogram_bin_edges(to_numpy(both), 30).tolist()
     for name, values in (("familiar", known), ("unfamiliar", unknown)):
-        ax.hist(to_numpy(values), edges, density=True, alpha=0.6, label=name)
-    ax.legend()
+        ax.hist(to_numpy(values), edges, density=True, alpha=0.6, label=f" {name}")
+    _legend(
+        ax,
+    )
     return ax
 
 
@@ -140,8 +155,8 @@ def plot_coverage(predictions: Predictions, y: Data, *, ax: "Axes | None" = None
     nominal = np.linspace(0, 1, 51)
     for name, prediction in _named(predictions, classes=False).items():
         needed = np.abs(2 * to_numpy(prediction.cdf(y)).ravel() - 1)
-        ax.plot(nominal, [(needed <= level).mean() for level in nominal], label=name)
-    ax.legend(loc="upper left")
+        ax.plot(nominal, [(needed <= level).mean() for level in nominal], label=f" {name}")
+    _legend(ax, loc="upper left")
     return ax
 
 
@@ -153,15 +168,19 @@ def plot_marginals(
     Intervals suit a guide with few distinct draws, where a smooth density would flatter it.
     """
     import arviz
+    import matplotlib
+    from matplotlib.text import Text
 
-    if is_arviz_1():
-        plot = arviz.plot_forest(
-            dict(posteriors), var_names=var_names, combined=True, backend="matplotlib"
-        )
-        plot.add_legend("model")
-        return plot.viz["figure"].item()
-    axes = arviz.plot_forest(
-        list(posteriors.values()), model_names=list(posteriors), var_names=var_names, combined=True
-    )
-    axes.flat[0].figure.set_layout_engine("constrained")
-    return axes.flat[0].figure
+    named = {f" {name}": each for name, each in posteriors.items()}
+    options = {"var_names": var_names, "combined": True}
+    with matplotlib.rc_context({"text.parse_math": False}):
+        if is_arviz_1():
+            plot = arviz.plot_forest(named, backend="matplotlib", **options)
+            plot.add_legend("model")
+            figure = plot.viz["figure"].item()
+        else:
+            axes = arviz.plot_forest(list(named.values()), model_names=list(named), **options)
+            figure = axes.flat[0].figure
+            figure.set_layout_engine("constrained")
+    _as_typed(figure.findobj(Text))
+    return figure

@@ -30,6 +30,7 @@ from .._family.mixture import Coupling, Mixture, Weights
 from .._family.site import Marginal, Simulated
 from .._family.whitening import WhitenedComponents
 from .._program.calling import Model, accepts, signature_of
+from .._program.record import record_of
 from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel, is_customised
 from ..network.rules import Gains
@@ -98,6 +99,7 @@ class EnsemblePatchGuide(AutoGuide):
         components = Components(table, mixture, coupling, density, pin_zero, per_example)
         start = Start(sites, init_loc_fn, init_spread, gains, sigma)
         self.state = GuideState(components, start, unique_name(type(self).__name__))
+        record_of(self).tenancy.announces = True
         self.register_state_dict_post_hook(_add_state)
         self.register_load_state_dict_pre_hook(_take_state)
         self._set_up_early()
@@ -174,8 +176,10 @@ class EnsemblePatchGuide(AutoGuide):
         if scored and draw.noise:
             log_q = draw.log_density(exact=components.density == "mixture")
             sample_density(f"_{self.state.prefix}_latent", log_q)
-        sites = components.sites
-        return {name: sample_site(site, draw, plates, scored) for name, site in sites.items()}
+        sites, tenancy = components.sites, record_of(self).tenancy
+        return {
+            name: sample_site(site, draw, plates, scored, tenancy) for name, site in sites.items()
+        }
 
     def _plates_of_the_model(self, args: Arguments, kwargs: Data) -> AbstractContextManager[object]:
         """Where the model chooses a plate's rows, the guide's plate takes the same."""

@@ -1,7 +1,7 @@
 """What a guide holds besides its distribution: its set-up, and what goes with its means."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 
 import torch
@@ -12,14 +12,14 @@ from torch import Tensor
 from .._core.batches import Arguments
 from .._core.foreign import set_prototype, stored_params
 from .._core.processes import GLOBAL_STATE, seeded, shared_seed
-from .._core.tensors import Data
+from .._core.tensors import Data, json_of, json_tensor
 from .._family.components import Components, Resampled, unescape
 from .._family.mixture import Mixture
 from .._family.site import Site, factor_site
 from .._family.whitening import PREFIX, WhitenedComponents
 from .._program.calling import lifted_in, placement_of
 from .._program.program import program_of
-from .._program.record import WeightFingerprint, record_of
+from .._program.record import Provenance, WeightFingerprint, record_of
 from ..network.rules import split_factor
 from ..network.store import declare
 from .inspection import describe, inspect_model
@@ -143,6 +143,9 @@ class GuideState:
         for name in _SPREAD_TENSORS:
             if (tensor := getattr(self.components, name)) is not None:
                 found[name] = tensor.clone()
+        record = record_of(guide)
+        if record.columns.known or record.rows.local:
+            found["data"] = json_tensor([record.columns.known, asdict(record.rows)])
         if self.components.resampled is not None:
             found["resampling"] = torch.tensor(self.components.resampled)
         return {"weights": self.components.mixture.weights.clone(), **found}
@@ -174,7 +177,14 @@ class GuideState:
             )
             seed, bootstrap = state["resampling"].tolist() if "resampling" in state else (None, 0)
             components.resampled = None if seed is None else Resampled(seed, bool(bootstrap))
-        return [*tables, *sigmas, *state.keys() & {"weights", "resampling", *_SPREAD_TENSORS}]
+        if "data" in state:
+            record, (columns, rows) = record_of(guide), json_of(state["data"])
+            record.columns.known, record.rows = columns, Provenance(**rows)
+        return [
+            *tables,
+            *sigmas,
+            *state.keys() & {"weights", "data", "resampling", *_SPREAD_TENSORS},
+        ]
 
     def _differs_by_factors(self, means: Mapping[str, Tensor]) -> bool:
         """Whether these are a like guide's, with other factors or none."""
@@ -183,7 +193,7 @@ class GuideState:
 
 
 def _passes(guide: AutoGuide) -> int:
-    model = lifted_in(guide.model)
+    model = lifted_in(record_of(guide).tenancy.kept or guide.model)
     return 0 if model is None else model.site_map.passes
 
 

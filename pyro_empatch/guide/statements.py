@@ -15,7 +15,8 @@ from torch.distributions import Distribution, register_kl
 from .._family.components import Components, Noise
 from .._family.draw import Draw
 from .._family.site import Site
-from ..network.lifted import DRAW_KEY
+from ..network.lifted import DRAW_KEY, TENANCY_KEY
+from ..network.tenancy import Tenancy
 
 
 @effectful(type="draw_components")
@@ -56,7 +57,9 @@ def sample_density(name: str, log_q: Tensor) -> None:
     pyro.sample(name, point, infer={"is_auxiliary": True})
 
 
-def sample_site(site: Site, draw: Draw, plates: Mapping[str, pyro.plate], scored: bool) -> Tensor:
+def sample_site(
+    site: Site, draw: Draw, plates: Mapping[str, pyro.plate], scored: bool, tenancy: Tenancy
+) -> Tensor:
     """The ``sample`` statement for one site: its value, and if ``scored`` its Jacobian."""
     with ExitStack() as stack:
         free = draw.values[site.name]
@@ -67,7 +70,7 @@ def sample_site(site: Site, draw: Draw, plates: Mapping[str, pyro.plate], scored
         value = site.constrain(free)
         log_q = -site.log_jacobian(free, value) if scored and site.name in draw.noise else 0.0
         point = DeltaWithDensity(value, log_q, site.event_dim, validate_args=False)
-        return pyro.sample(site.name, point, infer={DRAW_KEY: draw})
+        return pyro.sample(site.name, point, infer={DRAW_KEY: draw, TENANCY_KEY: tenancy})
 
 
 class DeltaWithDensity(dist.Delta):

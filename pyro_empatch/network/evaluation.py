@@ -11,7 +11,7 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from .._core.foreign import has_hooks, is_traced, plain_attributes, shell_of
+from .._core.foreign import has_hooks, is_compiled, is_traced, plain_attributes, shell_of
 from .._core.processes import GLOBAL_STATE
 from .._core.tensors import Data
 from .layers import module_mode
@@ -98,6 +98,8 @@ def reaches_into(net: nn.Module, other: nn.Module) -> bool:
 def _defeats_a_shell(module: nn.Module, tree: set[nn.Module]) -> bool:
     """Whether it has its own way of being called, of changing mode, or of finding a layer."""
     if isinstance(module, torch.jit.ScriptModule | PyroModule) or "forward" in vars(module):
+        return True
+    if is_compiled(module):
         return True
     return type(module).train is not nn.Module.train or _holds(plain_attributes(module), tree, 5)
 

@@ -1,14 +1,18 @@
 """How a user's inputs reach a network's ``forward``."""
 
 import inspect
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._core.foreign import Convolution, parameter_table
-from .._core.tensors import Data, as_tensors, is_opaque, lengths_in
+from .._core.foreign import Convolution, parameter_table, uncompiled
+from .._core.processes import GLOBAL_STATE
+from .._core.tensors import Data, Placement, as_tensors, is_opaque, lengths_in, map_tensors
+from .layers import module_mode
 
 
 def network_inputs(net: nn.Module, x: Data) -> Data:
@@ -18,7 +22,7 @@ def network_inputs(net: nn.Module, x: Data) -> Data:
     lone image becomes a batch.
     """
     x = as_tensors(x)
-    first = net
+    first = uncompiled(net)
     while isinstance(first, nn.Sequential) and len(first):
         first = first[0]
     is_dense = isinstance(first, nn.Linear | Convolution)
@@ -42,7 +46,11 @@ def network_inputs(net: nn.Module, x: Data) -> Data:
     if x.is_floating_point() or x.is_complex():
         return x
     embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in net.modules())
-    return x if embeds and not is_dense else x.double()
+    needs_floats = is_dense and type(first).__module__.startswith("torch.")
+    if x.itemsize <= 2 and (needs_floats or not embeds):
+        return x.float()
+    # Single precision would merge large whole numbers, which can only be identifiers.
+    return x if not needs_floats and (embeds or (x.abs() > 2**24).any()) else x.double()
 
 
 def common_rows(x: Data) -> int | None:
@@ -58,7 +66,7 @@ def call_arguments(net: nn.Module, x: Data) -> tuple[tuple[Data, ...], dict[str,
     if isinstance(x, Mapping | tuple | list) and not isinstance(x, nn.utils.rnn.PackedSequence):
         args, kwargs = ((), dict(x)) if isinstance(x, Mapping) else (tuple(x), {})
         try:
-            inspect.signature(net.forward).bind(*args, **kwargs)
+            inspect.signature(uncompiled(net).forward).bind(*args, **kwargs)
         except TypeError:
             return (x,), {}
         return args, kwargs
@@ -70,7 +78,7 @@ def predicts_tokens(net: nn.Module) -> bool:
     if not hasattr(net, "base_model_prefix"):
         return False
     head = getattr(net, "get_output_embeddings", lambda: None)()
-    return head is not None or "TokenClassification" in type(net).__name__
+    return head is not None or any("TokenClassification" in type(m).__name__ for m in net.modules())
 
 
 def by_name(net: nn.Module, x: Data) -> Data:
@@ -104,9 +112,35 @@ def language_pair(
         )
         padding = getattr(config, "pad_token_id", None) or 0
         return {**named, "decoder_input_ids": tokens.where(tokens != ignore, padding)}, y
+    if not _shifts_labels(net, named):
+        return x, y
     ids = named.get("input_ids")
     if ids is not None and ids.shape == y.shape:
         same = ((y == ids) | (y == ignore)).all()
         moved = ((y[:, :-1] == ids[:, 1:]) | (y[:, :-1] == ignore)).all()
         labels = bool(same and (labels or not moved)) or (labels and not moved)
     return x, functional.pad(y[:, 1:], (0, 1), value=ignore) if labels else y
+
+
+_shifting: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+
+
+def _shifts_labels(net: nn.Module, inputs: Mapping[str, Data]) -> bool:
+    """Whether the model's own loss scores each position against the next label, as causal ones do.
+
+    Its class does not say so: some masked models can generate, and some decoders do not shift.
+    """
+    if net not in _shifting and "input_ids" in inputs:
+        like = next(net.parameters())
+        row = Placement(like.device, like.dtype)(map_tensors(lambda t: t[:1], as_tensors(inputs)))
+        ids = row["input_ids"]
+        labels = torch.arange(ids.numel(), device=ids.device).view_as(ids) % 2
+        with GLOBAL_STATE, torch.no_grad(), module_mode(net, training=False), suppress(Exception):
+            output = net(**row, labels=labels)
+            terms = -output.logits[0].double().log_softmax(-1)
+            kept, moved = (
+                terms.gather(1, labels.T).mean(),
+                terms[:-1].gather(1, labels.T[1:]).mean(),
+            )
+            _shifting[net] = not (output.loss - kept).abs() < (output.loss - moved).abs()
+    return _shifting.setdefault(net, True) if "input_ids" in inputs else _shifting.get(net, True)

@@ -1,17 +1,21 @@
 """Kinds of layer, their modes, and their running statistics."""
 
+import copy
 import math
 import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .._core.foreign import BatchNorm, Convolution, TrackingNorm, parameter_table, pyro_samples
+from .._core.tensors import tensors_in
 
+M = TypeVar("M", bound=nn.Module)
 _NORM_CLASS = re.compile(r"(Layer|RMS|Rms|Group|Batch|Instance)Norm")
 
 
@@ -133,3 +137,15 @@ def module_mode(model: object, *, training: bool) -> Iterator[Collection[nn.Modu
         finally:
             for module, was_training in before.items():
                 module.training = was_training
+
+
+def copy_of(module: M, shared: Iterable[Tensor] = ()) -> M:
+    """A deep copy but for the ``shared`` tensors, which may hold what a layer has computed.
+
+    Torch refuses to copy such a tensor, as ``weight_norm`` keeps one.
+    """
+    held = tensors_in([list(vars(layer).values()) for layer in module.modules()])
+    memo = {id(t): t.detach().clone() for t in held if not t.is_leaf}
+    twin = copy.deepcopy(module, memo | {id(tensor): tensor for tensor in shared})
+    twin.zero_grad()
+    return twin

@@ -1,35 +1,37 @@
 """A network and a likelihood as a Pyro model."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Mapping
 
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import TorchDistribution
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message, am_i_wrapped
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.distributions.constraints import Constraint
 
-from .._core.foreign import has_hooks, is_traced, supplied_values
+from .._core.foreign import Table, has_hooks, is_traced, supplied_values
 from .._core.frames import Columns
-from .._core.targets import IGNORED, Targets, Weighted
+from .._core.targets import IGNORED, Weighted
 from .._core.tensors import Data, as_tensors, check_finite, count_rows
 from .._family.draw import Draw, RowDraws
 from .inputs import by_name, language_pair, network_inputs
-from .likelihood import OBSERVED, Likelihood, Loss, Outputs, Part
+from .likelihood import OBSERVED, Likelihood, Part
+from .loss import Loss, Outputs
+from .particles import Particles, Scored, split_particles
 from .prior import Prior
 from .runner import Runner, SiteMap
 from .selection import Weight
+from .settings import CENTRE, SETTINGS, adopt_state, check_state, state_of
 from .store import declare, unique_name
+from .tenancy import Tenancy, follow_guides
 
 POINT_PRIOR = "_point_prior"
 # Keys of a site's ``infer`` dict, through which models, guides and handlers tell each other:
 WEIGHT_KEY = "empatch_weight"  # the network's own weight at a latent,
 DRAW_KEY = "empatch_draw"  # the ``Draw`` that a latent's value is part of,
+TENANCY_KEY = "empatch_tenancy"  # the ``Tenancy`` of the guide that drew it,
 ROWS_KEY = "empatch_rows"  # and, at the observed site, each latent's ``RowDraws``.
 
 
@@ -57,6 +59,8 @@ class LiftedModel(nn.Module):
         self.prior = prior or Prior(prior_scale, set(), {})
         self._prefix = unique_name("LiftedModel")
         self.bind(follow=True)
+        self.register_state_dict_post_hook(_add_settings)
+        self.register_load_state_dict_pre_hook(_take_settings)
 
     @property
     def prior_scale(self) -> float:
@@ -91,6 +95,9 @@ class LiftedModel(nn.Module):
                     pyro.deterministic(name, zeros)
         if x is None:  # Lets a guide set itself up without data.
             return None
+        if not is_traced():
+            learns = y is not None and any(value.requires_grad for value in values.values())
+            follow_guides(self, heard.tenancies, learns and torch.is_grad_enabled())
         given, validate = (x, y), poutine.util.is_validation_enabled() and not is_traced()
         x, y = read_pair(self, x, y, check=validate)
         x, y = place(x), place.precise(y)
@@ -131,6 +138,19 @@ class LiftedModel(nn.Module):
         return f"{self.likelihood.name}, {len(self.site_names)} sites, num_data={self.num_data}"
 
 
+def _add_settings(model: LiftedModel, state: Table, prefix: str, _: object) -> None:
+    found = state_of(model.bind(), model.likelihood, model.prior, model.columns)
+    state.update({prefix + key: value for key, value in found.items()})
+
+
+def _take_settings(model: LiftedModel, state: Table, prefix: str, *_: object) -> None:
+    keys = [key for key in state if key.startswith((prefix + SETTINGS, prefix + CENTRE))]
+    if prefix + SETTINGS in keys:
+        entries = {key.removeprefix(prefix): state.pop(key) for key in keys}
+        check_state(entries, model.net, model.likelihood, model.prior)
+        adopt_state(entries, model.likelihood, model.prior, model.columns)
+
+
 def read_pair(
     model: LiftedModel, x: Data, y: Data, *, check: bool, labels: bool = False
 ) -> tuple[Data, Data]:
@@ -139,7 +159,8 @@ def read_pair(
     ``labels`` says that the targets came under that name, as Hugging Face's do.
     """
     x, y = model.columns.align((x, y))
-    x, y, likelihood = network_inputs(model.net, x), as_tensors(y), model.likelihood
+    likelihood = model.likelihood
+    x, y = network_inputs(model.net, x), as_tensors(likelihood.match_labels(y))
     if isinstance(likelihood, Loss) and likelihood.function is None:
         x = by_name(model.net, x)
     elif y is not None and not isinstance(likelihood, Loss):
@@ -182,9 +203,12 @@ class _Listener(Messenger):
 
     def __init__(self) -> None:
         self.sites: dict[Draw, list[str]] = {}
+        self.tenancies: list[Tenancy] = []
 
     def _pyro_post_sample(self, msg: Message) -> None:
         draw, name = msg["infer"].get(DRAW_KEY), msg["name"]
+        if TENANCY_KEY in msg["infer"]:
+            self.tenancies.append(msg["infer"][TENANCY_KEY])
         if draw is not None and name in draw.means and msg["value"] is draw.values[name]:
             self.sites.setdefault(draw, []).append(name)
 
@@ -212,67 +236,3 @@ def is_customised(module: nn.Module, kind: type[nn.Module]) -> bool:
         type(module).forward is not kind.forward or type(module).__call__ is not kind.__call__
     )
     return overridden or "forward" in module.__dict__ or has_hooks(module)
-
-
-def split_particles(
-    values: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]
-) -> tuple[torch.Size, list[Mapping[str, Tensor]]]:
-    """The particles' shape, left of the data plate, and each particle's weights."""
-    extra = [value.shape[: value.dim() - len(shapes[name])] for name, value in values.items()]
-    if not any(extra):
-        return torch.Size(), [values]
-    particles = max(extra, key=torch.Size.numel)
-    flat = {name: value.reshape(-1, *shapes[name]) for name, value in values.items()}
-    draws: list[Mapping[str, Tensor]] = [
-        {name: value[i % len(value)] for name, value in flat.items()}
-        for i in range(particles.numel())
-    ]
-    if len(draws) == 1:
-        return torch.Size(), draws
-    return (particles[:-1] if particles[-1] == 1 else particles), draws
-
-
-class Particles(TorchDistribution):
-    """One distribution over the rows for each particle, stacked."""
-
-    arg_constraints: ClassVar[dict[str, Constraint]] = {}
-
-    def __init__(self, parts: Sequence[TorchDistribution], shape: torch.Size) -> None:
-        self.parts = parts
-        super().__init__(shape + parts[0].batch_shape, parts[0].event_shape, validate_args=False)
-
-    @property
-    def support(self) -> Constraint:
-        return self.parts[0].support
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        draws = torch.stack([part.sample(sample_shape) for part in self.parts], len(sample_shape))
-        return draws.reshape(self.shape(torch.Size(sample_shape)))
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        values = value.expand(self.shape()).reshape(len(self.parts), -1, *self.event_shape)
-        each = [part.log_prob(row) for part, row in zip(self.parts, values, strict=True)]
-        return torch.stack(each).reshape(self.batch_shape)
-
-
-class Scored(TorchDistribution):
-    """``predicted``, but for its ``value``, at which the rows' log-likelihoods are ``rows``."""
-
-    arg_constraints: ClassVar[dict[str, Constraint]] = {}
-
-    def __init__(self, predicted: Distribution, targets: Targets, rows: Tensor) -> None:
-        self.predicted, self.targets, self.rows = predicted, targets, rows
-        values = targets.values
-        self.value = values if isinstance(values, Tensor) else rows.new_zeros(rows.shape[-1])
-        super().__init__(rows.shape, self.value.shape[1:], validate_args=False)
-
-    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "Scored":
-        twin = Scored(self.predicted, self.targets, self.rows.expand(torch.Size(batch_shape)))
-        twin.value = self.value
-        return twin
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.predicted.sample(torch.Size(sample_shape))
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self.rows if value is self.value else self.predicted.log_prob(value)

@@ -9,10 +9,10 @@ from pyro.poutine.runtime import Message
 from torch import Tensor, nn
 
 from .._core.tensors import Data, is_count
+from .describing import Described, LabelOptions, make_likelihood
 from .inputs import predicts_tokens
 from .layers import has_own_sites
 from .lifted import WEIGHT_KEY, LiftedModel
-from .likelihoods import Described, LabelOptions, make_likelihood
 from .output_layer import Output, find_output_layers
 from .prior import Centre, Priors, make_prior
 from .selection import Sites, as_selectors, list_weights, select_sites

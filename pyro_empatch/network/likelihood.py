@@ -1,8 +1,8 @@
 """``Likelihood``: from a network's output to a distribution, for one head or several, or a loss."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from typing import ClassVar, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -11,6 +11,7 @@ from torch.distributions import Bernoulli, Categorical, Distribution
 from torch.nn import functional
 
 from .._core.distributions import per_row
+from .._core.foreign import is_traced
 from .._core.prediction import Prediction
 from .._core.scores import score_prediction
 from .._core.targets import (
@@ -20,12 +21,13 @@ from .._core.targets import (
     check_labels,
     check_probabilities,
     read_targets,
-    split_weights,
     unwrap,
 )
-from .._core.tensors import Data, count_rows, tensors_in
+from .._core.tensors import Data
 
 OBSERVED = "obs"
+OPTIONAL_BUFFERS = ("offset", "class_weight", "pos_weight", "shift", "stretch")
+"""A likelihood's tensors that exist only once an option, a calibration or units need them."""
 
 
 class Part(NamedTuple):
@@ -53,16 +55,20 @@ class Likelihood(nn.Module):
     class_dim = -1
     ignore_index: int | None = IGNORED
     label_smoothing = 0.0
-    takes_probabilities = False
+    takes_probabilities: bool | None = False
+    channels: int | None = None
+    output_shape: tuple[int, ...] | None = None
     temperature: Tensor
+    offset: Tensor | None
     class_weight: Tensor | None
     pos_weight: Tensor | None
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("temperature", torch.ones(()))
-        self.register_buffer("class_weight", None, persistent=False)
-        self.register_buffer("pos_weight", None, persistent=False)
+        for name in OPTIONAL_BUFFERS:
+            self.register_buffer(name, None)
+        self.register_load_state_dict_pre_hook(_make_room)
 
     @property
     def factor(self) -> Tensor | float:
@@ -77,10 +83,26 @@ class Likelihood(nn.Module):
     def reset_temperature(self) -> None:
         """Forget any calibration."""
         for head in self.heads().values():
-            head.temperature = head.temperature.new_ones(())
+            head.temperature, head.offset = head.temperature.new_ones(()), None
+
+    def notice(self, output: Data) -> None:
+        """Learn what the network's output is like, the first time that it can be seen."""
+        wanted = self.output_shape is None and hasattr(self, "function") and not is_traced()
+        if wanted and isinstance(output, Tensor) and output.requires_grad:
+            self.output_shape = tuple(output.shape[1:])
+
+    def fingerprint(self, output: Tensor) -> list[float]:
+        """What a user's function, which no file can hold, makes of this ``output``."""
+        return []
+
+    def match_labels(self, y: Data) -> Data:
+        """``y`` once whatever is given for each of a frame's columns has been matched by name."""
+        return y
 
     def output_axis(self, shape: torch.Size) -> int | None:
         """Which dimension of a prediction counts its outputs, if it has several."""
+        if len(shape) > 2 and shape[1] == self.channels:
+            return 1
         return len(shape) - 1 if len(shape) > 1 else None
 
     def heads(self) -> dict[str, "Likelihood"]:
@@ -110,6 +132,7 @@ class Likelihood(nn.Module):
         return output.float() if output.dtype in (torch.bfloat16, torch.float16) else output
 
     def forward(self, output: Data) -> Distribution:
+        self.notice(output)
         base = self.base(output)
         if not isinstance(base, Distribution) or not base.batch_shape:
             raise TypeError(
@@ -184,16 +207,13 @@ class Likelihood(nn.Module):
         return score_prediction(prediction, y)
 
 
-def warn_about_probabilities(part: Part) -> None:
-    """Warn about a final softmax that ``lift`` could not see in the network's code."""
-    head, output = part.head, part.output
-    as_logits = head.name == "categorical" and not head.takes_probabilities
-    if as_logits and output.min() >= 0 and (output.sum(head.class_dim) - 1).abs().max() < 1e-4:
-        warnings.warn(
-            "The network returns probabilities, which are being read as logits. Remove its "
-            "final softmax, or set model.likelihood.takes_probabilities = True.",
-            stacklevel=2,
-        )
+def _make_room(head: Likelihood, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Give the buffers whose shapes depend on the fit those of the ``state`` that is loading."""
+    for name in ("temperature", *OPTIONAL_BUFFERS):
+        if prefix + name in state:
+            setattr(head, name, state[prefix + name].to(head.temperature, copy=True))
+        elif name != "temperature" and (kept := getattr(head, name)) is not None:
+            state[prefix + name] = kept
 
 
 def _fields(output: object) -> Mapping[str, Data]:
@@ -226,6 +246,13 @@ class Heads(Likelihood):
 
     def tensor_of(self, output: Data) -> Data:
         return output
+
+    def match_labels(self, y: Data) -> Data:
+        if set(getattr(y, "columns", ())) == self._shares.keys():
+            y = {key: y[key] for key in self._shares}
+        for key, head in zip(self._shares, self.heads().values(), strict=True):
+            head.match_labels(y.get(key) if isinstance(y, Mapping) else y)
+        return y
 
     def parts(self, output: Data, y: Data) -> dict[str, Part]:
         """Targets that are one array serve every head. A head may be absent in evaluation."""
@@ -262,90 +289,3 @@ def _output_of(output: Data, key: str | int, *, first: bool) -> Data:
     if isinstance(output, Mapping):
         return output.get(key)
     return output[key] if isinstance(key, int) else getattr(output, key, None)
-
-
-class Loss(Likelihood):
-    """Train on ``function(output, y)``: a mean over the batch, or a loss for each row.
-
-    Without a function, the network is given the targets, as ``labels`` if its inputs are a mapping
-    or it is from Hugging Face, and its own ``loss`` is used. ``predict`` gives the mean and the
-    variance of the outputs, and ``evaluate`` the draws' mean loss as ``nll``.
-    """
-
-    name = "loss"
-
-    def __init__(self, function: Callable[[Data, Data], Tensor] | None = None) -> None:
-        super().__init__()
-        self.function = function
-
-    def inputs(self, x: Data, y: Data) -> Data:
-        if self.function is not None or y is None:
-            return x
-        y = y.targets if isinstance(y, Weighted) else y
-        if isinstance(x, Mapping):
-            return {**x, "labels": y}
-        return (*x, y) if type(x) in (tuple, list) else (x, y)
-
-    def tensor_of(self, output: Data) -> Data:
-        return output
-
-    def forward(self, output: Data) -> Distribution:
-        named = output.get("logits") if isinstance(output, Mapping) else None
-        found = tensors_in((named, getattr(output, "logits", output)))
-        return Outputs(next((each for each in found if each.dim()), None), output)
-
-    def check_targets(self, y: Data, distribution: Distribution) -> None:
-        """Accept any targets: only the loss knows what it takes."""
-
-    def targets(self, y: Data, distribution: Distribution) -> Targets:
-        y, weights = split_weights(y, count_rows(y))
-        return Targets(y, None, weights)
-
-    def log_likelihood(self, distribution: Distribution, targets: Targets) -> Tensor:
-        assert isinstance(distribution, Outputs)
-        output, rows = distribution.output, count_rows(targets.values)
-        loss: Data
-        if self.function is not None:
-            loss = self.function(output, targets.values)
-        else:
-            loss = (
-                output.get("loss")
-                if isinstance(output, Mapping)
-                else getattr(output, "loss", output)
-            )
-            loss = loss[0] if isinstance(loss, tuple) else loss
-        if not isinstance(loss, Tensor) or loss.shape[:1] not in ((), (rows,)):
-            raise TypeError(
-                f"The loss must be one number, or have the {rows} rows first, but it is "
-                f"{loss!r:.80}."
-            )
-        if loss.dim() == 0 and targets.weights is not None:
-            raise ValueError("Row weights need a loss for each row, as with reduction='none'.")
-        return -targets.counted(per_row(loss) if loss.dim() else loss.expand(rows))
-
-
-class Outputs(dist.TorchDistribution):
-    """All the mass on a network's main output, with the whole ``output`` for its loss."""
-
-    arg_constraints: ClassVar[dict[str, dist.constraints.Constraint]] = {}
-
-    def __init__(self, main: Tensor | None, output: Data) -> None:
-        self._main, self.output = main, output
-        shape = torch.Size([1]) if main is None else main.shape
-        super().__init__(shape[:1], shape[1:], validate_args=False)
-
-    @property
-    def mean(self) -> Tensor:
-        if self._main is None:
-            raise TypeError("The network returned only a loss, so there is nothing to predict.")
-        return self._main
-
-    @property
-    def variance(self) -> Tensor:
-        return torch.zeros_like(self.mean)
-
-    def sample(self, sample_shape: Data = ()) -> Tensor:
-        return self.mean.detach().expand(*sample_shape, *self.mean.shape)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        raise TypeError("A loss defines no density. Use a likelihood, or evaluate the loss.")

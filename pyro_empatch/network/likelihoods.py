@@ -1,9 +1,6 @@
-"""The built-in likelihoods, and the one that a user's description stands for."""
+"""The built-in likelihoods."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Callable
 
 import pyro.distributions as dist
 import torch
@@ -11,27 +8,40 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
-from .._core.foreign import has_hooks
-from .._core.tensors import Data, as_tensors
-from .likelihood import Heads, Likelihood, Loss
-from .output_layer import final_activation
+from .._core.foreign import has_hooks, is_traced
+from .._core.targets import filler_for
+from .._core.tensors import Data
+from .likelihood import Likelihood
+from .output_layer import last_operation
 
-LikelihoodName = Literal[
-    "categorical",
-    "bernoulli",
-    "normal",
-    "heteroscedastic",
-    "student_t",
-    "poisson",
-    "negative_binomial",
-]
-Single = LikelihoodName | Likelihood | Callable[..., Distribution | Tensor]
-Described = Single | Mapping[str | int, Single | tuple[Single, float]]
 _SMALLEST_SCALE = 1e-4
 
 
-class Categorical(Likelihood):
-    name, tempers = "categorical", "logits"
+class Labels(Likelihood):
+    """A likelihood of logits, which undoes the ``activation`` if the network ends with that."""
+
+    tempers, activation = "logits", ""
+    takes_probabilities = None
+
+    def notice(self, output: Tensor) -> None:
+        if self.takes_probabilities is not None or is_traced():
+            return
+        if output.grad_fn is not None and last_operation(output) == self.activation:
+            self.takes_probabilities = True
+        elif self.activation == "softmax" and output.dim() > 1:
+            sums = (output.sum(self.class_dim) - 1).abs().max()
+            self.takes_probabilities = bool(output.min() >= 0 and sums < 1e-4)
+        elif output.grad_fn is not None:
+            self.takes_probabilities = False
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        if not isinstance(factor := self.factor, Tensor):
+            return logits
+        return (logits if self.offset is None else logits + self.offset) / factor
+
+
+class Categorical(Labels):
+    name, activation = "categorical", "softmax"
 
     def __init__(self, class_dim: int) -> None:
         super().__init__()
@@ -44,13 +54,13 @@ class Categorical(Likelihood):
                 f"network's output has shape {tuple(output.shape)}. For one logit use 'bernoulli'. "
                 "A single row needs a batch dimension, as in x[None]."
             )
-        logits, factor = output.movedim(self.class_dim, -1), self.factor
+        logits = output.movedim(self.class_dim, -1)
         if self.takes_probabilities:
             logits = logits.clamp_min(torch.finfo(logits.dtype).tiny).log()
-        logits = logits / factor if isinstance(factor, Tensor) else logits
-        return dist.Categorical(logits=logits, validate_args=False)
+        return dist.Categorical(logits=self.calibrated(logits), validate_args=False)
 
     def nll(self, output: Tensor, y: Data, weights: Tensor | None = None) -> Tensor:
+        self.notice(output)
         labels = isinstance(y, Tensor) and y.dtype == torch.long and y.shape == output.shape[:1]
         usual = labels and output.dim() == 2 and output.shape[1] > 1 and weights is None
         adjusted = self.reshapes_loss or self.takes_probabilities or isinstance(self.factor, Tensor)
@@ -62,12 +72,22 @@ class Categorical(Likelihood):
         )
 
 
-class Bernoulli(Likelihood):
-    name, tempers = "bernoulli", "logits"
+class Bernoulli(Labels):
+    name, activation = "bernoulli", "sigmoid"
+    weighted_columns: list[str] | None = None
+
+    def match_labels(self, y: Data) -> Data:
+        names, columns = self.weighted_columns, list(getattr(y, "columns", ()))
+        if names and columns and names != columns and self.pos_weight is not None:
+            if sorted(names) != sorted(columns):
+                raise ValueError(f"pos_weight is for {names}, but the targets are {columns}.")
+            self.pos_weight = self.pos_weight[[names.index(name) for name in columns]]
+            self.weighted_columns = columns
+        return y
 
     def base(self, output: Tensor) -> Distribution:
         logits = output.logit(torch.finfo(output.dtype).eps) if self.takes_probabilities else output
-        return dist.Bernoulli(logits=_flat(logits) / self.factor, validate_args=False)
+        return dist.Bernoulli(logits=self.calibrated(_flat(logits)), validate_args=False)
 
 
 class _Dispersed(Likelihood):
@@ -95,6 +115,16 @@ class Regression(Likelihood):
 
     tempers = "scale"
     log_scale: nn.Parameter
+    shift: Tensor | None
+    stretch: Tensor | None
+
+    def located(self, loc: Tensor) -> Tensor:
+        """``loc`` in the targets' units, where the network itself has to give standard ones."""
+        if self.shift is None or self.stretch is None:
+            return loc
+        axis = self.output_axis(loc.shape)
+        shape = () if axis is None else (-1, *[1] * (loc.dim() - axis - 1))
+        return self.shift.view(shape) + self.stretch.view(shape) * loc
 
     def start_noise(self, scale: Tensor) -> None:
         """Let the noise start at ``scale``, one for each output, unless it has been trained."""
@@ -110,7 +140,7 @@ class Normal(_Dispersed, Regression):
 
     def base(self, output: Tensor) -> Distribution:
         scale = self.spread_over(self.log_scale, loc := _flat(output)).exp()
-        return dist.Normal(loc, scale * self.factor, validate_args=False)
+        return dist.Normal(self.located(loc), scale * self.factor, validate_args=False)
 
 
 class StudentT(_Dispersed, Regression):
@@ -125,7 +155,7 @@ class StudentT(_Dispersed, Regression):
     def base(self, output: Tensor) -> Distribution:
         loc = _flat(output)
         scale, more = (self.spread_over(t, loc).exp() for t in (self.log_scale, self.log_freedom))
-        return dist.StudentT(2 + more, loc, scale * self.factor, validate_args=False)
+        return dist.StudentT(2 + more, self.located(loc), scale * self.factor, validate_args=False)
 
 
 class Poisson(Likelihood):
@@ -171,7 +201,7 @@ class Heteroscedastic(Regression):
         loc, raw = output.chunk(2, -1)
         unit = self.unit if raw.shape[-1] == len(self.unit) else self.unit.mean()
         scale = _flat((functional.softplus(raw) + _SMALLEST_SCALE) * unit) * self.factor
-        return dist.Normal(_flat(loc), scale, validate_args=False)
+        return dist.Normal(self.located(_flat(loc)), scale, validate_args=False)
 
 
 class Custom(Likelihood):
@@ -187,101 +217,12 @@ class Custom(Likelihood):
     def base(self, output: Data) -> Distribution:
         return self.function(output)
 
-
-@dataclass(frozen=True)
-class LabelOptions:
-    """``lift``'s options for classes, which every head that has classes gets."""
-
-    class_dim: int
-    ignore_index: int | None
-    label_smoothing: float
-    class_weight: Data
-    pos_weight: Data
-
-    def apply(self, heads: Sequence[Likelihood]) -> None:
-        if not 0 <= self.label_smoothing < 1:
-            raise ValueError(f"label_smoothing must lie in [0, 1), not {self.label_smoothing!r}.")
-        takers = {"class_weight": Categorical, "pos_weight": Bernoulli}
-        for name, default in (
-            ("ignore_index", -100),
-            ("label_smoothing", 0),
-            *((n, None) for n in takers),
-        ):
-            value = getattr(self, name)
-            if value is default or (name not in takers and value == default):
-                continue
-            kinds = takers.get(name, (Categorical, Bernoulli))
-            affected = [h for h in heads if isinstance(h, kinds) or h.name == "custom"]
-            if not affected:
-                raise ValueError(f"{name} does not apply to the {heads[0].name!r} likelihood.")
-            if name in takers:
-                value = torch.as_tensor(as_tensors(value)).to(torch.get_default_dtype())
-                if not (value >= 0).all():
-                    raise ValueError(f"{name} must not be negative or NaN, but is {value}.")
-            for head in affected:
-                setattr(head, name, value)
-
-
-def make_likelihood(
-    described: Described, net: nn.Module, layers: Sequence[str], options: LabelOptions
-) -> Likelihood:
-    """The likelihood that ``described`` stands for, given the names of the output ``layers``."""
-    likelihood: Likelihood
-    if isinstance(described, Mapping):
-        heads = {}
-        for number, (key, entry) in enumerate(described.items()):
-            single, share = entry if isinstance(entry, tuple) else (entry, 1.0)
-            layer = [name for name in layers if str(key) in name.split(".")]
-            layer = layer or list(
-                layers[number : number + 1] if len(layers) == len(described) else ()
-            )
-            heads[key] = _single(single, net, layer, options.class_dim), float(share)
-        likelihood = Heads(heads)
-    else:
-        likelihood = _single(described, net, layers, options.class_dim)
-        last = {"categorical": "softmax", "bernoulli": "sigmoid"}.get(likelihood.name)
-        if last is not None and isinstance(described, str):
-            likelihood.takes_probabilities = final_activation(net) == last
-    options.apply(list(likelihood.heads().values()))
-    return likelihood
-
-
-def _single(described: Single, net: nn.Module, layers: Sequence[str], class_dim: int) -> Likelihood:
-    if isinstance(described, Likelihood):
-        return described
-    if callable(described):
-        return Loss(described) if _takes_targets(described) else Custom(described)  # type: ignore[arg-type]
-    layer = net.get_submodule(layers[0]) if len(layers) == 1 else None
-    shape: tuple[int, int] = getattr(layer, "out_features", 1), -1
-    shape = (channels, 1) if (channels := getattr(layer, "out_channels", 0)) else shape
-    known: dict[str, Callable[[], Likelihood]] = {
-        "categorical": lambda: Categorical(class_dim),
-        "bernoulli": Bernoulli,
-        "normal": lambda: Normal(*shape),
-        "heteroscedastic": lambda: Heteroscedastic(max(shape[0] // 2, 1)),
-        "student_t": lambda: StudentT(*shape),
-        "poisson": Poisson,
-        "negative_binomial": lambda: NegativeBinomial(*shape),
-    }
-    if not isinstance(described, str) or described not in known:
-        raise ValueError(
-            f"likelihood must be one of {get_args(LikelihoodName)}, a Likelihood, a function from "
-            f"the output to a distribution, a loss, or a mapping of these, not {described!r}."
+    def fingerprint(self, output: Tensor) -> list[float]:
+        distribution = self.function(output)
+        inside = filler_for(
+            distribution, output.new_zeros(distribution.batch_shape + distribution.event_shape)
         )
-    return known[described]()
-
-
-def _takes_targets(function: Callable[..., object]) -> bool:
-    """Whether it needs a second argument, as a loss does and a distribution's class does not."""
-    if isinstance(function, type):
-        return False
-    signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
-    needed = [
-        p
-        for p in signature.parameters.values()
-        if p.default is p.empty and p.kind < p.VAR_POSITIONAL
-    ]
-    return len(needed) == 2
+        return [float(distribution.log_prob(inside).mean())]
 
 
 def _flat(output: Tensor) -> Tensor:

@@ -1,18 +1,24 @@
 """Find a network's output layer, without data."""
 
 import copy
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from .._core.foreign import parameter_table, pyro_samples
+from .._core.foreign import parameter_table, pyro_samples, uncompiled
+from .._core.tensors import Data
 from .layers import is_norm
 
 _HEAD_NAMES = {"classifier", "fc", "head", "heads", "lm_head", "out", "output", "score"}
 _SHAPE_QUERIES = {"shape", "size", "dim", "ndim", "dtype", "device"}
 _RESHAPES = {"squeeze", "unsqueeze", "view", "reshape", "flatten", "contiguous", "identity"}
+
+_ADAPTER = re.compile(r"\.(lora_\w+|original_module)(\.|$)")
+"""PEFT's additions to a layer, and the copy of a head that it no longer calls."""
+_COPIES = re.compile(r"Squeeze|Unsqueeze|View|Reshape|Select|Slice|ToCopy|Clone|Permute|Transpose")
 
 Output = str | nn.Module | Sequence[str | nn.Module]
 
@@ -23,7 +29,10 @@ def find_output_layers(net: nn.Module, output: Output | None, several: bool = Fa
     if output is not None:
         given = [output] if isinstance(output, str | nn.Module) else list(output)
         return [name for item in given for name in _layers_under(item, modules)]
-    candidates = [name for name, module in modules.items() if _mixes_features(module)]
+    if (inner := _unwrapped(net)) is not net:
+        prefix = next(name for name, module in modules.items() if module is inner)
+        return [f"{prefix}.{name}".rstrip(".") for name in find_output_layers(inner, None, several)]
+    candidates = [n for n, m in modules.items() if _mixes_features(m) and not _ADAPTER.search(n)]
     if len(candidates) <= 1:
         return candidates
     found = _by_data_flow(net, candidates)
@@ -36,6 +45,12 @@ def find_output_layers(net: nn.Module, output: Output | None, several: bool = Fa
             f"Name it, as in lift(..., output={options[-1]!r}); a list names several."
         )
     return found
+
+
+def _unwrapped(net: nn.Module) -> nn.Module:
+    """The network inside ``torch.compile``'s wrapper or PEFT's."""
+    inner = uncompiled(net)
+    return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner  # type: ignore[operator]
 
 
 def _layers_under(item: str | nn.Module, modules: dict[str, nn.Module]) -> list[str]:
@@ -68,6 +83,7 @@ class _LayerTracer(fx.Tracer):
         return (
             is_norm(m)
             or _is_reparametrised(m)
+            or any(_ADAPTER.search(f".{name}") for name, _ in m.named_children())
             or not any(True for _ in m.children())
             or super().is_leaf_module(m, module_qualified_name)
         )
@@ -84,10 +100,22 @@ def _graph_of(net: nn.Module) -> fx.Graph | None:
         return None
 
 
-def final_activation(net: nn.Module) -> str | None:
-    """The name of the last operation that gives the output its values, such as "softmax"."""
-    graph = _graph_of(net)
-    node = None if graph is None else list(graph.nodes)[-1].args[0]
+def last_operation(output: Tensor) -> str:
+    """The name of the last operation that gave ``output`` its values, as autograd recorded it."""
+    node = output.grad_fn
+    while node is not None and _COPIES.search(node.name()):
+        node = node.next_functions[0][0]
+    return "" if node is None else node.name().partition("Backward")[0].lower()
+
+
+def final_activation(net: nn.Module, key: str | int | None = None) -> str | None:
+    """The same without data, if the code can be traced: of the output, or of its entry ``key``."""
+    graph = _graph_of(net := _unwrapped(net))
+    node: Data = None if graph is None else list(graph.nodes)[-1].args[0]
+    if isinstance(node, Mapping):
+        node = node.get(key, node.get("logits", node.get("out")) if key is None else None)
+    elif isinstance(node, tuple | list) and isinstance(key, int):
+        node = node[key] if key < len(node) else None
     while isinstance(node, fx.Node):
         kind = (
             type(net.get_submodule(str(node.target))) if node.op == "call_module" else node.target
@@ -138,7 +166,8 @@ def _by_convention(
     """What the network declares (timm, Hugging Face), or what its structure and names imply."""
     for method in ("get_classifier", "get_output_embeddings"):
         declared = getattr(net, method)() if hasattr(net, method) else None
-        names = [name for name in candidates if modules[name] is declared]
+        inside = set(declared.modules()) if isinstance(declared, nn.Module) else ()
+        names = [name for name in candidates if modules[name] in inside][-1:]
         if names:
             return names
     if isinstance(net, nn.Sequential):

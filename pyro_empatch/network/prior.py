@@ -9,10 +9,12 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, constraints, transform_to
 
+from .._core.distributions import moved
 from .._core.foreign import differences, is_traced, norms
 from .._core.tensors import Placement, check_option
+from .._family.site import support_of
 from .layers import is_trained
 from .runner import Runner
 from .selection import Selector, Weight, select_sites
@@ -37,12 +39,30 @@ class Prior:
 
     def of_site(self, name: str, shape: torch.Size, runner: Runner) -> dist.TorchDistribution:
         if name in self.custom:
-            return _spanning(self.custom[name], shape)
+            return _spanning(self.custom_of(name, runner), shape)
         place = runner.placement.precise
         if name in self.centred:
             centre = self.centre_of(name, runner)
             return dist.Normal(centre, self.scale, validate_args=False).to_event()
         return _standard(shape, place, self.scale)
+
+    def custom_of(self, name: str, runner: Runner) -> Distribution:
+        """A user's prior, which follows the network's device and type as no distribution does."""
+        self.custom[name] = moved(self.custom[name], runner.placement.precise)
+        return self.custom[name]
+
+    def fingerprints(self) -> dict[str, list[float]]:
+        """Each of the user's priors by its log density at a few points."""
+        found = {}
+        for name, prior in self.custom.items():
+            prior = moved(prior, Placement(torch.device("cpu"), torch.float64))
+            shape = prior.batch_shape + prior.event_shape
+            free = torch.linspace(0.5, 1, shape.numel(), dtype=torch.float64, device="cpu").view(
+                shape
+            )
+            points = (transform_to(support_of(prior))(free * size) for size in (-1.7, 0.1, 2.3))
+            found[name] = [float(prior.log_prob(point).mean().detach()) for point in points]
+        return found
 
     def start_of(self, name: str, point: Tensor) -> Tensor:
         if name not in self.starts:
@@ -57,11 +77,13 @@ class Prior:
         """−log p(weights) for each of so many ``rows``, less the Gaussian's constant."""
         gaussian = {name: value for name, value in weights.items() if name not in self.custom}
         gaps = [value for name, value in gaussian.items() if name not in self.centred]
-        if moved := {name: value for name, value in gaussian.items() if name in self.centred}:
-            gaps += differences(list(moved.values()), [self.centre_of(n, runner) for n in moved])
+        if shifted := {name: value for name, value in gaussian.items() if name in self.centred}:
+            gaps += differences(
+                list(shifted.values()), [self.centre_of(n, runner) for n in shifted]
+            )
         total = squared_norm(gaps) * (0.5 / (self.scale**2 * rows)) if gaps else 0.0
         for name in (name for name in weights if name in self.custom):
-            total = total - self.custom[name].log_prob(weights[name]).sum() / rows
+            total = total - self.custom_of(name, runner).log_prob(weights[name]).sum() / rows
         return total
 
     def centre_of(self, name: str, runner: Runner) -> Tensor:

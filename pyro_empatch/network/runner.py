@@ -15,6 +15,7 @@ from .._core.foreign import (
     after_backward,
     buffer_table,
     has_hooks,
+    is_compiled,
     is_traced,
     parameter_table,
     params_hidden,
@@ -109,6 +110,8 @@ class Runner:
         self.modules = dict(net.named_modules())
         self.norms = {n: m for n, m in self.modules.items() if isinstance(m, TrackingNorm)}
         self.pyro_modules = [m for m in self.modules.values() if isinstance(m, PyroModule)]
+        self._encoders = [m for m in self.modules.values() if isinstance(m, nn.TransformerEncoder)]
+        self._is_compiled = any(map(is_compiled, self.modules.values()))
         # Only code other than torch's own layers can checkpoint activations.
         self.may_run_again = not all(map(_is_stock, self.modules.values()))
         found, self.statistics = _places(self.modules), _places(self.norms, buffers=True)
@@ -192,6 +195,13 @@ class Runner:
             if self.pyro_modules:
                 stack.enter_context(GLOBAL_STATE)
                 stack.enter_context(params_hidden(self.pyro_modules))
+            if self._is_compiled and not is_traced():  # Its graph would not follow the swaps.
+                stack.enter_context(GLOBAL_STATE)
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # In evaluation alone, that path would zero the padded positions.
+            for encoder in (each for each in self._encoders if not each.training):
+                stack.callback(setattr, encoder, "use_nested_tensor", encoder.use_nested_tensor)
+                encoder.use_nested_tensor = False
             with swapped(swaps):
                 output = self.net(*args, **kwargs)
         if swaps and self.may_run_again and torch.is_grad_enabled() and not is_traced():

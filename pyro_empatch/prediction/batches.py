@@ -15,7 +15,8 @@ from .._core.targets import Targets
 from .._core.tensors import Data, check_finite, map_tensors, require_memory, tensors_in
 from .._program.calling import lifted_in, placement_of, with_targets, without_targets
 from .._program.program import DirectProgram, Sample
-from ..network.likelihood import Likelihood, Loss
+from ..network.likelihood import Likelihood
+from ..network.loss import Loss
 from .fit import Fit
 from .plan import Plan
 
@@ -82,7 +83,7 @@ class BatchPredictor:
         head = self.head(site)
         if isinstance(head, Loss):
             each = [(s.weight, d, require_targets(y)) for s, d, y in self.distributions(args, site)]
-            rows = [w * head.log_likelihood(d, Targets(y.values)) for w, d, y in each]
+            rows = [w * head.log_likelihood(d, replace(y, weights=None)) for w, d, y in each]
             return observed_only({"log_prob": torch.stack(rows).sum(0)}, each[0][2])
         prediction, y = self.predict(args, site)
         targets = require_targets(y)

@@ -8,22 +8,24 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Bernoulli, Distribution
 
 from .._core.batches import Batch, Batches
 from .._core.distributions import LOG_TEMPERATURES, best_on_grid, cdf_of, per_row, tempered
-from .._core.prediction import class_log_probs
+from .._core.prediction import class_log_probs, entropy
 from .._core.scores import paired_log_probs, stacking_weights
 from .._core.targets import Targets
 from .._core.tensors import Data
 from .._program.calling import Model
-from ..network.likelihood import Likelihood, Loss
+from ..network.likelihood import Likelihood
+from ..network.loss import Loss
 from .batches import BatchPredictor, batches_for, require_targets, score_each
 from .conformal import conformal_quantile
 from .fit import Fit, Source
 from .kinds import resolve
 from .plan import Plan
 
+_RATE_SCALARS, _EVEN = 2**18, 0.85
 Each = Iterator[tuple[float, Distribution, Targets]]
 """For one batch, each draw's weight and distribution, with the targets."""
 
@@ -79,6 +81,36 @@ class Calibrator:
         if not count:
             raise ValueError("Every target is missing, so there is nothing to calibrate on.")
         return best_on_grid(-labels - rivals / (count + 1))
+
+    def rate_offset(self, temperature: float) -> Tensor | None:
+        """What to add to the logits so that ``temperature`` leaves each class's mean probability.
+
+        A temperature moves every class towards an equal share, which distorts a rare one's rate.
+        None if the classes are about equally common, or the rows too few to tell.
+        """
+        parts, size, binary = list[Tensor](), 0, False
+        for each in self._passes():
+            _, distribution, y = next(each)
+            log_probs, binary = class_log_probs(distribution), isinstance(distribution, Bernoulli)
+            assert log_probs is not None
+            if binary and log_probs.dim() == 3:
+                parts.append(log_probs)
+            else:
+                parts.append(
+                    (log_probs if y.seen is None else log_probs[y.seen]).flatten(0, -2)[:, None]
+                )
+            if (size := size + parts[-1].numel()) > _RATE_SCALARS:
+                break
+        cooled = torch.cat(parts).cpu().double()  # [rows, labels, classes]
+        wanted, classes = (cooled * temperature).softmax(-1).sum(0), cooled.shape[-1]
+        even = entropy((wanted / len(cooled)).log()) > _EVEN * math.log(classes)
+        if even.all():
+            return None
+        offset = torch.zeros_like(wanted)
+        for _ in range(50):  # One more row of each class steadies those that have few.
+            offset += ((wanted + 1) / ((cooled + offset).softmax(-1).sum(0) + 1)).log()
+        offset *= temperature * (len(cooled) >= 10 * classes)
+        return offset[:, 1] - offset[:, 0] if binary else offset[0]
 
     def covering(self, coverage: float, head: Likelihood) -> Tensor:
         """For each output, the factor at which a new target is covered with that probability."""

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,61 +12,130 @@ from .._core.prediction import ClassPrediction, Prediction, levels_of
 from .._core.tensors import Data
 
 
-def conformal_quantile(scores: Tensor, level: float) -> Tensor:
-    """Each column's ⌈(n + 1)·level⌉-th smallest of its n scores, which a new one is at most with
-    probability ``level`` or more. NaN is no score."""
+def conformal_quantile(
+    scores: Tensor, level: float, what: str = "each output", unbounded: bool = False
+) -> Tensor:
+    """Each column's ⌈(n + 1)·level⌉-th smallest of its n scores. NaN is no score.
+
+    A new score is at most that with probability ``level`` or more. Where n is too small, it is
+    infinite if that may be ``unbounded``, and else an error about ``what``.
+    """
     counts = (~scores.isnan()).sum(0).cpu()
     ranks = ((counts + 1).double() * level - 1e-9).ceil().long()
-    if (ranks > counts).any():
+    if (too_few := ranks > counts).any() and not unbounded:
         raise ValueError(
             f"A coverage of {level:g} needs at least {math.ceil(level / (1 - level) - 1e-9)} "
-            f"held-out targets for each output, and {int(counts.min())} are too few."
+            f"held-out targets for {what}, and {int(counts.min())} are too few."
         )
-    return scores.sort(0).values.gather(0, ranks.to(scores.device)[None] - 1)[0]
+    places = ranks.clamp_max(len(scores)).to(scores.device)[None] - 1
+    return (
+        scores.sort(0).values.gather(0, places)[0].masked_fill(too_few.to(scores.device), math.inf)
+    )
 
 
 class Conformal:
     """Learns how far off a fit can be, from its ``prediction`` for held-out rows.
 
     If new rows are exchangeable with those, a set or interval holds its target with at least the
-    probability asked for, on average over both. That holds for each output apart: each entry of the
-    last dimension of a regression's targets, or of several binary labels. Pixels and tokens are
+    probability asked for, on average over both. That holds for each output apart: each column or
+    channel of a regression's targets, or each of several binary labels. Pixels and tokens are
     pooled, and within one row they are seldom exchangeable, so there it is approximate.
+
+    :param by_class: let it hold for each class. One with too few rows is then in every set.
+    :param groups: each row's group, to let it hold for each group. New rows then need theirs.
     """
 
-    def __init__(self, prediction: Prediction, y: Data) -> None:
-        targets = prediction.read(y)
+    def __init__(
+        self, prediction: Prediction, y: Data, *, by_class: bool = False, groups: Data = None
+    ) -> None:
+        targets = _checked(prediction).read(y)
         if targets.soft or targets.weights is not None:
             raise ValueError("Conformal needs one label or value for each target, and no weights.")
-        self._classes = isinstance(prediction, ClassPrediction)
-        if isinstance(prediction, ClassPrediction):
-            scores, apart = -prediction.log_prob(y), prediction.is_binary
+        self._classes, self._axis = isinstance(prediction, ClassPrediction), prediction.output_axis
+        if self._classes:
+            scores = -prediction.log_prob(y)
+        elif by_class:
+            raise ValueError("by_class is for classes. For a regression, pass groups.")
         else:
-            scores, apart = (targets.values - prediction.mean).abs() / _width(prediction), True
-        if targets.seen is not None:
-            scores = scores.where(targets.seen, torch.nan)
-        self._outputs = scores.shape[-1:] if apart and scores.dim() > 1 else torch.Size()
-        self._scores = scores.reshape(-1, *self._outputs)
+            scores = (targets.values - prediction.mean).abs() / _width(prediction)
+        scores = (scores if targets.seen is None else scores.where(targets.seen, torch.nan))[
+            ..., None
+        ]
+        if by_class and isinstance(prediction, ClassPrediction):
+            classes = torch.arange(prediction.log_probs.shape[-1], device=scores.device)
+            scores = scores.where(targets.values[..., None] == classes, torch.nan)
+        self._by_class, self._grouped = by_class, groups is not None
+        self._scores = {name: scores[rows] for name, rows in _rows_of(prediction, groups).items()}
 
-    def sets(self, prediction: Prediction, prob: float | Sequence[float] = 0.9) -> Tensor:
+    def sets(
+        self, prediction: Prediction, prob: float | Sequence[float] = 0.9, *, groups: Data = None
+    ) -> Tensor:
         """Whether each class is in the set, with the classes last and several levels first."""
-        if not (self._classes and isinstance(prediction, ClassPrediction)):
+        if not (isinstance(_checked(prediction), ClassPrediction) and self._classes):
             raise TypeError("Sets are for classes. For a regression, use interval.")
-        found = [-prediction.log_probs <= limit[..., None] for limit in self._limits(prob)]
-        return torch.stack(found) if levels_of(prob)[1] else found[0]
+        return -cast(ClassPrediction, prediction).log_probs <= self._limits(
+            prediction, prob, groups
+        )
 
     def interval(
-        self, prediction: Prediction, prob: float | Sequence[float] = 0.9
+        self, prediction: Prediction, prob: float | Sequence[float] = 0.9, *, groups: Data = None
     ) -> tuple[Tensor, Tensor]:
         """The mean, give or take a multiple of the predictive standard deviation."""
-        if self._classes or isinstance(prediction, ClassPrediction):
+        if isinstance(_checked(prediction), ClassPrediction) or self._classes:
             raise TypeError("Intervals are for a regression. For classes, use sets.")
-        reach = torch.stack([limit * _width(prediction) for limit in self._limits(prob)])
-        reach = reach if levels_of(prob)[1] else reach[0]
+        reach = self._limits(prediction, prob, groups)[..., 0] * _width(prediction)
         return prediction.mean - reach, prediction.mean + reach
 
-    def _limits(self, prob: float | Sequence[float]) -> list[Tensor]:
-        return [conformal_quantile(self._scores, level) for level in levels_of(prob)[0]]
+    def _limits(
+        self, prediction: Prediction, prob: float | Sequence[float], groups: Data
+    ) -> Tensor:
+        """The largest score that is allowed: [levels], rows, each output, and each class or 1."""
+        if self._grouped != (groups is not None):
+            raise ValueError(
+                "Pass groups both for the held-out rows and for new ones, or for neither."
+            )
+        (levels, several), like = levels_of(prob), next(iter(self._scores.values()))
+        shape = [
+            size if i in (self._axis, like.dim() - 1) else 1 for i, size in enumerate(like.shape)
+        ]
+        limits = like.new_empty(len(levels), len(prediction.noise), *shape[1:])
+        for name, rows in _rows_of(prediction, groups).items():
+            if name not in self._scores:
+                raise ValueError(
+                    f"The group {name!r} had no held-out rows, so nothing can be promised."
+                )
+            scores = self._scores[name]
+            scores = scores if self._axis is None else scores.movedim(self._axis, -2)
+            columns, what = scores.reshape(-1, math.prod(shape)), f"group {name!r}" * self._grouped
+            for limit, level in zip(limits, levels, strict=True):
+                found = conformal_quantile(columns, level, what or "each output", self._by_class)
+                limit[rows] = found.view(shape)
+        return limits if several else limits[0]
+
+
+def _checked(prediction: Prediction) -> Prediction:
+    if not isinstance(prediction, Prediction):
+        raise TypeError(
+            f"Conformal needs a Prediction from predict, not a {type(prediction).__name__}."
+        )
+    return prediction
+
+
+def _rows_of(prediction: Prediction, groups: Data) -> dict[object, Tensor | slice]:
+    """The rows of each group, or all of them."""
+    if groups is None:
+        return {None: slice(None)}
+    import pandas
+
+    groups = prediction.in_row_order(groups)
+    codes, names = pandas.factorize(
+        np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups).ravel()
+    )
+    if len(codes) != len(prediction.noise) or (codes < 0).any():
+        raise ValueError(f"groups must name a group for each of the {len(prediction.noise)} rows.")
+    numbers = torch.from_numpy(codes).to(prediction.noise.device)
+    rows = numbers.argsort(stable=True).split(numbers.bincount().tolist())
+    return dict(zip(names.tolist(), rows, strict=True))
 
 
 def _width(prediction: Prediction) -> Tensor:

@@ -18,6 +18,7 @@ from .._family.mixture import Mixture, stratified
 from .._family.whitening import WhitenedComponents
 from .._program.calling import Model
 from .._program.program import Program, Sample
+from .._program.record import record_of
 from ..guide.ensemble import GuideEnsemble
 from ..guide.guide import EnsemblePatchGuide
 from ..guide.statements import Planned
@@ -91,7 +92,9 @@ class MixtureFit(Fit):
         return [(self, k) for k in range(self.guide.num_components)]
 
     def reweighted(self, weights: Tensor) -> Source:
-        twin = copy.deepcopy(self.guide, {id(self.guide.model): self.guide.model})
+        twin = copy.deepcopy(
+            self.guide, {id(each): each for each in (self.guide.model, self.record.tenancy)}
+        )
         twin.weights = weights
         return twin
 
@@ -192,7 +195,7 @@ class MixtureFit(Fit):
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         state, store = self.guide.state_dict(), stored_params() | self.record.params.values
-        state.pop("resampling", None)  # The header has it.
+        state = {k: v for k, v in state.items() if k not in ("resampling", "data")}  # The header's.
         names = [] if self.module is not None else self.state.param_names
         lost = [name for name in names if name not in store]
         if lost:
@@ -238,12 +241,20 @@ class MixtureFit(Fit):
         self.state.restore_params(self.guide)
 
 
-def resolve(model: Model | None, guide: Source) -> Fit:
-    """The fit of ``guide``, with its own model if none is given."""
+def resolve(model: Model | None, guide: Source, *, to_change: bool = False) -> Fit:
+    """The fit of ``guide``, with its own model if none is given.
+
+    A fit that is about ``to_change`` takes over its network from any other guide.
+    """
     if isinstance(guide, GuideEnsemble):
+        for pair in guide.members if to_change else ():
+            resolve(*pair, to_change=True)
         return EnsembleFit(guide.members[0][0] if model is None else model, guide)
     if model is None and (model := getattr(getattr(guide, "kernel", guide), "model", None)) is None:
         raise TypeError(f"A {type(guide).__name__} does not know its model. Pass (model, fit).")
+    if to_change:
+        record_of(guide).take_network(model)
+    model = record_of(guide).model_of(model, guide)
     if isinstance(guide, EnsemblePatchGuide):
         return MixtureFit(model, guide)
     stored = isinstance(guide, Mapping) or hasattr(guide, "get_samples")

@@ -1,6 +1,5 @@
 """``predict`` and ``evaluate``, and single draws' outputs and networks."""
 
-import copy
 from typing import cast
 
 import torch
@@ -19,11 +18,12 @@ from .._core.processes import (
     shared_seed,
 )
 from .._core.scores import join_scores, metrics_of
-from .._core.targets import IGNORED
 from .._core.tensors import Data, map_tensors, tensors_in
 from .._program.calling import Model, placement_of, with_missing_arguments
 from .._program.program import DirectProgram
+from ..network.layers import copy_of
 from ..network.lifted import LiftedModel
+from ..network.likelihood import Likelihood
 from ..network.runner import Runner
 from .batches import BatchPredictor, batches_for, score_each
 from .fit import Source
@@ -67,8 +67,8 @@ def predict(
     for batch in batches.epoch():
         args = with_missing_arguments(model, batch.args)
         parts.append(draws.predict(args, site, keep_draws, 1 if parts else len(batches) or 1)[0])
-    ignore = IGNORED if head is None else head.ignore_index
-    return concatenate(parts, fit.caveat(), fit.columns.with_rows_of(x), ignore)
+    head, columns = head or Likelihood(), fit.columns.with_rows_of(x)
+    return concatenate(parts, fit.caveat(), columns, head.ignore_index, head.output_axis)
 
 
 @torch.no_grad()
@@ -166,7 +166,7 @@ def sample_network(model: LiftedModel, guide: Source, *, component: int | None =
     with torch.no_grad(), GLOBAL_STATE:
         sample = next(fit.stream(plan)((None,), {}))
         source = lifted[sample.member or 0]
-        net = copy.deepcopy(source.net)
+        net = copy_of(source.net)
         for module in net.modules():
             if isinstance(module, PyroModule):
                 make_plain(module, sample.values)

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from ..prediction.fit import Settings
 
 FORMAT = "pyro-empatch"
 VERSION = 3
-
+_LONGEST_HEADER = 10**8
 Location = str | os.PathLike[str]
 
 
@@ -29,14 +30,37 @@ def require_writable(path: Location) -> Path:
     target = located(path)
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file inside it.")
+    if target.is_file() and target.stat().st_size and _header_of(target) is None:
+        raise FileExistsError(
+            f"{path} exists, and pyro_empatch did not write it. Choose another name, or delete it."
+        )
     target.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=target.parent).close()
     return target
 
 
+def _header_of(path: Path) -> Settings | None:
+    """The header of a file that ``write`` made, even if its tensors are damaged."""
+    with path.open("rb") as file, suppress(ValueError, KeyError, TypeError):
+        size = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
+        metadata = json.loads(file.read(size))["__metadata__"]
+        return json.loads(metadata["header"]) if metadata["format"] == FORMAT else None
+    return None
+
+
+def _is_whole(header: Settings) -> bool:
+    return all(fit["backbone"] is None for fit in header["fits"])
+
+
 def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> None:
     """Replace ``path`` in one step, so that a reader sees the old file or the new one."""
     target = require_writable(path)
+    old = _header_of(target) if target.is_file() else None
+    if old is not None and _is_whole(old) and not _is_whole(header):
+        raise FileExistsError(
+            f"{path} holds a whole network, which a patch alone would need and would replace. "
+            "Choose another name, or delete it."
+        )
     plain = {
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()

@@ -10,8 +10,8 @@ from .._core.tensors import fingerprint
 from .._program.calling import Model
 from .._program.record import Provenance
 from ..network.lifted import LiftedModel
-from ..network.likelihood import Likelihood
 from ..network.rules import split_factor
+from ..network.settings import CENTRE, SETTINGS, check_state, has_free_shape
 from ..prediction.fit import Fit, Settings, Source
 from ..prediction.kinds import resolve
 from .file import VERSION, Location, read, write
@@ -21,9 +21,7 @@ _WRAPPED = "likelihood.function."
 _FIXED = ["kind", "likelihood", "class_dim", "sites"]
 
 
-def pack(
-    fit: Fit, *, patch_only: bool = False, resumable: bool = False
-) -> tuple[Tensors, Settings]:
+def pack(fit: Fit, *, patch_only: bool = False) -> tuple[Tensors, Settings]:
     """The live tensors, not copies, and the header that goes with them."""
     tensors: Tensors = {}
     fits = []
@@ -38,12 +36,8 @@ def pack(
         fits.append(
             {"model": _model_settings(module), "guide": guide, "backbone": backbone, "data": data}
         )
-        starts = {}
-        if isinstance(module, LiftedModel):
-            centres = module.prior.starts.items()
-            starts = {k: t for k, t in centres if resumable or k in module.site_names}
-        parts = _model_state(module, patch_only), *member.tensors(), starts
-        for section, part in zip(("model", "guide", "params", "starts"), parts, strict=True):
+        parts = _model_state(module, patch_only), *member.tensors()
+        for section, part in zip(("model", "guide", "params"), parts, strict=True):
             tensors |= {f"{number}/{section}/{name}": tensor for name, tensor in part.items()}
     weights = None if fit.member_weights is None else fit.member_weights.tolist()
     return tensors, {"fits": fits, "ensemble_weights": weights}
@@ -82,17 +76,19 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings, version: int) -> Ca
     fixed = _FIXED
     if version == 1:
         state, params, expected, fixed = _from_version_1(fit, settings, state, params, expected)
-    for name, tensor in expected.items():
-        if name.startswith("likelihood.") and name.endswith(".unit") and version < 3:
-            state[name] = torch.ones_like(tensor)
-        elif name.startswith("likelihood.") and name.endswith("temperature") and name in state:
-            expected[name] = state[name]  # There may be one for each output.
+    if version < 3:
+        units = (
+            name for name in expected if name.startswith("likelihood.") and name.endswith(".unit")
+        )
+        state |= {name: torch.ones_like(expected[name]) for name in units}
     _same("model", _model_settings(module), settings["model"], fixed)
     patch = ["patch"] if built.get("patch") else []
     guides = (each | {"patch": _chosen_patch(each)} for each in (built, settings["guide"]))
     _same("guide", next(guides), next(guides), ["kind", "num_components", "pin_zero", *patch])
     _same_shapes("model", expected, state)
     _same_shapes("guide", fit.expected(guide_state, settings["guide"]), guide_state)
+    if isinstance(module, LiftedModel) and SETTINGS in state:
+        check_state(state, module.net, module.likelihood, module.prior)
     if patch_only and settings["backbone"] != _backbone_fingerprint(module):
         raise ValueError(
             "it holds a patch alone, and the network's other weights are not those it was trained "
@@ -100,27 +96,29 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings, version: int) -> Ca
         )
 
     def restore() -> None:
-        if isinstance(module, LiftedModel):
-            for name, head in module.likelihood.named_modules(prefix="likelihood"):
-                if isinstance(head, Likelihood) and f"{name}.temperature" in state:
-                    head.temperature = state[f"{name}.temperature"].to(head.temperature, copy=True)
-            module.likelihood.takes_probabilities = settings["model"].get("probabilities", False)
+        if isinstance(module, LiftedModel) and SETTINGS not in state:
+            _adopt_older_settings(module, settings["model"], _section(tensors, "starts/"))
         data = settings["data"]
         fit.columns.known = data["columns"]
         fit.record.rows = Provenance(**data["rows"])
         if module is not None:
             module.load_state_dict(state, strict=False)
-        if isinstance(module, LiftedModel):
-            module.prior_scale = settings["model"].get("prior_scale", module.prior_scale)
-            prior = module.prior
-            prior.centred = set(settings["model"].get("centred", ())) - prior.custom.keys()
-            prior.starts = _section(tensors, "starts/")
         fit.restore(guide_state, params, settings["guide"])
         if patch_only:
             fit.write_mean()
         fit.mark_fitted()
 
     return restore
+
+
+def _adopt_older_settings(model: LiftedModel, saved: Settings, starts: Tensors) -> None:
+    """Take the few settings that a header held before version 3. The rest stay the model's."""
+    for head in model.likelihood.heads().values():
+        head.offset = head.shift = head.stretch = None  # type: ignore[assignment]
+        head.takes_probabilities = saved.get("probabilities", False)
+    prior = model.prior
+    prior.scale, prior.starts = saved.get("prior_scale", prior.scale), starts
+    prior.centred = set(saved.get("centred", ())) - prior.custom.keys()
 
 
 def _from_version_1(
@@ -162,6 +160,7 @@ def _model_state(module: nn.Module | None, patch_only: bool) -> Tensors:
         raise TypeError(f"The model's state {odd[0]!r} is not a tensor, so it would need pickle.")
     if patch_only and isinstance(module, LiftedModel):
         weights = {name for name, _ in module.net.named_parameters("net", remove_duplicate=False)}
+        weights |= {CENTRE + name for name in module.bind().points}
         return {name: value for name, value in state.items() if name not in weights}
     return state
 
@@ -182,9 +181,6 @@ def _model_settings(module: nn.Module | None) -> Settings:
         "class_dim": likelihood.class_dim if likelihood.name == "categorical" else None,
         "sites": list(module.site_names),
         "num_data": module.num_data,
-        "prior_scale": module.prior_scale,
-        "probabilities": likelihood.takes_probabilities,
-        "centred": sorted(module.prior.centred),
     }
 
 
@@ -200,7 +196,7 @@ def _same(what: str, built: Settings, saved: Settings, keys: list[str]) -> None:
 def _same_shapes(what: str, built: Mapping[str, Tensor], saved: Tensors) -> None:
     for name in sorted(built.keys() | saved.keys()):
         here, there = (tuple(d[name].shape) if name in d else "nothing" for d in (built, saved))
-        if here != there:
+        if here != there and not (what == "model" and has_free_shape(name)):
             raise ValueError(
                 f"for {name!r} it holds {there}, and the {what} has {here}. "
                 f"Build the {what} as it was built then."
@@ -218,7 +214,7 @@ def save(path: Location, model: Model, guide: Source, *, patch_only: bool = Fals
 def load(path: Location, model: Model, guide: Source) -> None:
     """Fill a model and guide, built as the saved ones were, from a file or a checkpoint.
 
-    It needs no data. The file's weights, σ, coupling and prior scale replace those given to the
-    constructors. If the file does not fit, nothing is changed.
+    It needs no data. The file's weights, σ, coupling, prior and options for labels replace those
+    given to the constructors. If the file does not fit, nothing is changed.
     """
-    unpack(path, resolve(model, guide), *read(path))
+    unpack(path, resolve(model, guide, to_change=True), *read(path))

@@ -1,6 +1,5 @@
 """Averages and snapshots of the weights, and BatchNorm statistics that fit them."""
 
-import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._core.batches import Batches, is_stream, open_batches
-from .._core.foreign import TrackingNorm
+from .._core.foreign import TrackingNorm, copy_with_guides
 from .._core.processes import shared_seed
 from .._core.tensors import Data
 from .._program.calling import Model, placement_of, with_targets, without_targets
@@ -22,6 +21,7 @@ from ..guide.guide import EnsemblePatchGuide
 from ..guide.statements import Planned
 from ..network.layers import batch_norms, has_own_sites, module_mode, remeasure
 from ..network.lifted import LiftedModel
+from ..network.store import unique_name
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
 from .objective import skips_pyro
@@ -87,7 +87,7 @@ def averaging(
 
     :param data: training rows, as for ``fit``, on which BatchNorm's statistics are measured again.
     """
-    fit = resolve(model, guide)
+    fit = resolve(model, guide, to_change=True)
     if fit.module is None:
         raise TypeError("averaging needs a model that is lifted or is an nn.Module.")
     layers, batches = tracking_norms(fit.module), None
@@ -139,7 +139,7 @@ class Snapshots:
     def __call__(self, epoch: Epoch) -> None:
         done = epoch.number + 1 - self.after
         if done > 0 and done % self.every == 0:
-            self.fits.append(copy.deepcopy((epoch.model, epoch.guide)))
+            self.fits.append(copy_with_guides((epoch.model, epoch.guide), {}, unique_name))
 
 
 def refresh_statistics(

@@ -1,18 +1,16 @@
 """Keep a run's state, in memory or in a file, so as to go back to it."""
 
 import json
-import random
 from collections import Counter
-from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from .._core.batches import Batches
-from .._core.processes import generators, seeded
+from .._core.processes import randomness_kept
 from .._core.tensors import Data, as_tensors, digest
 from ..network.lifted import LiftedModel
 from ..prediction.fit import Fit, Settings
@@ -23,16 +21,29 @@ _SAMPLED = 32
 
 
 class Checkpoint:
-    """A run's file. Its ``recipe`` holds the settings that a resumed run must repeat."""
+    """A run's file. Its ``recipe`` holds the settings that a resumed run must repeat.
 
-    def __init__(self, path: Location, fit: Fit, recipe: Settings) -> None:
+    ``probe`` names a batch and gives its losses, which tell whether the model is the same one.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        fit: Fit,
+        recipe: Settings,
+        probe: Callable[[], tuple[str, list[float]]],
+    ) -> None:
         require_writable(path)
-        self.path, self.fit = path, fit
+        self.path, self.fit, self.probe = path, fit, probe
         self.recipe = json.loads(json.dumps(recipe, default=str))
 
-    def write(self, state: Settings) -> None:
-        tensors, header = pack(self.fit, resumable=True)
-        header["training"] = {"recipe": self.recipe, "state": _encode(state, tensors)}
+    def write(self, state: Settings, probed: tuple[str, list[float]]) -> None:
+        tensors, header = pack(self.fit)
+        header["training"] = {
+            "recipe": self.recipe,
+            "state": _encode(state, tensors),
+            "probe": probed,
+        }
         write(self.path, tensors, header)
 
     def resume(self) -> Settings | None:
@@ -57,7 +68,15 @@ class Checkpoint:
                     f"{self.path} is from a run with {key} = {saved!r}, and this one has "
                     f"{value!r}. Repeat that run's settings, or give checkpoint= another path."
                 )
-        unpack(self.path, self.fit, tensors, header)
+        with _undone_on_error(self.path, self.fit):
+            unpack(self.path, self.fit, tensors, header)
+            (batch, then), (same, now) = header["training"].get("probe", ("", [])), self.probe()
+            if batch == same and not np.allclose(then, now, rtol=2e-4, atol=1e-6, equal_nan=True):
+                raise ValueError(
+                    f"{self.path} is from a run of another model: its weights had a loss of "
+                    f"{then[0]:.6g} there, and have {now[0]:.6g} here. Give checkpoint= another "
+                    "path."
+                )
         return _decode(header["training"]["state"], tensors)
 
 
@@ -94,51 +113,21 @@ def loaded_first(path: Location | None, fit: Fit) -> Iterator[Settings | None]:
     if path is None or not located(path).is_file() or fit.lifted is None or not fit.components:
         yield None
         return
-    tensors, header = pack(fit, resumable=True)
-    before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
     saved = read(path)
-    unpack(path, fit, *saved)
-    try:
+    with _undone_on_error(path, fit):
+        unpack(path, fit, *saved)
         yield saved[1].get("training", {}).get("recipe")
-    except BaseException:
-        unpack(path, fit, before, header)
-        raise
-
-
-def random_state(generator: torch.Generator | None) -> Settings:
-    """Every generator that shuffling, drawing or augmentation is likely to use."""
-    return {
-        "torch": torch.get_rng_state(),
-        "devices": {name: each.get_state() for name, each in generators().items()},
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
-        "loader": None if generator is None else generator.get_state(),
-    }
-
-
-def set_random_state(state: Settings, generator: torch.Generator | None) -> None:
-    torch.set_rng_state(state["torch"])
-    for name, each in generators().items():
-        if name in state.get("devices", ()):
-            each.set_state(state["devices"][name])
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    if generator is not None and state["loader"] is not None:
-        generator.set_state(state["loader"])
 
 
 @contextmanager
-def randomness_kept(generator: torch.Generator | None, seed: int | None = None) -> Iterator[None]:
-    """Restore every generator after the block. With a ``seed``, it draws the same each time."""
-    state = random_state(generator)
+def _undone_on_error(path: Location, fit: Fit) -> Iterator[None]:
+    tensors, header = pack(fit)
+    before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
     try:
-        if seed is not None:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-        with nullcontext() if seed is None else seeded(seed):
-            yield
-    finally:
-        set_random_state(state, generator)
+        yield
+    except BaseException:
+        unpack(path, fit, before, header)
+        raise
 
 
 def _encode(item: Data, tensors: dict[str, Tensor]) -> Data:

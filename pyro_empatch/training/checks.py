@@ -1,7 +1,6 @@
 """What can be learned of a model and its data before the first step: faults, and what to scale."""
 
 import math
-import warnings
 from collections.abc import Collection
 
 import torch
@@ -79,24 +78,23 @@ def require_same_subsamples(model: Model, args: Arguments, guide_trace: poutine.
             )
 
 
-def dependent_supports(trace: poutine.Trace) -> str | None:
-    """What to say if a latent's bounds move with something that is learned."""
+def refuse_dependent_supports(trace: poutine.Trace) -> None:
+    """Raise if a latent's bounds move with something that is learned."""
     for name, node in sample_nodes(trace).items():
         support = None if node["is_observed"] else node["fn"].support
         while hasattr(support, "base_constraint"):
             support = support.base_constraint  # type: ignore[union-attr]
         if any(bound.requires_grad for bound in tensors_in(getattr(support, "__dict__", {}))):
-            return (
+            raise ValueError(
                 f"The support of {name!r} depends on another latent, but a guide reads it only "
                 "once. Reparameterise it, as a draw with fixed bounds that is then stretched."
             )
-    return None
 
 
-def warn_about_idle_layers(
+def refuse_idle_layers(
     trace: poutine.Trace, called: Collection[nn.Module], trained: Collection[Tensor]
 ) -> None:
-    """Name a layer on which the likelihood depends, but which Pyro does not know."""
+    """Raise for a layer on which the likelihood depends, but which Pyro does not know."""
     known = set(trained)
     idle = {p: m for m in called for p in m.parameters(False) if p.requires_grad and p not in known}
     terms = [
@@ -108,10 +106,9 @@ def warn_about_idle_layers(
         if used := [
             m for m, grad in zip(idle.values(), gradients, strict=True) if grad is not None
         ]:
-            warnings.warn(
+            raise ValueError(
                 f"The model calls {used[0]!r:.80}, which is not trained. Register it with "
-                "pyro.module, or call requires_grad_(False) on it if it is meant to stay.",
-                stacklevel=7,
+                "pyro.module, or call requires_grad_(False) on it if it is meant to stay."
             )
 
 
@@ -151,11 +148,10 @@ def sites_to_scale(model: Model, trace: poutine.Trace, args: Arguments, num_rows
         if weight <= 1 or isinstance(node["scale"], torch.Tensor):
             sites.add(name)
         else:
-            warnings.warn(
-                f"The model gives {name!r} a scale of {weight:g}, which fit takes to stand for the "
-                f"whole data, but a batch is {rows} of {num_rows} rows. If it is meant as a "
-                "weight, also write the plate as pyro.plate(name, N, subsample_size=len(batch)).",
-                stacklevel=2,
+            raise ValueError(
+                f"The model gives {name!r} a scale of {weight:g}, but a batch is {rows} of "
+                f"{num_rows} rows. If that stands for the whole data, leave it out. If it is a "
+                "weight, also write the plate as pyro.plate(name, N, subsample_size=len(batch))."
             )
     return sites
 

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from statistics import fmean, geometric_mean
 
 from .._core.batches import Batches
+from .._core.processes import Shard, from_each_process, randomness_kept
 from ..guide.start import RESTING_SPREAD
+from ..network.likelihoods import Labels
+from ..prediction.calibration import Calibrator
 from ..prediction.fit import Fit
 from .holdout import HeadScores, Split, score_heads, total_nll
 from .options import History
@@ -83,6 +86,18 @@ def calibration(
 def set_temperatures(fit: Fit, probe: Batches, choice: Choice) -> None:
     for site, value in choice.calibration.items():
         fit.heads[site].temperature.fill_(value / _unit(fit, probe, site))
+
+
+def keep_rates(fit: Fit, probe: Batches, rows: Batches, shard: Shard) -> None:
+    """Offset the logits, if a temperature would change how common the classes are on ``rows``."""
+    for site, head in fit.heads.items():
+        temperature, offset = float(head.temperature.mean()), None
+        if isinstance(head, Labels) and abs(math.log(temperature)) > 0.05:
+            with randomness_kept(rows.generator, seed=0):
+                if Calibrator(fit, probe, 1, site).rate_offset(temperature) is not None:
+                    offset = Calibrator(fit, rows, 1, site).rate_offset(temperature)
+        offset = from_each_process(offset, shard)[0]
+        head.offset = None if offset is None else offset.to(head.temperature)
 
 
 def _unit(fit: Fit, probe: Batches, site: str) -> float:

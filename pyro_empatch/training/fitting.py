@@ -9,7 +9,14 @@ from inspect import signature
 import torch
 
 from .._core.batches import is_stream
-from .._core.processes import Shard, from_each_process, join_processes, seeded, shared_seed
+from .._core.processes import (
+    Shard,
+    from_each_process,
+    join_processes,
+    randomness_kept,
+    seeded,
+    shared_seed,
+)
 from .._core.tensors import Data, lengths_in
 from .._family.whitening import WhitenedComponents
 from .._program.calling import Model, placement_of
@@ -23,7 +30,7 @@ from ..prediction.fit import Fit, Settings
 from ..prediction.kinds import resolve
 from ..prediction.predicting import evaluate
 from ..storage.file import Location
-from .checkpoint import identity_of, loaded_first, randomness_kept, settings_of
+from .checkpoint import identity_of, loaded_first, settings_of
 from .holdout import split_rows
 from .objective import DirectObjective, ElboObjective, Objective, trace_once
 from .options import Callback, History, Interval, OptimizerOption, Options, SchedulerOption
@@ -112,7 +119,7 @@ def fit(
         the run resumes if it exists.
     :param distributed: under ``torchrun``, train on all processes together.
     """
-    values, pair = locals(), resolve(model, guide)
+    values, pair = locals(), resolve(model, guide, to_change=True)
     options = Options(**{field.name: values[field.name] for field in fields(Options)})
     if pair.posterior is not None:
         defaults = signature(fit).parameters

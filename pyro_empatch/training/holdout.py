@@ -9,8 +9,9 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from .._core.batches import Batches, hold_out, in_order, is_stream, open_batches
-from .._core.processes import Shard
+from .._core.batches import Batches, in_order, is_stream, open_batches
+from .._core.processes import Shard, randomness_kept
+from .._core.splitting import distinct_rows, hold_out
 from .._core.tensors import Data, digest
 from .._program.calling import with_targets
 from ..network.layers import batch_norms
@@ -18,7 +19,7 @@ from ..prediction.batches import BatchPredictor, batches_for
 from ..prediction.calibration import Calibrator, Score
 from ..prediction.fit import Fit
 from ..prediction.plan import Plan
-from .checkpoint import identity_of, randomness_kept
+from .checkpoint import identity_of
 from .options import Options
 
 _FEWEST, _MOST = 50, 1000
@@ -58,8 +59,11 @@ def split_rows(fit: Fit, data: Data, options: Options, shard: Shard) -> Split:
         raise TypeError("holdout needs a model made by lift.")
     if isinstance(option, Iterator):
         raise ValueError("holdout is read many times. Pass a DataLoader or a list of batches.")
+    found = None
     if isinstance(option, Real):
-        found = _carve(fit, data, options, shard, max(int(float(option) * fit.lifted.num_data), 1))
+        if (distinct := _distinct(fit, data)) is not None:
+            count = max(int(float(option) * (int(distinct.max()) + 1)), 1)
+            found = _carve(fit, data, options, shard, distinct, count)
     else:
         held = batches_for(fit, option, options.batch_size)
         found = Split(_open(fit, data, options, shard), held, identity_of(held))
@@ -74,22 +78,23 @@ def split_rows(fit: Fit, data: Data, options: Options, shard: Shard) -> Split:
 
 
 def _automatic(fit: Fit, data: Data, options: Options, shard: Shard) -> Split | None:
-    """3√N of N rows, or folds if that would be too few. None if they would decide nothing."""
+    """3√N of N distinct rows, or folds if those are too few. None if they decide nothing."""
     if fit.lifted is None or not fit.is_mixture:
         return None
-    rows, heads = fit.lifted.num_data, fit.heads.values()
-    if not (any(fit.adaptive) or any(head.tempers for head in heads)):
+    decides = any(fit.adaptive) or any(head.tempers for head in fit.heads.values())
+    if not decides or (distinct := _distinct(fit, data)) is None:
         return None
+    rows = int(distinct.max()) + 1
     count = min(rows // 10, int(3 * math.sqrt(rows)), _MOST)
     if count >= _FEWEST:
-        found = _carve(fit, data, options, shard, count)
+        found = _carve(fit, data, options, shard, distinct, count)
         if found is None or _count_targets(fit, found) >= _FEWEST / 2:
             return found
     if rows < 2 * _FOLDS * shard.size:
         return None
     folds, targets = list[Split](), 0
     while len(folds) < _MOST_FOLDS and targets < _ENOUGH:
-        fold = _carve(fit, data, options, shard, math.ceil(rows / _FOLDS), len(folds))
+        fold = _carve(fit, data, options, shard, distinct, math.ceil(rows / _FOLDS), len(folds))
         if fold is None or not (labelled := _count_targets(fit, fold)):
             return None
         folds.append(fold)
@@ -97,13 +102,26 @@ def _automatic(fit: Fit, data: Data, options: Options, shard: Shard) -> Split | 
     return Split(_open(fit, data, options, shard), folds=folds)
 
 
-def _carve(
-    fit: Fit, data: Data, options: Options, shard: Shard, count: int, fold: int = 0
-) -> Split | None:
+def _distinct(fit: Fit, data: Data) -> Tensor | None:
     assert fit.lifted is not None
-    arrange = with_targets(fit.model, fit.columns, learn=True)
-    if (parts := hold_out(data, arrange, fit.lifted.num_data, count, fold)) is None:
+    return distinct_rows(
+        data, with_targets(fit.model, fit.columns, learn=True), fit.lifted.num_data
+    )
+
+
+def _carve(
+    fit: Fit,
+    data: Data,
+    options: Options,
+    shard: Shard,
+    distinct: Tensor,
+    count: int,
+    fold: int = 0,
+) -> Split | None:
+    if count > distinct.max():
         return None
+    arrange = with_targets(fit.model, fit.columns, learn=True)
+    parts = hold_out(data, arrange, distinct, count, fold)
     streamed = is_stream(data)
     held = open_batches(
         in_order(parts.held, ordered=False), arrange if streamed else tuple, options.batch_size

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeGuard, cast
 
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.util import is_validation_enabled
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -20,7 +21,7 @@ from .._core.tensors import Data, check_finite, count_rows, map_tensors, naming_
 from .._family.components import Noise
 from .._program.calling import Model, is_labelled, placement_of, split_batch
 from .._program.program import DirectProgram, Program, program_of
-from .._program.record import Provenance
+from .._program.record import Provenance, record_of
 from .._program.traces import (
     FillMasked,
     is_data,
@@ -35,20 +36,19 @@ from ..guide.statements import Planned
 from ..network.inputs import common_rows
 from ..network.layers import module_mode
 from ..network.lifted import LiftedModel, declare_model, is_customised, read_pair, trainable
-from ..network.likelihood import warn_about_probabilities
 from ..network.runner import Runner
 from ..network.store import claim_entries
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
 from .checks import (
     Rescale,
-    dependent_supports,
     has_nan,
+    refuse_dependent_supports,
+    refuse_idle_layers,
     refuse_local_latents,
     require_rows_first,
     require_same_subsamples,
     sites_to_scale,
-    warn_about_idle_layers,
 )
 from .resampling import Randomiser, Resampling, resampling_for
 
@@ -146,7 +146,7 @@ class DirectLoss(nn.Module):
         anchor: bool = False,
     ) -> None:
         super().__init__()
-        if not (fit := resolve(model, guide)).is_reducible:
+        if not (fit := resolve(model, guide, to_change=True)).is_reducible:
             raise TypeError(
                 "DirectLoss needs a model made by lift, and an EnsemblePatchGuide over all of its "
                 "sites. For any other pair, Trace_ELBO()(model, guide) is the module to use."
@@ -169,6 +169,8 @@ class DirectLoss(nn.Module):
                 "on each row, pass Weighted(y, weights) as the targets."
             )
         model, program = self.model, program_of(self.model)
+        if not is_traced():
+            record_of(self.guide).take_network(model)
         program.place.precise.adopt(self.guide, self.guide.state.components.like)
         check, labels = is_validation_enabled() and not is_traced(), y is None and is_labelled(x)
         x, y = split_batch(x) if y is None else (x, y)
@@ -245,17 +247,18 @@ class DirectObjective(Objective):
     @torch.no_grad()
     def _probe(self, first: Arguments, shuffled: bool) -> dict[str, Distribution]:
         """Each head's distribution for the first rows, once they have been seen to fit."""
-        model, runner = self._pair[0], self._runner
+        model, runner, heads = self._pair[0], self._runner, self._pair[0].likelihood.heads()
         if common_rows(first) is not None:
             first = map_tensors(lambda t: t[:32] if t.dim() else t, first)
         x, y, found = runner.placement(first[0]), runner.placement.precise(first[1]), {}
         with module_mode(model, training=False):
-            output = model.likelihood.tensor_of(runner({}, model.likelihood.inputs(x, y)))
+            # Autograd's record shows a final sigmoid.
+            with torch.set_grad_enabled(any(h.name == "bernoulli" for h in heads.values())):
+                output = model.likelihood.tensor_of(runner({}, model.likelihood.inputs(x, y)))
             for site, part in model.likelihood.parts(output, y).items():
                 found[site] = part.head(part.output)
-                warn_about_probabilities(part)
                 part.head.check_targets(part.y, found[site])
-                part.head.targets(part.y, found[site])
+                part.head.log_likelihood(found[site], part.head.targets(part.y, found[site]))
             if shuffled and model.likelihood.inputs(x, y) is x:
                 require_rows_first(runner, x)
         return found
@@ -303,7 +306,7 @@ class ElboObjective(Objective):
             for node in filter(is_data, sample_nodes(traced.model).values()):
                 row_distribution(node)
             if fit.module is None:
-                warn_about_idle_layers(traced.model, traced.modules, traced.parameters)
+                refuse_idle_layers(traced.model, traced.modules, traced.parameters)
         trace, nodes = traced.model, sample_nodes(traced.model)
         for owner in (fit.module, fit.guide):
             if isinstance(owner, nn.Module):
@@ -318,9 +321,8 @@ class ElboObjective(Objective):
         self._depth = plate_depth(trace) if any(map(is_enumerated, nodes.values())) else None
         if self._depth is not None and resampling is not None:
             raise ValueError("bootstrap and anchor cannot be used with sites that are enumerated.")
-        self._unstable = dependent_supports(trace)
-        if self._unstable is not None:
-            warnings.warn(self._unstable, stacklevel=6)
+        if isinstance(fit.guide, AutoGuide):
+            refuse_dependent_supports(trace)
         self.param_names = list(trace.param_nodes) if fit.module is None else []
         if not batches.batched and fit.lifted is None:
             self.provenance.note_local_latents(trace, first)
@@ -340,11 +342,5 @@ class ElboObjective(Objective):
     def forward(self, args: Arguments, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         reweigh = None if self._resampling is None else Randomiser(self._resampling, rows, args)
         scaled = self._scaled and Rescale(self._scaled, self._num_rows / count_rows(args))
-        try:
-            with scaled or nullcontext():
-                parts = self._fit.guide, args, self._num_rows
-                return self._program.loss(*parts, reweigh, self._depth)
-        except ValueError as error:
-            if self._unstable is None:
-                raise
-            raise ValueError(self._unstable) from error
+        with scaled or nullcontext():
+            return self._program.loss(self._fit.guide, args, self._num_rows, reweigh, self._depth)

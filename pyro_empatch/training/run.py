@@ -8,17 +8,18 @@ from dataclasses import asdict
 import torch
 
 from .._core.batches import Batches, first_rows
-from .._core.processes import from_each_process
+from .._core.processes import from_each_process, randomness_kept
 from ..prediction.calibration import Score
 from ..prediction.fit import Settings
 from ..prediction.predicting import evaluate
 from .average import Average
-from .checkpoint import Backup, randomness_kept
+from .checkpoint import Backup
 from .choice import (
     Choice,
     calibration,
     choose_spread,
     choose_weights,
+    keep_rates,
     predictive_spread,
     set_temperatures,
 )
@@ -181,6 +182,8 @@ class Run:
         if choice.calibration:
             heads = self.fit.heads.values()
             self.stepper.team.agree(head.temperature for head in heads)
+            rows = self._probe if self.split.train.is_one_shot else self.split.train
+            keep_rates(self.fit, self._probe, rows, self.stepper.team.shard)
 
     def state(self) -> Settings:
         """What a checkpoint needs of the run."""

@@ -2,29 +2,29 @@
 
 import itertools
 import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.distributed as distributed
 from torch import Tensor, nn
 
 from .._core.batches import Arguments, Batch, Batches, first_rows
 from .._core.foreign import norms
-from .._core.processes import Shard
-from .._core.tensors import Data
+from .._core.processes import Shard, from_each_process, randomness_kept
+from .._core.tensors import Data, digest
 from .._program.calling import placement_of
-from ..network.layers import remeasure
+from ..network.layers import module_mode, remeasure
 from ..network.lifted import LiftedModel
+from ..network.settings import has_free_shape
 from ..prediction.fit import Fit
 from .average import NORM_BATCHES, Average, measure_statistics, needs_own_statistics, tracking_norms
-from .checkpoint import Backup, randomness_kept
+from .checkpoint import Backup
 from .holdout import Split
 from .objective import Objective
 from .options import Options
+from .team import Team
 from .updates import Updater
 
 PROBE_ROWS = 256
@@ -56,7 +56,11 @@ class Stepper:
         self.seed, self.updater = seed, Updater(objective, fit, options)
         self.team = team = Team(shard, self.updater.parameters[0].device)
         module = fit.model if isinstance(fit.model, nn.Module) else nn.Module()
-        self.state = [*self.updater.parameters, *module.buffers()]
+        owners = [module, *[fit.guide] * isinstance(fit.guide, nn.Module)]
+        buffers = (
+            b for owner in owners for name, b in owner.named_buffers() if not has_free_shape(name)
+        )
+        self.state = [*self.updater.parameters, *buffers]
         self.good, self._place = Backup(self.state), placement_of(fit.model)
         self._frozen = [] if fit.lifted is None else fit.lifted.bind().frozen_norms()
         team.start_alike(dict.fromkeys([*self.state, *module.parameters()]), seed)
@@ -69,14 +73,21 @@ class Stepper:
         self, split: Split, number: int, average: Average | None, advance: Callable[[int], object]
     ) -> Trained:
         batches, epochs, lifted = split.train, self.options.epochs or 1, self.fit.lifted
-        total_loss = total_nll = seen = largest = lr = 0.0
+        totals, seen, largest, lr = (
+            self.updater.parameters[0].new_zeros(2, dtype=torch.float32),
+            0.0,
+            0.0,
+            0.0,
+        )
         done, steps, first = 0, len(batches), list[Batch]()
         for layer in self._frozen:
             layer.eval()
         for group in _in_groups(batches.epoch(number, self.seed), self.options.accumulate):
             rows = sum(batch.even_size for batch in group)
             largest = max(largest, rows)
-            loss, nll = self._gradients(split, group, rows, number)
+            losses = self._gradients(split, group, rows)
+            if done == 0 or losses.is_cpu:  # An accelerator is not waited for in a step.
+                self._require_finite(losses, number)
             if done == 0:
                 self.good.keep()  # These weights have just given a finite loss.
             if seen < PROBE_ROWS * self.team.shard.size:
@@ -87,19 +98,21 @@ class Stepper:
             if average is not None:
                 average.step()
             lr = rate if done == 0 else lr
-            total_loss, total_nll = total_loss + loss * rows, total_nll + nll * rows
+            totals = totals.add(losses, alpha=rows)
             seen, done = seen + rows, done + len(group)
             advance(len(group))
+        self._require_finite(totals, number)
+        loss, nll = (totals / seen).tolist()
         if batches.num_rows is None and lifted is not None and not split.carved:
             check_num_data(lifted, round(seen), slack=round(largest))
         sizes = norms([parameter.detach() for parameter in self.updater.parameters])
-        if not torch.stack([size.float().cpu() for size in sizes]).isfinite().all():
+        if not torch.stack([size.to(totals) for size in sizes]).isfinite().all():
             self._give_up("The weights became NaN or infinite", number)
         if not math.isfinite(penalty := self.objective.left_out()):
             self._give_up(f"The prior's part of the loss became non-finite ({penalty})", number)
         self._share_statistics()
         probe = first_rows(first, PROBE_ROWS)
-        return Trained(total_loss / seen + penalty, total_nll / seen, lr, seen, probe)
+        return Trained(loss + penalty, nll, lr, seen, probe)
 
     def measure_norms(self, split: Split, probe: Batches) -> None:
         """Measure the running statistics again, for the weights and the spread as they are now."""
@@ -129,12 +142,22 @@ class Stepper:
         if self.team.shard.size > 1 and self.fit.lifted is not None:
             self.team.agree(t for layer in tracking_norms(self.fit.module) for t in layer.buffers())
 
-    def _gradients(
-        self, split: Split, group: list[Batch], rows: float, number: int
-    ) -> tuple[float, float]:
+    def probe(self, split: Split) -> tuple[str, list[float]]:
+        """A name for the first batch and its device, and its loss and data term for one draw."""
+        batches, found = split.train, ("", list[float]())
+        if batches.num_rows is not None or isinstance(getattr(batches, "loader", None), list):
+            unchanged = module_mode(self.fit.model, training=False)
+            with randomness_kept(batches.generator, 0), torch.no_grad(), unchanged:
+                batch = next(batches.epoch())
+                losses = self.objective(*self._inputs(split, batch))
+            name = f"{digest(batch.args)} {losses[0].device.type} {torch.__version__}"
+            found = name, [float(each) for each in losses]
+        return from_each_process(found, self.team.shard)[0]
+
+    def _gradients(self, split: Split, group: list[Batch], rows: float) -> Tensor:
         """Accumulate one step's gradients, and return its loss and data term."""
         self.updater.clear()
-        loss_value = nll_value = 0.0
+        found = []
         for batch in group:
             if split.train.args is None:
                 self.objective.check(batch.args)
@@ -142,18 +165,21 @@ class Stepper:
                 with self._precision():
                     loss, nll = self._call(*self._inputs(split, batch))
                 share = batch.size / rows
-                (loss if share == 1 else loss * share).backward()
-            loss_value += share * loss.item()
-            nll_value += share * nll.item()
-        loss_value, nll_value = self.team.mean(loss_value, nll_value)
-        if not math.isfinite(loss_value):
-            self._give_up(f"The loss became non-finite ({loss_value})", number)
-        return loss_value, nll_value
+                self.team.backward(loss if share == 1 else loss * share)
+            found.append(torch.stack([loss.detach(), nll.to(loss)]) * share)
+        self.team.agree([losses := sum(found[1:], found[0])])
+        return losses
+
+    def _require_finite(self, losses: Tensor, number: int) -> None:
+        if not math.isfinite(loss := losses[0].item()):
+            self._give_up(f"The loss became non-finite ({loss})", number)
 
     def _inputs(self, split: Split, batch: Batch) -> tuple[Arguments, Data]:
         """The batch on the network's device, and its row numbers. Targets keep their precision."""
         args, rows = batch.args, batch.rows
         if self.options.bootstrap and split.numbers is not None:
+            assert rows is not None
+            split.numbers = split.numbers.to(rows.device)
             rows = split.numbers[rows]
         if self.fit.lifted is None:
             return self._place(args), rows
@@ -186,50 +212,3 @@ def check_num_data(model: LiftedModel, num_rows: int, slack: int = 0) -> None:
 def _in_groups(batches: Iterator[Batch], size: int) -> Iterator[list[Batch]]:
     while group := list(itertools.islice(batches, size)):
         yield group
-
-
-class Team:
-    """Keeps the processes of one run in step. With one process, every method does nothing."""
-
-    def __init__(self, shard: Shard, device: torch.device) -> None:
-        self.shard, self._device = shard, device
-        self.leads = shard.rank == 0
-        self._alone = shard.size == 1
-
-    def start_alike(self, tensors: Iterable[Tensor], seed: int) -> None:
-        """Take the first process's state, then let each draw its own components."""
-        if not self._alone:
-            for tensor in tensors:
-                shared = tensor.detach().contiguous()
-                distributed.broadcast(shared, 0)
-                tensor.detach().copy_(shared)
-            torch.manual_seed(seed + 1 + self.shard.rank)
-
-    def wrap(self, objective: nn.Module) -> nn.Module:
-        if self._alone:
-            return objective
-        # Networks may hold layers that they do not always run, such as auxiliary heads.
-        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
-        return nn.parallel.DistributedDataParallel(objective, find_unused_parameters=True)
-
-    def holding_gradients(self, wrapped: nn.Module, hold: bool) -> AbstractContextManager[object]:
-        parallel = nn.parallel.DistributedDataParallel
-        return wrapped.no_sync() if hold and isinstance(wrapped, parallel) else nullcontext()
-
-    def mean(self, *values: float) -> Sequence[float]:
-        if self._alone:
-            return values
-        tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
-        self.agree([tensor])
-        return tensor.tolist()
-
-    def agree(self, statistics: Iterable[Tensor]) -> None:
-        """Average running statistics, so that they reflect every process's data and draws."""
-        for tensor in () if self._alone else statistics:
-            if tensor.is_floating_point():
-                distributed.all_reduce(tensor)
-                tensor /= self.shard.size
-
-    def wait(self) -> None:
-        if not self._alone:
-            distributed.barrier()

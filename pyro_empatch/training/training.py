@@ -7,17 +7,18 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 
 import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from .._core.processes import from_each_process
+from .._core.processes import from_each_process, random_state, randomness_kept, set_random_state
 from .._core.tensors import Data
 from .._program.calling import lifted_in
 from ..network.layers import module_mode
 from ..prediction.fit import Settings
-from .checkpoint import Backup, Checkpoint, random_state, randomness_kept, set_random_state
+from .checkpoint import Backup, Checkpoint
 from .choice import Choice, pool_choices, summarise_fit
 from .holdout import Split
 from .options import Epoch, History
@@ -36,13 +37,14 @@ class Training:
         self.fit, self.options = stepper.fit, stepper.options
         heads = self.fit.heads
         earlier = {site: float(head.temperature.mean()) for site, head in heads.items()}
-        self.run = Run(stepper, split, [each.units for each in measured], earlier)
+        self.run = Run(stepper, split, [each.units for each in measured if each.units], earlier)
         self._choice: Choice | None = None
         self._origin = Backup(stepper.state)
         self._unused = copy.deepcopy(stepper.updater.state()) if split.folds else {}
         self._checkpoint = None
         if self.options.checkpoint is not None:
-            self._checkpoint = Checkpoint(self.options.checkpoint, self.fit, self._recipe() | given)
+            recipe, probe = self._recipe() | given, partial(stepper.probe, split)
+            self._checkpoint = Checkpoint(self.options.checkpoint, self.fit, recipe, probe)
             if (state := self._checkpoint.resume()) is not None:
                 self._resume(state)
 
@@ -178,6 +180,7 @@ class Training:
             return
         team, run = self.stepper.team, self.run
         generators = from_each_process(random_state(self.split.train.generator), team.shard)
+        probed = self._checkpoint.probe()
         if team.leads:
             state = run.state() | self.stepper.updater.state()
             state |= {
@@ -189,7 +192,7 @@ class Training:
                 "origin": self._origin.copies,
             }
             try:
-                self._checkpoint.write(state)
+                self._checkpoint.write(state, probed)
             except OSError as error:  # The run is worth more than its checkpoint.
                 warnings.warn(
                     f"{self._checkpoint.path} could not be written ({error}), and is left as it "

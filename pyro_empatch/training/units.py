@@ -15,18 +15,17 @@ from torch.distributions import Distribution
 
 from .._core.batches import Batches, first_rows
 from .._core.foreign import parameter_table
-from .._core.processes import Shard, from_each_process
+from .._core.processes import Shard, from_each_process, randomness_kept
 from ..network.likelihoods import Heteroscedastic, Regression
 from ..network.rules import DENSE_LAYERS
 from ..prediction.batches import BatchPredictor, require_targets
 from ..prediction.fit import Fit
 from ..prediction.plan import Plan
-from .checkpoint import randomness_kept
 from .holdout import active_heads
 
 _ROWS = 1024
-_NEAR, _FAR = 3, 30
-"""Targets within the first factor of standard units are left alone. The second brings a warning."""
+_NEAR, _FAR = 3, 15
+"""Targets within the first factor of standard units are left alone. Beyond the second, none is."""
 
 
 @dataclass
@@ -76,18 +75,25 @@ class Units:
 
 @dataclass
 class Measured:
-    """A head's ``units``, and the network's errors as it is, and if it gave standard units."""
+    """A head's ``units``, and the network's errors as it is, and if it gave standard units.
 
-    units: Units
+    Where no layer can take up the ``stretch`` and the ``shift``, the likelihood does.
+    """
+
+    units: Units | None
     head: Regression
+    stretch: Tensor
+    shift: Tensor
     error: Tensor
     standard_error: Tensor
 
     def adopt(self) -> None:
         """Start the noise, and read the network as giving standard units if it fits better so."""
         untrained = self.standard_error.log().sum() < self.error.log().sum()
-        if untrained:
-            self.units.convert(self.units.stretch, self.units.shift)
+        if untrained and self.units is not None:
+            self.units.convert(self.stretch, self.shift)
+        elif untrained:
+            self.head.stretch, self.head.shift = self.stretch, self.shift
         self.head.start_noise(self.standard_error if untrained else self.error)
 
 
@@ -101,7 +107,7 @@ def in_standard_units(each: list[Units]) -> Iterator[None]:
 
 @torch.no_grad()
 def measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
-    """The units of each regression whose targets are not near standard, or else a warning."""
+    """The units of each regression whose targets are not near standard."""
     likelihoods = fit.heads
     if not any(head.tempers == "scale" for head in likelihoods.values()):
         return []
@@ -110,31 +116,35 @@ def measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
         rows = first_rows([batches.first()] if batches.is_one_shot else batches.epoch(), _ROWS)
         for site in (s for s in active_heads(fit, rows) if likelihoods[s].tempers == "scale"):
             head, (loc, scale, y) = likelihoods[site], _predicted(fit, rows, site)
-            measured = (
-                _for_head(fit, rows, site, head, loc, y) if isinstance(head, Regression) else None
-            )
-            if measured := _agreed(fit, head, measured, shard):
-                found.append(measured)
-            elif len(y) >= 8:
-                _warn_if_far(loc, scale, y)
+            far, measured = len(y) >= 8 and _is_far(loc, scale, y), None
+            if isinstance(head, Regression):
+                measured = _for_head(fit, rows, site, head, loc, y) if head.shift is None else None
+                if measured is None and far and head.shift is None:
+                    stretch = _root_mean_square(y - (shift := y.nanmean(0).nan_to_num()))
+                    errors = (_root_mean_square(y - each) for each in (loc, shift + stretch * loc))
+                    measured = Measured(None, head, stretch, shift, *errors)
+                found += filter(None, [_agreed(fit, head, measured, shard)])
+            elif far:
+                warnings.warn(
+                    f"The targets, which lie from {y.nan_to_num(torch.inf).min():.3g} to "
+                    f"{y.nan_to_num(-torch.inf).max():.3g}, are far from the scale of the "
+                    "network's outputs and of your likelihood's noise. Standardise them.",
+                    stacklevel=6,
+                )
     return found
 
 
-def _agreed(fit: Fit, head: nn.Module, measured: Measured | None, shard: Shard) -> Measured | None:
+def _agreed(fit: Fit, head: Regression, measured: Measured | None, shard: Shard) -> Measured | None:
     """What the first process measured."""
-    parts = measured and [
-        measured.units.stretch,
-        measured.units.shift,
-        measured.error,
-        measured.standard_error,
-    ]
-    first = from_each_process(
-        measured and parts and (measured.units.name, [t.cpu() for t in parts]), shard
-    )[0]
-    if not first or not isinstance(head, Regression):
+    sent = None
+    if measured is not None:
+        parts = measured.stretch, measured.shift, measured.error, measured.standard_error
+        sent = measured.units and measured.units.name, [part.cpu() for part in parts]
+    if (first := from_each_process(sent, shard)[0]) is None:
         return None
     stretch, shift, *errors = (each.to(head.temperature.device) for each in first[1])
-    return Measured(Units(fit, first[0], stretch, shift), head, *errors)
+    units = Units(fit, first[0], stretch, shift) if isinstance(first[0], str) else None
+    return Measured(units, head, stretch, shift, *errors)
 
 
 def typical_scale(fit: Fit, rows: Batches, site: str) -> float:
@@ -181,7 +191,9 @@ def _for_head(
         with (units := Units(fit, name, *whole)).hooked():
             moved = _predicted(fit, rows, site)[0]
         if ((moved - (shift + stretch * loc)).abs() <= 0.01 * stretch + 1e-5 * moved.abs()).all():
-            return Measured(units, head, _root_mean_square(y - loc), _root_mean_square(y - moved))
+            return Measured(
+                units, head, *whole, _root_mean_square(y - loc), _root_mean_square(y - moved)
+            )
     return None
 
 
@@ -204,14 +216,8 @@ def _root_mean_square(values: Tensor) -> Tensor:
     return size.where(size > 0, 1)
 
 
-def _warn_if_far(loc: Tensor, scale: Tensor, y: Tensor) -> None:
-    """Warn if the targets are further off than the noise and the output layer can travel."""
+def _is_far(loc: Tensor, scale: Tensor, y: Tensor) -> bool:
+    """Whether the targets are further off than the noise and the output layer can travel."""
     off = ((y - loc) / scale).square().nanmean(0).sqrt()
     spread = ((y - y.nanmean(0)) / scale).square().nanmean(0).sqrt()
-    if (off > _FAR).any() or ((spread > 0) & (spread < 1 / _FAR**1.5)).any():
-        warnings.warn(
-            f"The targets, which lie from {y.nan_to_num(torch.inf).min():.3g} to "
-            f"{y.nan_to_num(-torch.inf).max():.3g}, are far from the scale of the network's "
-            "outputs and noise, so they will be fitted badly. Standardise them.",
-            stacklevel=7,
-        )
+    return bool((off > _FAR).any() or ((spread > 0) & (spread < 1 / _FAR**1.5)).any())

@@ -48,8 +48,14 @@ class Updater:
             self._check_covers(fit.guide)
         self._schedule = _SCHEDULES[scheduler] if isinstance(scheduler, str) else None
         self.scheduler: LRScheduler | None = None
+        self._ratios: list[float] = []
         if scheduler is not None and not isinstance(scheduler, str):
+            before = [float(group["lr"]) for group in self.optimizer.param_groups]
             self.scheduler = scheduler(self.optimizer) if callable(scheduler) else scheduler
+            after = {float(group["lr"]) for group in self.optimizer.param_groups}
+            if options.patch_lr is not None and len(after) == 1 and before[0]:
+                # It has overwritten every group's rate, as OneCycleLR does.
+                self._ratios = [rate / before[0] for rate in before]
         on_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         self._each_step = options.scheduler_interval == "step" and not on_plateau
 
@@ -116,14 +122,18 @@ class Updater:
             nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
         # The optimiser keeps its own rates, for a callback to change or a later run to use.
         factor = 1 if self._schedule is None else self._schedule(progress)
-        scaled = [(g, g["lr"]) for g in self.optimizer.param_groups if factor != 1 and g["lr"]]
+        groups = self.optimizer.param_groups
+        factors = [factor * ratio for ratio in self._ratios or [1] * len(groups)]
+        scaled = [
+            (g, g["lr"], f) for g, f in zip(groups, factors, strict=False) if f != 1 and g["lr"]
+        ]
         try:
-            for group, rate in scaled:
-                group["lr"] = rate * factor
+            for group, rate, each in scaled:
+                group["lr"] = rate * each
             lr = self.lr
             self.optimizer.step()
         finally:
-            for group, rate in scaled:
+            for group, rate, _ in scaled:
                 group["lr"] = rate
         if self.scheduler is not None and self._each_step:
             self.scheduler.step()

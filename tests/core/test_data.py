@@ -49,10 +49,19 @@ def test_a_hand_written_models_columns_are_matched_by_name():
     assert_same(*(predict(linear_model, guide, own).mean for own in (x, frame(x)[list("cba")])))
 
 
-def test_a_sampler_that_repeats_rows_is_named():
-    loader = DataLoader(TensorDataset(*classes()), 8, sampler=WeightedRandomSampler([1] * 40, 40))
-    with pytest.warns(UserWarning, match="shuffles or repeats"):
-        predict(*classifier(), loader)
+def test_predictions_come_in_the_data_sets_order_or_are_refused():
+    data, pair = TensorDataset(*classes()), classifier()
+    loader = DataLoader(data, 8, sampler=WeightedRandomSampler([1] * 40, 40))
+    torch.testing.assert_close(predict(*pair, loader).mean, predict(*pair, data.tensors[0]).mean)
+    with pytest.raises(ValueError, match="shuffles or repeats"):
+        predict(*pair, DataLoader(data, batch_sampler=[[3, 1], [1, 2]]))
+
+
+def test_targets_follow_the_index_of_the_frame_that_was_predicted():
+    x, y = classes()
+    prediction = predict(*classifier(), pd.DataFrame(x.numpy(), index=range(100, 140)))
+    shuffled = pd.Series(y.numpy(), index=range(100, 140)).sample(frac=1, random_state=0)
+    torch.testing.assert_close(prediction.log_prob(shuffled), prediction.log_prob(y))
 
 
 def test_a_default_device_does_not_move_what_belongs_on_the_cpu():

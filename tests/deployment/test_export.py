@@ -204,11 +204,3 @@ def test_what_cannot_be_exported_is_named():
     net.middle = lambda _, h: net.hidden(h)
     with pytest.raises(TypeError, match="closure"):
         export(model, guide)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_on_cuda(double):
-    build, inputs = NETWORKS["resnet"]
-    (model, guide), x = pair(build()), inputs(3)
-    outputs = export(model, guide).cuda()(x.cuda())
-    assert_matches([each.cpu() for each in outputs], predict(model, guide, x))

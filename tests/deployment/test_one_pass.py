@@ -71,7 +71,23 @@ def test_the_noise_takes_in_the_disagreement():
     )
 
 
-def test_unrelated_networks_are_not_averaged():
-    model = lift(small_net(), "categorical", num_data=40, sites="all")
+def test_a_mean_network_that_predicts_badly_is_refused():
+    model, x = (
+        lift(small_net(nn.LayerNorm), "categorical", num_data=40, sites="all"),
+        torch.randn(200, 4),
+    )
+    guide = EnsemblePatchGuide(model, 2, sites="all", coupling="joint", init_spread=0)
+    for name in ("0.weight", "0.bias", "3.weight"):  # The same function twice, whose mean is flat.
+        guide.components()[name].data[1] *= -1
+    labels = predict(model, guide, x).mean.argmax(1)
     with pytest.raises(ValueError, match="sample_network"):
-        one_pass(model, EnsemblePatchGuide(model, sites="all"), classes())
+        one_pass(model, guide, (x, labels))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_network_that_keeps_computed_weights_is_copied():
+    net = nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 6)), nn.Tanh(), nn.Linear(6, 3))
+    model, data = lift(net, "categorical", num_data=40), classes()
+    fit(model, guide := EnsemblePatchGuide(model), data, epochs=30, holdout=None)
+    found = predict(*one_pass(model, guide, data), data[0]).mean
+    assert torch.equal(found.argmax(1), net(data[0]).argmax(1))

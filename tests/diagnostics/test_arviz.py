@@ -148,7 +148,7 @@ def test_the_patch_is_the_default_when_all_weights_are_lifted():
 
 def test_an_export_too_large_for_memory_is_refused():
     with pytest.raises(MemoryError, match=r"GiB.*Lower num_samples"):
-        to_arviz(*classifier(), *classes(), num_samples=10**10)
+        to_arviz(*classifier(), *classes(10**5), num_samples=10**6, batch_size=10**5)
 
 
 def test_the_prior_groups_of_the_default_guide_have_the_networks_own_sites():

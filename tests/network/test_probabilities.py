@@ -1,6 +1,7 @@
 """Networks that end in a softmax or a sigmoid."""
 
 import pytest
+import torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -21,11 +22,26 @@ def test_probabilities_are_not_read_as_logits(last, name):
     assert_close(predict(model, EnsemblePatchGuide.map(model), x).mean, net(x))
 
 
-def test_a_softmax_that_cannot_be_seen_in_the_code_is_seen_in_the_output():
-    class Hidden(nn.Linear):
-        def forward(self, x):
-            return super().forward(x).softmax(1) if len(x) else x
+class Untraceable(nn.Linear):
+    def __init__(self, outputs, last):
+        super().__init__(4, outputs)
+        self.last = last
 
-    model = lift(Hidden(4, 3), "categorical", num_data=40)
-    with pytest.warns(UserWarning, match="softmax"):
-        fit(model, EnsemblePatchGuide(model), classes(), epochs=1)
+    def forward(self, x):
+        return self.last(super().forward(x)) if len(x) else x
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "outputs", "last"),
+    [
+        ("categorical", 3, lambda z: z.softmax(1)),
+        ("bernoulli", 1, lambda z: z.sigmoid()[:, 0]),
+        ({"a": "bernoulli"}, 1, lambda z: {"a": z.sigmoid()}),
+    ],
+)
+def test_a_last_activation_that_no_trace_shows_is_undone(likelihood, outputs, last):
+    (x, y), net = classes(), Untraceable(outputs, last)
+    model = lift(net, likelihood, num_data=40)
+    fit(model, guide := EnsemblePatchGuide.map(model), (x, y.clamp_max(1)), epochs=2)
+    expected = net(x)["a"][:, 0] if isinstance(likelihood, dict) else net(x)
+    torch.testing.assert_close(predict(model, guide, x).mean, expected)

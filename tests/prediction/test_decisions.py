@@ -1,5 +1,6 @@
 """Raw outputs, sets and intervals with a guarantee, abstaining, and unfamiliar inputs."""
 
+import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
@@ -96,3 +97,23 @@ def test_the_auroc_is_scikit_learns():
     doubts = torch.cat([known.disagreement, strange.disagreement])
     expected = roc_auc_score([0] * 40 + [1] * 25, doubts)
     assert unfamiliar_auroc(known, strange, "disagreement") == pytest.approx(expected)
+
+
+def test_conformal_covers_each_class_each_group_and_each_channel():
+    x, y = classes(6000)
+    pair, shop = classifier(), np.array(["a", "b"])[(y == 0).long()]
+    held, new = predict(*pair, x[:3000]), predict(*pair, x[3000:])
+    by_class = Conformal(held, y[:3000], by_class=True).sets(new, 0.8)
+    by_shop = Conformal(held, y[:3000], groups=shop[:3000]).sets(new, 0.8, groups=shop[3000:])
+    for sets, groups in ((by_class, y[3000:].numpy()), (by_shop, shop[3000:])):
+        covered = sets[range(3000), y[3000:]].numpy()
+        assert all(abs(covered[groups == each].mean() - 0.8) < 0.05 for each in set(groups))
+    with pytest.raises(ValueError, match="'c' had no held-out rows"):
+        Conformal(held, y[:3000], groups=shop[:3000]).sets(new, groups=["c"] * 3000)
+    assert Conformal(held, y[:3000] % 2, by_class=True).sets(new)[:, 2].all()
+
+    model, x = lift(nn.Conv1d(2, 2, 1), "normal", num_data=9), torch.zeros(2000, 2, 3)
+    y = torch.randn(2000, 2, 3) * torch.tensor([[1.0], [30.0]])
+    prediction = predict(model, EnsemblePatchGuide.map(model), x[:1000])
+    lower, upper = Conformal(prediction, y[:1000]).interval(prediction, 0.8)
+    assert (((lower < y[1000:]) & (y[1000:] < upper)).float().mean((0, 2)) - 0.8).abs().max() < 0.03

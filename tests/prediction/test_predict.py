@@ -1,5 +1,4 @@
 import itertools
-from contextlib import nullcontext
 
 import numpy as np
 import pyro
@@ -209,28 +208,59 @@ def test_wrong_pairs_and_shapes_are_refused():
         predict(lift(nn.Linear(3, 1), "normal", num_data=40), regressor()[1], x)
 
 
-def test_two_guides_on_one_backbone_warn():
-    data = classes()
-    model, first = classifier()
-    fit(model, first, data, epochs=1)
-    fit(model, second := EnsemblePatchGuide(model), data, epochs=1)
-    evaluate(model, second, data)
-    with pytest.warns(UserWarning, match="its own network"):
-        evaluate(model, first, data)
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_two_lifts_of_one_network_warn_but_training_on_does_not(frozen):
-    data, net = classes(), small_net().requires_grad_(not frozen)
-    first, second = (lift(net, "categorical", num_data=40) for _ in range(2))
-    fit(first, guide := EnsemblePatchGuide(first), data, epochs=2)
-    fit(second, later := EnsemblePatchGuide(second), data, epochs=2)
-    with nullcontext() if frozen else pytest.warns(UserWarning, match="its own network"):
-        evaluate(first, guide, data)
-    svi = pyro.infer.SVI(second, later, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
-    for _ in range(3):
+def by_svi(model, guide, data, epochs):
+    svi = pyro.infer.SVI(
+        model.train(), guide, pyro.optim.Adam({"lr": 0.1}), pyro.infer.Trace_ELBO()
+    )
+    for _ in range(epochs):
         svi.step(*data)
-    evaluate(second, later, data)
+
+
+@pytest.mark.parametrize("train", [fit, by_svi])
+@pytest.mark.parametrize("kind", [EnsemblePatchGuide, AutoNormal])
+@pytest.mark.parametrize("lifted_again", [False, True])
+def test_a_second_guide_on_a_network_leaves_the_first_its_fit(train, kind, lifted_again):
+    data, (model, first) = classes(), classifier()
+    train(model, first, data, epochs=3)
+    before = evaluate(model, first, data)
+    other = lift(model.net, "categorical", num_data=40) if lifted_again else model
+    train(other, second := kind(other), data, epochs=3)
+    theirs = evaluate(other, second, data, seed=0)
+    assert evaluate(model, first, data) == before != theirs
+    fit(model, first, data, epochs=1, lr=0.0, holdout=None)  # The network is the first's again.
+    assert (train, kind) == (by_svi, AutoNormal) or evaluate(other, second, data, seed=0) == theirs
+
+
+def test_a_network_that_was_changed_by_hand_is_named():
+    data, (model, guide) = classes(), classifier()
+    fit(model, guide, data, epochs=1)
+    model.net[0].weight.data.mul_(2)
+    with pytest.warns(UserWarning, match="have changed since"):
+        evaluate(model, guide, data)
+
+
+def test_draws_that_cannot_be_held_are_refused_at_once():
+    model, guide = regressor()
+    with pytest.raises(ValueError, match="at most 1,000,000"):
+        predict(model, guide, line()[0], num_samples=10**7)
+    with pytest.raises(MemoryError, match="Lower num_samples"):
+        predict(model, guide, torch.zeros(10**6, 3), num_samples=10**6)
+
+
+def test_the_backbone_runs_once_for_several_inputs():
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Linear(4, 5), nn.Linear(5, 3)
+
+        def forward(self, a, b):
+            calls.append(len(a))
+            return self.head(self.body(a + b))
+
+    calls, x = [], classes()[0]
+    model = lift(Pair(), "categorical", num_data=40, sites="head", output="head")
+    predict(model, EnsemblePatchGuide(model), {"a": x, "b": x})
+    assert calls == [40]
 
 
 def test_a_generator_decides_the_draws():

@@ -57,7 +57,7 @@ def test_two_fits_keep_their_own_params(clear, tmp_path):
 
 def test_a_layer_that_nobody_trains_is_named():
     layer = nn.Linear(3, 3)
-    with pytest.warns(UserWarning, match="Linear.*not trained"):
+    with pytest.raises(ValueError, match=r"Linear.*not trained"):
         point(lambda x, y: linear_model(layer(x), y), *line(), epochs=1)
 
 
@@ -115,7 +115,7 @@ def test_training_rows_latents_are_not_passed_off_as_new_rows():
     x = torch.randn(8)
     guide = point(model, x, x + 2)
     assert_close(predict(model, guide, x).mean, x + 1, atol=0.01, rtol=0)
-    with pytest.warns(UserWarning, match="'z' has a value for each row"):
+    with pytest.raises(ValueError, match="'z' has a value for each row"):
         predict(model, guide, x + 1)
     with pytest.raises(ValueError, match="'z' has a value for each row"):
         predict(model, guide, x[:3])
@@ -147,7 +147,7 @@ def test_a_support_that_depends_on_a_latent_is_named():
     def model():
         pyro.sample("inner", dist.Uniform(0.0, 9 + pyro.sample("bound", dist.LogNormal(0.0, 0.1))))
 
-    with pytest.warns(UserWarning, match="'inner' depends on another latent"):
+    with pytest.raises(ValueError, match="'inner' depends on another latent"):
         point(model, epochs=1)
 
 

@@ -281,23 +281,6 @@ def test_fit_compiles_once_and_trains_to_the_same_weights(monkeypatch):
     torch.testing.assert_close(*states)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda(tmp_path):
-    from pyro_empatch import load, save
-
-    data = torch.randn(16, 2, 8, 8), torch.randint(3, (16,))
-    model, guide = image_pair("cuda")
-    history = fit(model, guide, data, epochs=20, autocast=torch.bfloat16)
-    assert history.nll[-1] < history.nll[0]
-    save(tmp_path / "fit", model, guide)
-    load(tmp_path / "fit", *(on_cpu := image_pair()))
-    results = []
-    for pair in ((model, guide), on_cpu):
-        torch.manual_seed(2)
-        results.append(predict(*pair, data[0]).mean.cpu())
-    torch.testing.assert_close(*results, atol=1e-2, rtol=0)
-
-
 def test_randomised_direct_and_stock_gradients_agree():
     (x, y), rows = classes(13), torch.arange(5, 18)
     for per_example in (False, True):

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from pyro_empatch import EnsemblePatchGuide, evaluate, export, lift, load, predict, save
 
-from ..scenarios import fit, line, plain_fit, regressor
+from ..scenarios import fit, line, plain_fit
 
 
 def curve(rows):
@@ -73,10 +73,16 @@ def test_a_frozen_network_in_those_units_gets_a_noise_of_their_size():
 
 
 @pytest.mark.parametrize("scale", [1e4, 1e-4])
-def test_where_the_output_layer_cannot_take_the_units_fit_says_so(scale):
-    (x, y), model = line(), regressor()[0]
-    with pytest.warns(UserWarning, match="Standardise"):
-        fit(model, AutoNormal(model), (x, y * scale), epochs=1)
-    bent = lift(nn.Sequential(nn.Linear(3, 1), nn.Softplus()), "normal", num_data=40)
-    with pytest.warns(UserWarning, match="Standardise"):
-        fit(bent, EnsemblePatchGuide(bent), (x, y * scale), epochs=1)
+@pytest.mark.parametrize("kind", [AutoNormal, EnsemblePatchGuide])
+def test_where_no_layer_can_take_the_units_the_likelihood_does(scale, kind, tmp_path):
+    def build():
+        model = lift(nn.Sequential(nn.Linear(3, 1), nn.Hardtanh(-9, 9)), "normal", num_data=200)
+        return model, kind(model)
+
+    (x, y), fitted = line(200, noise=0.1), build()
+    plain_fit(*fitted, (x, scale * (y + 20)), epochs=100, lr=0.05)
+    found = predict(*fitted, x).mean
+    assert (found / scale - 20 - y).square().mean().sqrt() < 0.2
+    save(tmp_path / "fit", *fitted)
+    load(tmp_path / "fit", *(loaded := build()))
+    assert_close(export(*loaded)(x)[0], found, atol=0, rtol=1e-5)

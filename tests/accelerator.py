@@ -8,13 +8,17 @@ import traceback
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 DEVICE = torch.device("meta")
 _STORAGES = {}  # The package keeps some tensors from one call to the next.
 READS = {"item", "tolist", "nonzero", "unique", "equal", "allclose", "masked_select"}
 READS |= {"__bool__", "__int__", "__float__", "__index__", "__format__"}
 MAY_MIX = {"copy_", "_has_compatible_shallow_copy_type", "__set__", "view_as", "expand_as"}
+
+
+def _on_cpu(argument):
+    return "cpu" if isinstance(argument, torch.device) and argument == DEVICE else argument
 
 
 class Accelerator(TorchFunctionMode):
@@ -61,14 +65,7 @@ class Accelerator(TorchFunctionMode):
             if name == "to" and len(tensors) > 1
             else [False] * (name == "cpu")
         )
-        args, kwargs = tree_map(
-            lambda each: (
-                "cpu"
-                if each is DEVICE or (isinstance(each, torch.device) and each == DEVICE)
-                else each
-            ),
-            (args, kwargs),
-        )
+        args, kwargs = [*map(_on_cpu, args)], {key: _on_cpu(each) for key, each in kwargs.items()}
         result, goes = func(*args, **kwargs), asked[0] if asked else here
         if name in ("to", "cpu", "as_tensor", "tensor"):
             if (came := bool(tensors) and self.holds(tensors[0])) != goes:

@@ -1,8 +1,8 @@
 # %% [markdown]
 # # Language models
 #
-# Fine-tune distilgpt2, with LoRA, and t5-small on lines of Python's own manual, and generate from single
-# draws. Run this with `python -m tutorials.language_model`; it downloads the models.
+# Fine-tune distilgpt2, with LoRA, and t5-small on lines of Python's own manual, and generate from
+# single draws. Run this with `python -m tutorials.language_model`; it downloads the models.
 
 # %%
 import os

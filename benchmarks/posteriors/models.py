@@ -237,10 +237,8 @@ def funnel(b: Backend, _: Data, centred: bool = False, hidden: bool = False) -> 
     return model
 
 
-def banana(b: Backend, _: Data) -> Callable[[], None]:
-    return lambda: b.ppl.sample(
-        "b", b.dist.Normal(b.ppl.sample("a", b.dist.Normal(0.0, 1.0)) ** 2, 0.3)
-    )
+def banana(b: Backend, _: Data, centred: bool = False) -> Callable[[], None]:
+    return lambda: effects(b, "b", b.ppl.sample("a", b.dist.Normal(0.0, 1.0)) ** 2, 0.3, 1, centred)
 
 
 def heavy_tails(b: Backend, _: Data) -> Callable[[], None]:
@@ -313,9 +311,9 @@ def hard_cases() -> dict[str, Case]:
     found = {
         "funnel": case(funnel, {}, "v x", centred=True),
         "funnel, as a factor": case(funnel, {}, "v x", hidden=True),
-        "banana": case(banana, {}, "a b"),
+        "banana": case(banana, {}, "a b", centred=True),
         "heavy tails": case(heavy_tails, {}, "a"),
-        "horseshoe": case(horseshoe, sparse, "w sigma"),
+        "horseshoe": case(horseshoe, sparse, "w tau sigma"),
         "latent GP": case(latent_gp, counts, "rho alpha f"),
         "logistic, nearly separable": case(
             logistic, correlated_data(30, 6, binary=True, scale=10), "w"

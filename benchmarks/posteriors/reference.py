@@ -22,11 +22,10 @@ def columns(draws: Draws, sites: tuple[str, ...]) -> np.ndarray:
 
 
 def distance(draws: Draws, case: Case, reference: Reference) -> float:
-    """The mean gap between quantiles, in the reference's deviations, averaged over the scalars."""
+    """The worst scalar's mean gap between quantiles, in the reference's deviations."""
     quantiles = np.quantile(columns(draws, case.sites), LEVELS, axis=0)
-    return float(
-        np.nan_to_num((abs(quantiles - reference[0]).mean(0) / reference[1]).mean(), nan=np.inf)
-    )
+    gaps = abs(quantiles - reference[0]).mean(0) / reference[1]
+    return float(np.nan_to_num(gaps, nan=np.inf).max())
 
 
 def numpyro_nuts(
@@ -40,7 +39,7 @@ def numpyro_nuts(
     return {name: np.asarray(value) for name, value in mcmc.get_samples().items()}
 
 
-def reference_of(name: str, case: Case, count: int = 40_000, accept: float = 0.95) -> Reference:
+def reference_of(name: str, case: Case, count: int = 20_000, accept: float = 0.95) -> Reference:
     """posteriordb's, or else from NumPyro's NUTS, kept for next time."""
     if case.reference is not None:
         own = list(case.reference.values())
@@ -52,7 +51,7 @@ def reference_of(name: str, case: Case, count: int = 40_000, accept: float = 0.9
         if not path.exists():
             model = (case.easy or case.build)(numpyro_backend())
             draws = columns(
-                numpyro_nuts(model, 100, 2000, count, target_accept_prob=accept), case.sites
+                numpyro_nuts(model, 100, 1000, count, target_accept_prob=accept), case.sites
             )
             path.parent.mkdir(parents=True, exist_ok=True)
             np.savez(path, np.quantile(draws, LEVELS, axis=0), draws.std(0))

@@ -1,6 +1,6 @@
 """The built-in likelihoods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import pyro.distributions as dist
 import torch
@@ -143,6 +143,22 @@ class Normal(_Dispersed, Regression):
         return dist.Normal(self.located(loc), scale * self.factor, validate_args=False)
 
 
+class _LazyStudentT(dist.StudentT):
+    """Torch's, which would build and check a χ² at once, and so wait for the device."""
+
+    def __init__(self, df: Tensor, loc: Tensor, scale: Tensor, validate_args: bool = False) -> None:
+        self.df, self.loc, self.scale = torch.broadcast_tensors(df, loc, scale)
+        Distribution.__init__(self, self.df.shape, validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: None = None) -> Distribution:
+        return _LazyStudentT(self.df.expand(batch_shape), self.loc, self.scale)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return dist.StudentT(self.df, self.loc, self.scale, validate_args=False).rsample(
+            sample_shape
+        )
+
+
 class StudentT(_Dispersed, Regression):
     """Student t noise, whose degrees of freedom are learned too: above 2, to have a variance."""
 
@@ -155,7 +171,7 @@ class StudentT(_Dispersed, Regression):
     def base(self, output: Tensor) -> Distribution:
         loc = _flat(output)
         scale, more = (self.spread_over(t, loc).exp() for t in (self.log_scale, self.log_freedom))
-        return dist.StudentT(2 + more, self.located(loc), scale * self.factor, validate_args=False)
+        return _LazyStudentT(2 + more, self.located(loc), scale * self.factor)
 
 
 class Poisson(Likelihood):

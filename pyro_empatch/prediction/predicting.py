@@ -63,7 +63,11 @@ def predict(
     """
     fit = resolve(model, guide)
     draws = BatchPredictor(fit, num_samples, Plan(_seed(seed, num_samples), balanced=balanced))
-    batches, head, parts = batches_for(fit, x, batch_size, targets=False), draws.head(site), []
+    batches, head, parts = (
+        batches_for(fit, x, batch_size, targets=False),
+        draws.head(site),
+        list[Prediction](),
+    )
     for batch in batches.epoch():
         args = with_missing_arguments(model, batch.args)
         parts.append(draws.predict(args, site, keep_draws, 1 if parts else len(batches) or 1)[0])

@@ -111,7 +111,7 @@ def measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
     likelihoods = fit.heads
     if not any(head.tempers == "scale" for head in likelihoods.values()):
         return []
-    found = []
+    found: list[Measured] = []
     with randomness_kept(batches.generator, seed=0):
         rows = first_rows([batches.first()] if batches.is_one_shot else batches.epoch(), _ROWS)
         for site in (s for s in active_heads(fit, rows) if likelihoods[s].tempers == "scale"):

@@ -5,6 +5,7 @@ from .diagnostics import to_arviz
 from .guide import EnsemblePatchGuide
 from .network import lift
 from .prediction import evaluate, predict
+from .sampling import sample
 from .storage import load, save
 from .training import fit
 
@@ -18,6 +19,7 @@ __all__ = [
     "lift",
     "load",
     "predict",
+    "sample",
     "save",
     "to_arviz",
 ]

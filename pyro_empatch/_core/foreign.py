@@ -2,8 +2,8 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar, cast
 
@@ -19,6 +19,7 @@ from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import Message, effectful
+from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.substitute_messenger import SubstituteMessenger
 from torch import Tensor, nn
 from torch.distributions import constraints
@@ -288,3 +289,36 @@ def copy_with_guides(pair: T, memo: dict[int, object], fresh: Callable[[str], st
         if master is None:
             rename_guide(other, fresh, again=True)
     return twin
+
+
+@contextmanager
+def whole_plates(lengths: Collection[int]) -> Iterator[None]:
+    """Let plates that would draw a random subsample take all of their rows.
+
+    One that has the size of the data's ``lengths`` only scales a batch up, and stays as it is.
+    """
+    original = SubsampleMessenger._subsample
+
+    def whole(
+        name: str, size: int | None, part: int | None, rows: Tensor | None, *rest: object
+    ) -> object:
+        scales = part in lengths and size not in lengths
+        return original(name, size, part if rows is not None or scales else None, rows, *rest)
+
+    SubsampleMessenger._subsample = staticmethod(whole)
+    try:
+        yield
+    finally:
+        SubsampleMessenger._subsample = staticmethod(original)
+
+
+def recording(function: Callable[[Tensor], T], example: Tensor) -> Callable[[Tensor], T]:
+    """``function`` as the operations that it runs on ``example``, backward passes included."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph = make_fx(function, _error_on_data_dependent_ops=False)(example)
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    with suppress(AttributeError), torch.no_grad():  # Torch means to remove its faster interpreter.
+        return torch.jit.trace(lambda x: graph.forward(x), example, check_trace=False)
+    return graph

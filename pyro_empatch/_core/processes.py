@@ -68,6 +68,11 @@ def join_processes(enabled: bool, device: torch.device | None) -> Shard:
     return Shard(distributed.get_rank(), distributed.get_world_size())
 
 
+def is_shared() -> bool:
+    """Whether other processes may be training the same parameters."""
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def from_each_process(item: T, shard: Shard) -> list[T]:
     """Every process's ``item``, in the order of the ranks."""
     items = [item] * shard.size

@@ -1,13 +1,14 @@
 """Users' arrays, frames and nests of them as tensors: converting, checking and hashing them."""
 
 import copy
+import functools
 import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias, get_args
+from typing import Any, ParamSpec, TypeAlias, TypeVar, get_args
 
 import numpy as np
 import psutil
@@ -19,6 +20,8 @@ from .foreign import is_traced
 
 Data: TypeAlias = Any
 """What a user gives a model, or a network returns: tensors, arrays, frames or any nest of them."""
+P = ParamSpec("P")
+R = TypeVar("R")
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 """Torch can hardly compute with these."""
 
@@ -256,3 +259,19 @@ def json_tensor(content: object) -> Tensor:
 
 def json_of(tensor: Tensor) -> Data:
     return json.loads(tensor.to("cpu", torch.uint8).numpy().tobytes())
+
+
+def on_cpu(function: Callable[P, R]) -> Callable[P, R]:
+    """``function``, making its tensors on the CPU whatever torch's default device is."""
+
+    @functools.wraps(function)
+    def pinned(*args: P.args, **kwargs: P.kwargs) -> R:
+        with default_device(torch.device("cpu")):
+            return function(*args, **kwargs)
+
+    return pinned
+
+
+def default_device(device: torch.device) -> AbstractContextManager[object]:
+    """Make ``device`` the default. That slows every operation, so it is done only if need be."""
+    return nullcontext() if torch.get_default_device() == device else device

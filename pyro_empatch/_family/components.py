@@ -157,6 +157,13 @@ class Components:
             self.set_spread(1.0)
             self.adaptive = kept._replace(offsets=False)
 
+    def frame(self) -> dict[str, Tensor]:
+        """The parameters besides the means."""
+        return {}
+
+    def advance(self) -> None:
+        """Take up what an optimiser has done to the ``frame``."""
+
     def centres(self) -> dict[str, Tensor]:
         """The means as unconstrained values of the latents."""
         return self.means()

@@ -84,7 +84,8 @@ class Draw:
 
     ``means`` are the patch's, from which the centres came. ``statistics`` are buffers of the
     network that belong to this draw's component. Where ``values`` have been mapped out of whitened
-    coordinates, ``log_det`` is that map's log Jacobian.
+    coordinates, ``log_det`` is that map's log Jacobian, and ``path_term`` has a less noisy gradient
+    of log q.
     """
 
     index: Tensor
@@ -99,6 +100,7 @@ class Draw:
     gains: FlatGains | None = None
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
     log_det: Tensor | float = 0.0
+    path_term: Tensor | None = None
 
     def log_density(self, *, exact: bool) -> Tensor:
         """log N(θ; M_k, σ²) for each particle, with no path to M_k, or ``exact``ly log q(θ)."""

@@ -2,19 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from .._core.foreign import Table
-from .components import Components, Noise
-from .draw import Draw
-from .mixture import log_mixture
-from .site import Marginal, Simulated, Site, flatten, unflatten
-
-_MARGINAL_SCALARS = 2**24
+MOST_DENSE = 512
+"""Above so many latents, a scale is diagonal but for a few directions."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +26,22 @@ class Affine:
     basis: Tensor | None = None
 
     def __call__(self, u: Tensor) -> Tensor:
-        return self.loc + self.scale * self._mix(u, self.factor.T)
+        return self.loc + self.push(u)
 
     def pull(self, gradient: Tensor) -> Tensor:
         """A gradient in z as one in u."""
         return self._mix(gradient * self.scale, self.factor)
 
+    def push(self, move: Tensor) -> Tensor:
+        """A move in u as one in z."""
+        return self.scale * self._mix(move, self.factor.T)
+
     def invert(self, z: Tensor) -> Tensor:
         return self._mix((z - self.loc) / self.scale, torch.linalg.inv(self.factor).T)
+
+    def pull_inverse(self, gradient: Tensor) -> Tensor:
+        """A gradient in u as one in z."""
+        return self._mix(gradient, torch.linalg.inv(self.factor)) / self.scale
 
     def log_det(self) -> Tensor:
         return self.scale.log().sum() + torch.linalg.slogdet(self.factor).logabsdet
@@ -140,92 +143,3 @@ def balanced_normals(count: int, size: int, generator: torch.Generator) -> Tenso
     else:
         half = torch.linalg.qr(half).Q * math.sqrt(len(half))
     return torch.cat([half, -half])
-
-
-@dataclass(eq=False)
-class WhitenedComponents(Components):
-    """θ = T(M_k + ε), jointly over all latents. T lives in ``buffers``, the owner's own.
-
-    Until it has been fitted, T is the identity and the means are the starting values.
-    """
-
-    buffers: Table = field(default_factory=dict)
-
-    @property
-    def is_whitened(self) -> bool:
-        return f"{PREFIX}loc" in self.buffers
-
-    @property
-    def converged(self) -> bool:
-        return self.is_whitened and bool(Whitening.of(self.buffers).converged)
-
-    def whiten(self, tensors: Mapping[str, Tensor], means: Tensor | None = None) -> None:
-        """Take another T, and perhaps means [K, D] in its coordinates."""
-        for key in [key for key in self.buffers if key.startswith(PREFIX)]:
-            del self.buffers[key]
-        with torch.inference_mode(False):
-            for key, tensor in tensors.items():
-                dtype = self.like.dtype if tensor.is_floating_point() else None
-                self.buffers[key] = tensor.detach().to(self.like.device, dtype, copy=True)
-        if means is not None:
-            self.adopt(self.unflatten(means), self.patch)
-
-    def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
-        return unflatten(
-            flat, {name: site_means.shape[1:] for name, site_means in self.learned().items()}
-        )
-
-    def centres(self) -> dict[str, Tensor]:
-        """Where T takes the means."""
-        return self._mapped(self.means(), self.mixture.num_components)[0]
-
-    def draw(
-        self,
-        index: Tensor,
-        *,
-        noise: Noise = "all",
-        given: Mapping[str, Tensor] | None = None,
-        stacked: bool = False,
-    ) -> Draw:
-        draw = super().draw(index, noise=noise, given=given, stacked=stacked)
-        values, log_det = self._mapped(draw.values, index.numel())
-        return replace(draw, values=values, log_det=log_det)
-
-    def _mapped(
-        self, parts: Mapping[str, Tensor], count: int
-    ) -> tuple[dict[str, Tensor], Tensor | float]:
-        if not self.is_whitened:
-            return dict(parts), 0.0
-        z, log_det = Whitening.of(self.buffers)(flatten(parts, count).to(self.like.dtype))
-        return {
-            k: part.reshape(parts[k].shape).to(parts[k]) for k, part in self.unflatten(z).items()
-        }, log_det
-
-    def simulate(self, count: int, seed: int, *, balanced: bool = False) -> tuple[Tensor, Tensor]:
-        """Unconstrained draws [n, D] and their log density, in double precision on the CPU."""
-        generator, weights = torch.Generator().manual_seed(seed), self.mixture.weights
-        means = flatten(self.means(), len(weights)).detach().to("cpu", torch.float64)
-        if balanced:
-            noise = balanced_normals(count, means.shape[1], generator)
-            levels = ((torch.arange(count // 2) + 0.5) / (count // 2)).repeat(2)
-        else:
-            noise = torch.randn(count, means.shape[1], generator=generator, dtype=torch.float64)
-            levels = (torch.randperm(count, generator=generator) + 0.5) / count
-        u = means[self.mixture.pick(levels)] + noise
-        if not self.is_whitened:
-            return u, log_mixture(u, means, weights)
-        tensors = {
-            k: t.to("cpu", torch.float64 if t.is_floating_point() else None)
-            for k, t in self.buffers.items()
-        }
-        z, log_det = Whitening.of(tensors)(u)
-        return z, log_mixture(u, means, weights) - log_det
-
-    def marginals(self) -> Mapping[str, Marginal | Simulated]:
-        size = sum(values[0].numel() for values in self.learned().values())
-        count = min(max(_MARGINAL_SCALARS // size // 128 * 128, 1024), 2**15)
-        draws = self.unflatten(self.simulate(count, 0, balanced=True)[0].to(self.like))
-        return {
-            k: Simulated(self.sites.get(k, Site(k, ())).constrain(values))
-            for k, values in draws.items()
-        }

@@ -1,27 +1,35 @@
 """The log joint of a hand-written or lifted model, on all of its data."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from pyro import poutine
+from pyro.distributions import MaskedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.infer.mcmc.util import TraceEinsumEvaluator
 from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import (
+    Distribution,
+    Independent,
+    TransformedDistribution,
+    VonMises,
+    biject_to,
+    constraints,
+)
 
 from .._core.batches import Arguments
-from .._core.targets import Targets
+from .._core.foreign import mask_of
+from .._core.targets import Targets, unwrap
 from .._core.tensors import Data, count_rows
 from .._family.components import Components
 from .._family.site import Site, flatten, support_of
+from .._family.whitening import MOST_DENSE
 from ..network.evaluation import Evaluation
 from ..network.lifted import LiftedModel
 from ..network.likelihood import Likelihood
@@ -73,39 +81,15 @@ class NetworkDensity:
         return sum(priors, data_term), data_term
 
 
-class _Slice(NamedTuple):
-    """Rows for a subsampling plate, weighted so that over all slices each row counts once."""
-
-    rows: Tensor
-    weights: Tensor
-
-
 class _Replay(Messenger):
-    def __init__(self, values: Values, slices: Mapping[str, _Slice]) -> None:
-        self.values, self.slices, self.rows = values, slices, dict[str, Tensor]()
+    def __init__(self, values: Values) -> None:
+        self.values = values
 
     def _pyro_sample(self, msg: Message) -> None:
-        name, frames = msg["name"], [f for f in msg["cond_indep_stack"] if f.vectorized]
-        if name in self.slices:
-            msg["value"] = self.slices[name].rows
-        elif name in self.values:
-            value = self.values[name]
-            for frame in frames:
-                if frame.full_size not in (None, frame.size):
-                    value = value.index_select(
-                        frame.dim - msg["fn"].event_dim, self.rows[frame.name]
-                    )
-            msg["value"] = value
+        if msg["name"] in self.values:
+            msg["value"] = self.values[msg["name"]]
         elif is_enumerated(msg):
             msg["infer"] = msg["infer"] | {"enumerate": "parallel"}
-        for frame in frames:
-            if frame.name in self.slices:
-                weights = self.slices[frame.name].weights.view(-1, *[1] * (-frame.dim - 1))
-                msg["scale"] = msg["scale"] * weights
-
-    def _pyro_post_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg):
-            self.rows[msg["name"]] = msg["value"]
 
 
 class _Enumerate(EnumMessenger):
@@ -115,30 +99,22 @@ class _Enumerate(EnumMessenger):
 
 
 class TracedDensity:
-    """Runs a Pyro model: once for each slice if it subsamples, with marked sites summed out."""
+    """Runs a Pyro model: on all of its rows, with marked sites summed out."""
 
     def __init__(
         self, model: Model, sites: Mapping[str, Site], args: Arguments, kwargs: Data, start: Values
     ) -> None:
-        self.model, self.sites, self.args, self.kwargs, self.depth = (
-            FillMasked()(model),
-            sites,
-            args,
-            kwargs,
-            None,
-        )
-        with _RandomPlates() as plates:
-            trace = self._trace(start, {})
+        self.model, self.sites, self.args, self.kwargs = FillMasked()(model), sites, args, kwargs
+        self.depth: int | None = None
+        trace = self._trace({} if any(site.subsampled for site in sites.values()) else start)
         nodes, lifted = sample_nodes(trace), lifted_in(model)
-        self._check(nodes, start)
-        for name in sites:
-            frames = (f for f in nodes[name]["cond_indep_stack"] if f.name not in plates.slices)
-            if any(frame.full_size not in (None, frame.size) for frame in frames):
+        for name in sites.keys() & nodes.keys():
+            if any(f.full_size not in (None, f.size) for f in nodes[name]["cond_indep_stack"]):
                 raise ValueError(f"The data hold only some of the rows of {name!r}. Pass them all.")
+        self._check(nodes := sample_nodes(trace := self._trace(start)), start)
+        self.angles = [name for name in sites if isinstance(unwrap(nodes[name]["fn"]), VonMises)]
         fixed = set() if lifted is None else set(lifted.net.parameters())
         self.parameters = [p for p in parameters_of(trace, model) if p not in fixed]
-        combinations = itertools.product(*plates.slices.values())
-        self.slices = [dict(zip(plates.slices, each, strict=True)) for each in combinations]
         if any(map(is_enumerated, nodes.values())):
             if any(
                 is_enumerated(n) and torch.as_tensor(n["scale"]).ne(1).any() for n in nodes.values()
@@ -148,11 +124,12 @@ class TracedDensity:
                     "takes all of its rows at once."
                 )
             self.depth = plate_depth(trace)
-            self.summing = TraceEinsumEvaluator(self._trace(start, {}), True, self.depth)
+            self.summing = TraceEinsumEvaluator(self._trace(start), True, self.depth)
 
     def joint(self, components: Components, start: Tensor, values: Values) -> LogJoint:
         """Once the density is seen to depend on the latents alone, and their supports on none."""
-        joint = LogJoint(self, self.nodes, self.sites, components.learned(), self.parameters, start)
+        parts = self.sites, components.learned(), self.parameters, start
+        joint = LogJoint(self, self.nodes, *parts, self.angles)
         with torch.no_grad():
             if not torch.allclose(self(values)[0], self(values)[0], equal_nan=True):
                 raise ValueError(
@@ -182,33 +159,25 @@ class TracedDensity:
             except ValueError as error:
                 raise ValueError(f"The site {name!r} cannot be scored: {error}") from None
 
-    def _trace(self, values: Values, slices: Mapping[str, _Slice]) -> poutine.Trace:
-        model = _Replay(values, slices)(self.model)
+    def _trace(self, values: Values) -> poutine.Trace:
+        model = _Replay(values)(self.model)
         if self.depth is not None:
             model = _Enumerate(-1 - self.depth)(model)
         return poutine.trace(model).get_trace(*self.args, **self.kwargs)
 
     def nodes(self, values: Values) -> dict[str, Message]:
-        """The latents that have a value for all of their rows."""
-        nodes = self._trace(values, self.slices[0]).nodes
-        return {name: nodes[name] for name, site in self.sites.items() if not site.subsampled}
+        nodes = self._trace(values).nodes
+        return {name: nodes[name] for name in self.sites}
 
     def __call__(self, values: Values) -> tuple[Tensor, Tensor]:
-        totals, priors = [], []
-        for slices in self.slices:
-            trace = self._trace(values, slices)
-            nodes = sample_nodes(trace)
-            if self.depth is None:
-                terms = {name: _log_prob(node) for name, node in nodes.items()}
-                totals.append(torch.stack(list(terms.values())).sum())
-                priors += [terms[name] for name in self.sites]
-            else:
-                totals.append(
-                    self.summing.log_prob(poutine.util.prune_subsample_sites(trace)).double()
-                )
-                priors += [trace.nodes[name]["log_prob_sum"] for name in self.sites]
-        total = torch.stack(totals).mean()
-        return total, total - sum(priors) / len(totals)
+        trace = self._trace(values)
+        if self.depth is None:
+            terms = {name: _log_prob(node) for name, node in sample_nodes(trace).items()}
+            total, priors = torch.stack(list(terms.values())).sum(), [terms[k] for k in self.sites]
+        else:
+            total = self.summing.log_prob(poutine.util.prune_subsample_sites(trace)).double()
+            priors = [trace.nodes[name]["log_prob_sum"] for name in self.sites]
+        return total, total - sum(priors)
 
     def check_supports(self, values: Values) -> None:
         """Raise if a latent's support is not the one that it had at the start."""
@@ -225,10 +194,10 @@ class TracedDensity:
         """Unconstrained draws [n, D], as far as the priors can be sampled."""
         found = []
         for _ in range(
-            0 if any(site.subsampled for site in self.sites.values()) else _PRIOR_STARTS
+            _PRIOR_STARTS if sum(t.numel() for t in start.values()) <= MOST_DENSE else 0
         ):
             with suppress(RuntimeError, ValueError):
-                nodes = self._trace({}, self.slices[0]).nodes
+                nodes = self._trace({}).nodes
                 free = {
                     name: site.unconstrain(nodes[name]["value"])
                     for name, site in self.sites.items()
@@ -241,21 +210,24 @@ class TracedDensity:
         )
 
 
-class _RandomPlates(Messenger):
-    """Cuts each plate that draws a random subsample into slices of that size."""
-
-    def __init__(self) -> None:
-        self.slices: dict[str, list[_Slice]] = {}
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg) and msg["value"] is None:
-            size, part = msg["fn"].size, msg["fn"].subsample_size
-            if part is not None and part < size:
-                rows = torch.arange(math.ceil(size / part) * part, device=msg["fn"].device) % size
-                weights = (len(rows) / size / rows.bincount())[rows]
-                self.slices[msg["name"]] = list(map(_Slice, rows.split(part), weights.split(part)))
-
-
 def _log_prob(node: Message) -> Tensor:
-    log_prob = scale_and_mask(node["fn"].log_prob(node["value"]), node["scale"], node["mask"])
-    return log_prob.sum(dtype=torch.float64)
+    log_prob = node["fn"].log_prob(node["value"])
+    if node["is_observed"] and (inside := _within_bounds(node["fn"], node["value"])) is not None:
+        log_prob = log_prob.where(inside.reshape(*log_prob.shape, -1).all(-1), -math.inf)
+    return scale_and_mask(log_prob, node["scale"], mask_of(node)).sum(dtype=torch.float64)
+
+
+def _within_bounds(fn: Distribution, value: Tensor) -> Tensor | None:
+    """Where ``value`` is possible, if the support's bounds can move with the latents.
+
+    With validation off, as vmap needs it, an impossible value still gets a finite density.
+    """
+    if type(fn).__name__ == "TransformedDistribution" and isinstance(fn, TransformedDistribution):
+        for transform in reversed(fn.transforms):
+            value = transform.inv(value)
+        free = fn.base_dist.support in (constraints.real, constraints.real_vector)
+        return None if free else fn.base_dist.support.check(value)  # type: ignore[union-attr]
+    if isinstance(fn, Independent | MaskedDistribution):
+        return _within_bounds(fn.base_dist, value)
+    moves = any(isinstance(bound, Tensor) for bound in getattr(fn.support, "__dict__", {}).values())
+    return fn.support.check(value) if moves and fn.support is not None else None

@@ -1,6 +1,7 @@
 """A model's log joint density as a function of one unconstrained vector, for many at once."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,9 +10,10 @@ import torch
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
+from .._core.tensors import default_device
 from .._family.site import Site, unflatten
 
-_CHUNK_BYTES = 2**24
+_CHUNK_BYTES, _EDGE = 2**24, 0.3
 _FAILURES = (RuntimeError, ValueError, ArithmeticError)
 
 Values = Mapping[str, Tensor]
@@ -39,6 +41,9 @@ class LogJoint:
 
     :param density: from the constrained latents to the log joint and its data term.
     :param priors: from the same to the latents' sites, where their priors can depend on each other.
+    :param angles: the sites whose density repeats with every turn. Each is kept to one turn round
+        its ``centre``, by a smooth window whose shifted copies sum to 1.
+        After a ``deadline`` on the clock ``time.monotonic``, a call raises ``TimeoutError``.
     """
 
     def __init__(
@@ -49,7 +54,10 @@ class LogJoint:
         like: Values,
         parameters: Sequence[Tensor],
         start: Tensor,
+        angles: Sequence[str] = (),
     ) -> None:
+        self.angles, self.centre, self.deadline = angles, start, math.inf
+        self.device = torch.get_default_device()
         self.density, self.priors, self.sites, self.start = density, priors, sites, start
         self.parameters, self.other_starts = list(parameters), start.new_zeros(0, len(start))
         self._like, self.shapes = like, {name: site.shape for name, site in sites.items()}
@@ -85,6 +93,10 @@ class LogJoint:
             param_grad,
         )
 
+    def traceable(self, points: Tensor) -> Tensor:
+        """The log densities in one vectorised call that looks at no value, for a tracer."""
+        return torch.func.vmap(self._one)(points)[:, 0]
+
     def get_params(self) -> Tensor:
         return _flat(self.parameters)
 
@@ -95,11 +107,17 @@ class LogJoint:
             parameter.detach().copy_(part.view(parameter.shape))
 
     def _one(self, z: Tensor) -> Tensor:
-        values, jacobian = self.constrain(z)
-        total, data_term = self.density(values)
+        with default_device(self.device):
+            values, jacobian = self.constrain(z)
+            total, data_term = self.density(values)
+        for name in self.angles:
+            off = unflatten(z - self.centre, self.shapes)[name].abs()
+            jacobian = jacobian + torch.special.log_ndtr((math.pi - off) / _EDGE).sum()
         return torch.stack([total.cpu() + jacobian, data_term.cpu()])
 
     def _chunk(self, points: Tensor, grad: bool) -> list[Evaluated]:
+        if time.monotonic() > self.deadline:
+            raise TimeoutError
         z = points.detach().requires_grad_(grad)
         try:
             both = torch.func.vmap(self._one)(z) if len(z) > 1 else self._one(z[0])[None]
@@ -131,4 +149,4 @@ class LogJoint:
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
     parts = [tensor.detach().flatten().to("cpu", torch.float64) for tensor in tensors]
-    return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64)
+    return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64, device="cpu")

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._core.batches import Arguments
-from .._core.foreign import loss_and_trace, mask_of, vectorised_enumeration
+from .._core.foreign import loss_and_trace, mask_of, vectorised_enumeration, whole_plates
 from .._core.processes import GLOBAL_STATE, seeded
 from .._core.targets import Targets, unwrap
-from .._core.tensors import Data, lengths_in, naming_nans
+from .._core.tensors import Data, default_device, lengths_in, naming_nans
 from .._family.components import Components
 from .._family.draw import Draw, RowDraws
 from .._family.site import Site, flatten
@@ -33,8 +33,9 @@ from ..network.runner import Runner
 from ..network.store import undisturbed
 from .calling import Model, lifted_in, placement_of, signature_of, with_targets
 from .densities import NetworkDensity, TracedDensity
+from .groups import NewGroups
 from .joint import LogJoint, Values
-from .record import StoredParams
+from .record import FitRecord
 from .traces import (
     FillMasked,
     Given,
@@ -71,11 +72,11 @@ class Sample:
     stats: Mapping[str, Tensor] = field(default_factory=dict)
 
 
-def program_of(model: Model, params: StoredParams | None = None) -> "Program":
+def program_of(model: Model, record: FitRecord | None = None) -> "Program":
     """The way to run ``model`` for one call: directly, if it is a plain lifted network."""
     plain = isinstance(model, LiftedModel) and not is_customised(model, LiftedModel)
     kind = DirectProgram if plain and not has_own_sites(model.net) else Program  # type: ignore[attr-defined]
-    return kind(model, params or StoredParams())
+    return kind(model, record or FitRecord())
 
 
 class Program:
@@ -83,8 +84,10 @@ class Program:
 
     is_direct = False
 
-    def __init__(self, model: Model, params: StoredParams) -> None:
-        self.model, self.place, self.params = model, placement_of(model), params
+    def __init__(self, model: Model, record: FitRecord) -> None:
+        self.model, self.place, self.params = model, placement_of(model), record.params
+        self._rows = record.rows
+        self._new_rows: tuple[Arguments | None, Sequence[str]] = None, ()
 
     def loss(
         self,
@@ -117,13 +120,16 @@ class Program:
         start = flatten(centres, 1)[0].to("cpu", torch.float64)
         values = {name: site.constrain(centres[name][0]) for name, site in components.sites.items()}
         unseen = GLOBAL_STATE, poutine.block(), module_mode(self.model, training=False)
+        unseen += self.params.in_store(), whole_plates(lengths_in((batches[0], kwargs)))  # type: ignore[assignment]
         with ExitStack() as stack:
             for context in (*unseen, torch.inference_mode(False), torch.enable_grad()):
                 stack.enter_context(context)
             density = self._density(components.sites, batches, kwargs or {}, values)
             stack.enter_context(pyro.validation_enabled(False))  # vmap cannot read values.
             stack.enter_context(vectorised_enumeration())
-            yield density.joint(components, start, values)
+            joint = density.joint(components, start, values)
+            with default_device(torch.device("cpu")):
+                yield joint
 
     def _density(
         self, sites: Mapping[str, Site], batches: Sequence[Arguments], kwargs: Data, start: Values
@@ -142,31 +148,32 @@ class Program:
         """The model's trace under the draw's values, enumerated left of ``depth`` plates."""
         model = self.model if observe else poutine.uncondition(self.model)
         model = model if depth is None else poutine.enum(model, -1 - depth)
+        if self._new_rows[0] is not args:
+            self._new_rows = args, self._rows.local if self._rows.are_other(args) else ()
         if sample.trace is None:
             model = Given(dict(sample.values))(model)
         else:
             model = poutine.replay(model, trace=sample.trace)
-        alone = seeded(sample.seed + _MODEL_SEED)
-        with alone, undisturbed(self.model), self.params.in_store(), naming_nans((args, kwargs)):
-            trace = poutine.trace(FillMasked()(model)).get_trace(*args, **kwargs)
+        groups = NewGroups(sample.values, self._new_rows[1])
+        alone, whole = seeded(sample.seed + _MODEL_SEED), whole_plates(lengths_in((args, kwargs)))
+        with (
+            alone,
+            undisturbed(self.model),
+            self.params.in_store(),
+            whole,
+            naming_nans((args, kwargs)),
+        ):
+            trace = poutine.trace(groups(FillMasked()(model))).get_trace(*args, **kwargs)
+        groups.check(trace)
         if sample.trace is None:
             check_names(sample.values, trace)
-        lengths = lengths_in((args, kwargs))
-        for node in data_nodes(trace, sample.values).values():
-            for frame in node["cond_indep_stack"]:
-                if frame.full_size in lengths and frame.size not in lengths:
-                    raise ValueError(
-                        f"The plate {frame.name!r} takes a random {frame.size} of its "
-                        f"{frame.full_size} rows, so the predictions would not line up with the "
-                        "data. Pass a version of the model that does not subsample."
-                    )
         return trace
 
     def distribution(
         self, sample: Sample, args: Arguments, site: str | None = None, *, check: bool = True
     ) -> tuple[Distribution, Targets | None]:
         """The distribution over the targets with the rows first, and any targets given."""
-        trace = self.trace(sample, self.place(args), {})
+        trace = self.trace(sample, args, {})
         nodes = data_nodes(trace, sample.values)
         if sample.trace is None and any(not n["is_observed"] for n in nodes.values()):
             warn_about_priors(nodes, site)

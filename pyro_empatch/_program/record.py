@@ -108,15 +108,10 @@ class Provenance:
         ]
         self.first_argument = digest(first) if self.local else None
 
-    def check_rows(self, args: Arguments) -> None:
-        """Raise if latents of the training rows are about to serve other rows."""
+    def are_other(self, args: Arguments) -> bool:
+        """Whether there are ``local`` latents, and these are not the rows that they belong to."""
         first = _first(args)
-        if self.local and first is not None and digest(first) != self.first_argument:
-            raise ValueError(
-                f"The latent {self.local[0]!r} has a value for each row of the training data, and "
-                "these are other rows. To predict them, pass samples of the other latents alone, "
-                "as a mapping."
-            )
+        return bool(self.local) and first is not None and digest(first) != self.first_argument
 
 
 def _first(args: Data) -> Tensor | None:
@@ -197,7 +192,7 @@ class FitRecord:
 def record_of(guide: object) -> FitRecord:
     """The guide's record. It is an attribute, even of Pyro's guides, so that copies have it too."""
     if not isinstance(guide, nn.Module):
-        return FitRecord()
+        return getattr(guide, "fit_record", None) or FitRecord()
     if not isinstance(record := getattr(guide, "fit_record", None), FitRecord):
         guide.fit_record = record = FitRecord()  # type: ignore[assignment]
     return record

@@ -1,6 +1,7 @@
 """Checking a fit: ArviZ export, a collapse report, comparison, and plots."""
 
 from .comparison import compare, risk_coverage, unfamiliar_auroc
+from .evidence import Evidence, log_evidence
 from .exporting import to_arviz
 from .plots import (
     plot_bands,
@@ -15,9 +16,11 @@ from .report import Report, diagnose
 from .verdict import resample
 
 __all__ = [
+    "Evidence",
     "Report",
     "compare",
     "diagnose",
+    "log_evidence",
     "plot_bands",
     "plot_coverage",
     "plot_marginals",

@@ -82,13 +82,16 @@ def to_arviz(
     plan, source = Plan(shared_seed(), num_samples, exact=False), fit
     if resample:
         source = resolve(model, resampled(fit, [args], kwargs, num_samples))
+    if fit.record.rows.are_other(args):
+        raise ValueError(
+            f"The latent {fit.record.rows.local[0]!r} has a value for each training row. Pass "
+            f"those rows, and any others as predictions=."
+        )
     groups: dict[str, Arrays] = defaultdict(dict)
     new = None
     if predictions is not None:
         new = with_missing_arguments(model, without_targets(model, False, fit.columns)(predictions))
         check_finite(new)
-        fit.record.rows.check_rows(new)
-
     networks = set()
     for number, sample in enumerate(source.stream(plan)(args, kwargs)):
         outcome = run_draw(sample, args, kwargs, batch_size)

@@ -3,7 +3,7 @@
 import html
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -48,9 +48,10 @@ class Report:
     does; a posterior that the data determine has about as many as it has scalars.
 
     A posterior guide has NaN for those two, and a ``verdict`` instead: ``"good"``, ``"resample"``
-    or ``"poor"``. It rests on whether the fit ``converged``, and on the importance weights: their
-    ``pareto_k``, their ``relative_ess``, and the mean ``shift`` that they give the latents'
-    quantiles, in standard deviations. A plain guide's verdict is ``"poor"`` or None.
+    or ``"poor"``. It rests on whether the fit ``converged``, and on the ``shift`` of the worst
+    scalar's quantiles from the posterior's, in standard deviations. ``doubtful`` has that for each
+    site where it is too large. ``pareto_k`` and ``relative_ess`` describe the importance weights. A
+    plain guide's verdict is ``"poor"`` or None.
     """
 
     sites: "pandas.DataFrame"
@@ -64,6 +65,7 @@ class Report:
     pareto_k: float | None = None
     relative_ess: float | None = None
     shift: float | None = None
+    doubtful: dict[str, float] = field(default_factory=dict)
 
     def _findings(self) -> list[str]:
         if self.pareto_k is None:
@@ -73,7 +75,7 @@ class Report:
                 self.advice,
             ]
         weights = f"Pareto k̂ = {self.pareto_k:.2f}, relative ESS = {self.relative_ess:.1%}"
-        shift = f"Weighting moves the quantiles by {self.shift:.3f} standard deviations"
+        shift = f"The worst scalar is {self.shift:.3f} standard deviations off"
         return [weights, shift, f"Verdict: {self.verdict}. {self.advice}"]
 
     def __str__(self) -> str:
@@ -96,9 +98,10 @@ def diagnose(
 ) -> Report:
     """Check a fitted guide, and warn if it is not to be trusted.
 
-    A posterior guide is held against the model's density. For a plain one, this measures how much
-    its draws differ on ``data``, and whether a small model's components lie where its mass is.
-    Give the training data; only a lifted model with a plain guide may be given any rows.
+    A posterior guide is held against the model's density, if need be by running chains. For a plain
+    one, this measures how much its draws differ on ``data``, and whether a small model's components
+    lie where its mass is. Give the training data; only a lifted model with a plain guide may be
+    given any rows.
     """
     fit = resolve(model, guide)
     if fit.components is None:

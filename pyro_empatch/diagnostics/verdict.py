@@ -1,5 +1,6 @@
 """Whether a guide's draws can be trusted as the posterior's, and resampling them towards it."""
 
+import math
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,38 +10,44 @@ import torch
 from torch import Tensor
 
 from .._core.batches import Arguments
-from .._core.processes import shared_seed
-from .._core.tensors import Data, is_count
+from .._core.processes import seeded, shared_seed
+from .._core.tensors import Data
 from .._family.components import Components
 from .._family.site import flatten, unflatten
-from .._family.whitening import WhitenedComponents
+from .._family.whitened import WhitenedComponents
 from .._program.calling import Model
+from .._program.joint import LogJoint
 from ..guide.guide import EnsemblePatchGuide
 from ..guide.posterior.gaussian import nearest_gaussian
-from ..guide.posterior.importance import Importance, importance
+from ..guide.posterior.importance import importance
 from ..prediction.batches import whole_data
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
+from ..prediction.plan import Plan
+from ..sampling.convergence import convergence
+from ..sampling.running import constrained, run_chains
+from ..sampling.sampler import shortfall
 
 Verdict = Literal["good", "resample", "poor"]
 
 _DRAWS, _MOST_SCALARS = 8000, 2**24
-_LARGEST_K, _LARGEST_SHIFT = 0.7, 0.06
-_FEWEST_EFFECTIVE, _NEARLY_EQUAL = 400, 0.25
+_LARGEST_K, _NEARLY_EQUAL = 0.7, 0.25
+_CLEARLY_CLOSE, _FURTHEST = 0.06, 0.15
+_CHAIN_ESS, _CHAIN_DRAWS = 1600, 24_000
 _MOST_CHECKED = 100
 _ADVICE = {
     "good": "The draws are close to the posterior, unless it has a mode that the fit never found.",
     "resample": (
-        "The draws are off. to_arviz(..., resample=True) moves them towards the posterior, but "
-        "cannot restore a tail that no draw reaches: if tails matter, use NUTS."
+        "The draws are off for {}. Use sample(model, data, guide=guide), or here also "
+        "to_arviz(..., resample=True)."
     ),
-    "poor": (
-        "The importance weights are too uneven to vouch for this posterior or to correct it, and "
-        "its tails may be too light. Reparameterise the model, or check it against NUTS."
-    ),
+    "poor": "The draws are off for {}. Use sample(model, data, guide=guide).",
 }
+_UNCHECKED = "Short chains did not converge, so nothing vouches for the guide. Use sample."
 _NOT_CONVERGED = "The fit has not converged. Leave epochs out; is the posterior proper?"
-_IMPOSSIBLE = "The model has no density at {:.0%} of the draws. Write its bounds as supports."
+_IMPOSSIBLE = (
+    "The model has no density at {:.0%} of the draws. Write its bounds as supports, or use sample."
+)
 
 
 @dataclass(frozen=True)
@@ -51,51 +58,92 @@ class Check:
     pareto_k: float
     relative_ess: float
     shift: float
+    doubtful: dict[str, float]
 
 
 def check_posterior(
     fit: Fit, components: WhitenedComponents, batches: list[Arguments], count: int | None
 ) -> Check:
-    found = weigh(fit, components, batches, {}, count or _DRAWS)
-    k, ess, shift = found.pareto_k, found.relative_ess, float(found.shift().mean())
-    # k̂ is large and means nothing when the weights are nearly equal.
-    reliable = k <= _LARGEST_K and ess * len(found.weights) >= _FEWEST_EFFECTIVE
-    close = shift <= _LARGEST_SHIFT and (reliable or ess >= _NEARLY_EQUAL)
-    verdict: Verdict = "good" if close else "resample" if reliable else "poor"
-    advice = _ADVICE[verdict]
+    """Each scalar's distance from the posterior, and the verdict on the worst.
+
+    Importance weights measure it where they are nearly equal. Elsewhere they miss what no draw
+    reaches, so chains are run.
+    """
+    fit.guide.state.set_up(fit.guide, batches[0], {})
+    with fit.program().log_joint(components, batches) as joint, seeded(shared_seed()):
+        found = importance(joint, components, _affordable(joint, count or _DRAWS), shared_seed())
+        k, ess, points = found.pareto_k, found.relative_ess, _scalars(components, found.points)
+        equal = torch.full_like(found.weights, 1 / len(points))
+        shifts = weighted = distances(points, equal, points, found.weights)
+        even, problem = ess > 0.9 or (ess > 0.5 and k < 0.5), None
+        if components.converged and not (even and shifts.max() <= _CLEARLY_CLOSE):
+            sampler, problem = run_chains(joint, components, _CHAIN_ESS, None, _CHAIN_DRAWS, False)
+            exact = _scalars(components, sampler.latents().flatten(0, 1))
+            masses = torch.full((len(exact),), 1 / len(exact), dtype=exact.dtype)
+            shifts, weighted = (distances(points, w, exact, masses) for w in (equal, found.weights))
+            # Fewer draws than were wanted still show a distance that is large.
+            problem = problem if shortfall(convergence(sampler.latents()), 400) > 1 else None
+        shapes = {
+            name: v.shape[1:] for name, v in constrained(components, found.points[:1]).items()
+        }
+    worst = {name: float(each.max()) for name, each in unflatten(shifts, shapes).items()}
+    doubtful = {n: worst[n] for n in sorted(worst, key=lambda n: -worst[n]) if worst[n] > _FURTHEST}
+    mended = k <= _LARGEST_K and weighted.max() <= _FURTHEST
+    verdict: Verdict = "good" if not doubtful else "resample" if mended else "poor"
+    named = ", ".join(f"{name!r} (by {gap:.2f})" for name, gap in list(doubtful.items())[:5])
+    advice = _ADVICE[verdict].format(named)
     if not components.converged:
         verdict, advice = "poor", _NOT_CONVERGED
     elif found.impossible > 0.01:
         verdict, advice = "poor", _IMPOSSIBLE.format(found.impossible)
-    return Check(verdict, advice, components.converged, k, ess, shift)
+    elif problem is not None and verdict != "poor":
+        verdict, advice = "poor", _UNCHECKED
+    return Check(verdict, advice, components.converged, k, ess, max(worst.values()), doubtful)
 
 
-def weigh(
-    fit: Fit, components: WhitenedComponents, batches: list[Arguments], kwargs: Data, count: int
-) -> Importance:
-    fit.guide.state.set_up(fit.guide, batches[0], kwargs)
-    size = sum(means[0].numel() for means in components.learned().values())
-    with fit.program().log_joint(components, batches, kwargs) as joint:
-        return importance(
-            joint, components, max(min(count, _MOST_SCALARS // size), 200), shared_seed()
-        )
+def _scalars(components: WhitenedComponents, points: Tensor) -> Tensor:
+    return flatten(constrained(components, points), len(points)).to("cpu", torch.float64)
+
+
+def distances(
+    first: Tensor, first_weights: Tensor, second: Tensor, second_weights: Tensor
+) -> Tensor:
+    """For each column, the mean gap between 200 quantiles of two sets of weighted draws.
+
+    It is in the standard deviations of the second, and 0 for a constant.
+    """
+    levels = (torch.arange(200, dtype=first.dtype) + 0.5) / 200
+
+    def quantiles(draws: Tensor, weights: Tensor) -> Tensor:
+        ordered, order = draws.T.sort(1)
+        places = torch.searchsorted(weights[order].cumsum(1), levels.repeat(len(ordered), 1))
+        return ordered.gather(1, places.clamp_max(len(draws) - 1))
+
+    gaps = (quantiles(first, first_weights) - quantiles(second, second_weights)).abs().mean(1)
+    spread = (second_weights @ (second - second_weights @ second).square()).sqrt()
+    return (gaps / spread).nan_to_num(math.inf).where(gaps > 0, 0)
+
+
+def _affordable(joint: LogJoint, count: int) -> int:
+    return max(min(count, _MOST_SCALARS // len(joint.start)), 200)
 
 
 def resampled(fit: Fit, batches: list[Arguments], kwargs: Data, count: int) -> dict[str, Tensor]:
     """``count`` draws, picked by their smoothed importance weights from ten times as many."""
     if (components := fit.posterior) is None:
         raise TypeError("Importance resampling needs a guide from EnsemblePatchGuide.posterior.")
-    found = weigh(fit, components, batches, kwargs, 10 * count)
+    fit.guide.state.set_up(fit.guide, batches[0], kwargs)
+    with fit.program().log_joint(components, batches, kwargs) as joint:
+        found = importance(joint, components, _affordable(joint, 10 * count), shared_seed())
     if found.pareto_k > _LARGEST_K and found.relative_ess < _NEARLY_EQUAL:
         warnings.warn(
             f"The importance weights are too uneven to resample by: k̂ is {found.pareto_k:.2f}, and "
-            f"{found.relative_ess:.1%} of the draws count. See diagnose.",
+            f"{found.relative_ess:.1%} of the draws count. Use sample.",
             stacklevel=4,
         )
-    levels = (torch.randperm(count) + torch.rand(())) / count
+    levels = (torch.randperm(count, device="cpu") + torch.rand((), device="cpu")) / count
     picks = torch.searchsorted(found.weights.cumsum(0)[:-1], levels.double())
-    free = components.unflatten(found.points[picks].to(components.like))
-    return {name: components.sites[name].constrain(value) for name, value in free.items()}
+    return constrained(components, found.points[picks])
 
 
 @torch.no_grad()
@@ -106,10 +154,8 @@ def resample(
 
     ``data`` are those of the fit. The result serves as a guide in ``predict`` and ``compare``.
     """
-    if not is_count(num_samples):
-        raise ValueError(f"num_samples must be a whole number, at least 1, not {num_samples!r}.")
     fit = resolve(model, guide)
-    return resampled(fit, whole_data(fit, data, None), {}, num_samples)
+    return resampled(fit, whole_data(fit, data, None), {}, Plan(0, num_samples).count)
 
 
 def misplaced(fit: Fit, components: Components, batches: list[Arguments]) -> str | None:

@@ -28,7 +28,6 @@ from .._core.tensors import Data
 from .._family.components import Components, Density
 from .._family.mixture import Coupling, Mixture, Weights
 from .._family.site import Marginal, Simulated
-from .._family.whitening import WhitenedComponents
 from .._program.calling import Model, accepts, signature_of
 from .._program.record import record_of
 from ..network.layers import has_own_sites
@@ -38,11 +37,9 @@ from ..network.selection import Sites
 from ..network.store import unique_name
 from .inspection import InitLoc, given_subsamples
 from .start import Sigma, Start
-from .state import GuideState
+from .state import POINT_SIGMA, USUAL_COMPONENTS, GuideState
 from .statements import SameRows, draw_components, sample_density, sample_site
 from .summary import as_table, summarise_guide
-
-_POINT_SIGMA = 1e-6
 
 
 class EnsemblePatchGuide(AutoGuide):
@@ -51,6 +48,10 @@ class EnsemblePatchGuide(AutoGuide):
     Only the means are learned. Each call draws components and never enumerates them, so with a
     ``N(0, s²)`` prior ``Trace_ELBO`` estimates ``loss + Σ_k p_k ‖M_k‖² / (2s²)`` plus a constant.
 
+    With no keyword option, a model whose latents belong to no torch module gets ``posterior``'s
+    guide instead, which learns its scale too. Pass ``sigma`` to keep a fixed one.
+
+    :param num_components: 5 by default, and 64 for a posterior.
     :param sites: the latents that get the mixture, in the terms of ``lift``; every other latent
         gets one component. By default the lifted sites (the patch, where all are lifted), or
         every latent of a hand-written model.
@@ -59,6 +60,7 @@ class EnsemblePatchGuide(AutoGuide):
         takes to scales. With 0 the components are points with no density or Jacobian, as in
         ``AutoDelta``. By default it is 1e-6, but on the input gains, where ``fit`` sets it.
     :param coupling: what shares a draw: ``"joint"``, ``"layer"``, ``"unit"`` or ``"element"``.
+        By default each layer; or all, where they are a ``PyroModule``'s hidden matrices.
     :param init_loc_fn: called once for each component. By default a lifted network's own
         weights, or else the centre of the prior.
     :param init_spread: how far apart the components start, relative to each site's own size.
@@ -77,12 +79,12 @@ class EnsemblePatchGuide(AutoGuide):
     def __init__(
         self,
         model: Model,
-        num_components: int = 5,
+        num_components: int | None = None,
         *,
         sites: Sites | None = None,
         weights: Weights = None,
         sigma: Sigma = None,
-        coupling: Coupling = "layer",
+        coupling: Coupling | None = None,
         init_loc_fn: InitLoc | None = None,
         init_spread: float | None = None,
         create_plates: Callable[..., object] | None = None,
@@ -94,11 +96,15 @@ class EnsemblePatchGuide(AutoGuide):
         if init_spread is not None and not 0 <= init_spread < math.inf:
             raise ValueError(f"init_spread must be finite and not negative, not {init_spread!r}.")
         super().__init__(model, create_plates=create_plates)
-        usual = _POINT_SIGMA if sigma is None or isinstance(sigma, Mapping) else sigma
-        mixture, table = Mixture(num_components, weights, usual), parameter_table(self)
-        components = Components(table, mixture, coupling, density, pin_zero, per_example)
-        start = Start(sites, init_loc_fn, init_spread, gains, sigma)
+        usual = POINT_SIGMA if sigma is None or isinstance(sigma, Mapping) else sigma
+        count = USUAL_COMPONENTS[False] if num_components is None else num_components
+        mixture, table = Mixture(count, weights, usual), parameter_table(self)
+        components = Components(table, mixture, coupling or "layer", density, pin_zero, per_example)
+        start = Start(sites, init_loc_fn, init_spread, gains, sigma, coupling)
         self.state = GuideState(components, start, unique_name(type(self).__name__))
+        plain = start == Start(gains="auto") and weights is None and per_example is None
+        self.state.is_automatic = plain and density == "component" and not pin_zero
+        self.state.chosen_count = num_components
         record_of(self).tenancy.announces = True
         self.register_state_dict_post_hook(_add_state)
         self.register_load_state_dict_pre_hook(_take_state)
@@ -132,16 +138,13 @@ class EnsemblePatchGuide(AutoGuide):
         """A real posterior: the exact joint mixture over every latent, in whitened coordinates.
 
         ``fit(model, guide, data)`` finds the coordinates and the means, and stops by itself.
-        Stock ``SVI`` trains the means; if it comes first, its first call finds the coordinates.
-        Discrete latents that are marked for enumeration are summed out.
+        Stock ``SVI`` trains both. If it comes first, its first call spends a few seconds on a
+        start. Discrete latents that are marked for enumeration are summed out.
         """
         guide = cls(lambda: None, num_components, create_plates=create_plates)
         set_model(guide, model)
-        mixture, table = Mixture(num_components, None, 1.0), parameter_table(guide)
-        components = WhitenedComponents(
-            table, mixture, "joint", "mixture", False, False, buffers=buffer_table(guide)
-        )
-        guide.state = GuideState(components, Start("all", init_loc_fn, 0.0), guide.state.prefix)
+        guide.state.is_automatic = False
+        guide.state.become(guide, True, num_components, init_loc_fn)
         guide._set_up_early()
         return guide
 
@@ -175,7 +178,7 @@ class EnsemblePatchGuide(AutoGuide):
         scored = poutine.get_mask() is not False
         if scored and draw.noise:
             log_q = draw.log_density(exact=components.density == "mixture")
-            sample_density(f"_{self.state.prefix}_latent", log_q)
+            sample_density(f"_{self.state.prefix}_latent", log_q, draw.path_term)
         sites, tenancy = components.sites, record_of(self).tenancy
         return {
             name: sample_site(site, draw, plates, scored, tenancy) for name, site in sites.items()
@@ -199,6 +202,7 @@ class EnsemblePatchGuide(AutoGuide):
     @weights.setter
     def weights(self, weights: Weights) -> None:
         components = self.state.components
+        self.state.is_automatic &= bool(components.keys)
         components.mixture = Mixture(self.num_components, weights, components.mixture.sigma)
 
     @property
@@ -297,7 +301,7 @@ class EnsemblePatchGuide(AutoGuide):
             state.set_up(self, args, kwargs)
         with poutine.block():
             state.declare(self)
-        return components
+        return state.components
 
     def __getstate__(self) -> dict[str, object]:
         try:
@@ -318,6 +322,8 @@ class EnsemblePatchGuide(AutoGuide):
 
 def _add_state(guide: EnsemblePatchGuide, state: dict[str, Tensor], prefix: str, _: object) -> None:
     state.update({prefix + key: value for key, value in guide.state.extras(guide).items()})
+    for key in guide.state.components.frame():  # The extras have taken it up.
+        del state[prefix + key]
 
 
 def _take_state(
@@ -326,6 +332,8 @@ def _take_state(
     entries = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
     for key in guide.state.load(guide, entries):
         del state[prefix + key]
+    held = {**guide.state.components.frame(), **buffer_table(guide)}  # Older states lack some.
+    state.update({prefix + key: each for key, each in held.items() if prefix + key not in state})
 
 
 def _without_rows(function: Model | None, kwargs: dict[str, Data]) -> dict[str, Data]:

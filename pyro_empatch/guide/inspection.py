@@ -14,10 +14,12 @@ from torch.distributions import biject_to, transform_to
 from torch.distributions.transforms import identity_transform
 
 from .._core.batches import Arguments
+from .._core.foreign import pyro_samples
 from .._core.processes import seeded
 from .._core.tensors import Data
 from .._family.site import Site, innermost, support_of
 from .._program.calling import Model, signature_of
+from .._program.record import Provenance
 from .._program.traces import is_data, is_enumerated, sample_nodes
 from ..network.layers import module_mode
 from ..network.lifted import ROWS_KEY, WEIGHT_KEY, LiftedModel
@@ -30,9 +32,10 @@ InitLoc = Callable[[Message], Tensor]
 
 @dataclass(frozen=True)
 class Inspection:
-    """One run of a model. ``nodes`` may hold data, so nothing keeps a survey.
+    """One run of a model. ``nodes`` may hold data, so nothing keeps one.
 
     ``names`` are all of its sample sites. It is ``complete`` unless observations were left out.
+    ``in_modules`` says that some latent is a weight of a torch module.
     """
 
     nodes: Nodes
@@ -41,6 +44,8 @@ class Inspection:
     loose_buffers: bool
     complete: bool
     given_plates: tuple[str, ...]
+    in_modules: bool
+    rows: Provenance
 
 
 def inspect_model(
@@ -83,6 +88,12 @@ def inspect_model(
     )
     plates = {frame.name for node in nodes.values() for frame in node["cond_indep_stack"]}
     buffers = any(True for module in modules for _ in module.buffers(recurse=False))
+    attributes = {key for root in modules for m in root.modules() for key in pyro_samples(m)}
+    in_modules = any(
+        WEIGHT_KEY in node["infer"] or "$$$" in name or name.rpartition(".")[2] in attributes
+        for name, node in nodes.items()
+    )
+    (rows := Provenance()).note_local_latents(trace, args)
     return Inspection(
         nodes,
         list(samples),
@@ -90,6 +101,8 @@ def inspect_model(
         buffers and not isinstance(model, nn.Module),
         complete,
         tuple(plates & given.rows.keys()),
+        in_modules,
+        rows,
     )
 
 
@@ -172,7 +185,7 @@ def describe(node: Message, points: bool = False) -> Site:
 
 
 def unconstrain(site: Site, value: Tensor) -> Tensor:
-    """A value seen in the survey, unconstrained and repeated to fill subsampled plates."""
+    """A value seen in the first run, unconstrained and repeated to fill subsampled plates."""
     free = site.unconstrain(value)
     for dim, size in enumerate(site.shape[: site.batch_dim]):
         if free.shape[dim] != size:

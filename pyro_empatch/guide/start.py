@@ -13,6 +13,7 @@ from torch.distributions import biject_to
 
 from .._core.tensors import check_option, require_memory
 from .._family.components import Adaptive, Components
+from .._family.mixture import Coupling
 from .._family.site import Site, factor_site
 from .._program.calling import Model
 from ..network.layers import batch_norms, has_own_sites
@@ -42,6 +43,7 @@ class Start:
     spread: float | None = None
     gains: Gains = None
     sigma: Sigma = None
+    coupling: Coupling | None = None
 
     def __post_init__(self) -> None:
         check_option("gains", self.gains, Gains)
@@ -90,6 +92,11 @@ class Start:
             for selector, sigma in (self.sigma.items() if isinstance(self.sigma, Mapping) else ())
             for name in select_sites(selector, weights | dict.fromkeys(factors))
         }
+        matrices = {
+            sites[name].layer for name in patch if _is_sampled_matrix(sites[name], nodes.get(name))
+        }
+        if self.coupling is None and len(matrices) > 1:
+            components.coupling = "joint"
         patched = [nodes[name] for name in patch if name in nodes]
         components.per_example = _per_example(components, model, patched, bool(factors))
         components.adopt(means, patch)
@@ -113,6 +120,12 @@ class Start:
                 "after its first."
             )
         return {name: factor_site(name, shape) for name, shape in shapes.items()}
+
+
+def _is_sampled_matrix(site: Site, node: Message | None) -> bool:
+    """Whether it is a layer's matrix that the user has made a ``PyroSample``."""
+    by_hand = node is not None and WEIGHT_KEY not in node["infer"]
+    return by_hand and site.name.endswith(".weight") and len(site.shape) > 1
 
 
 def _is_frozen(model: Model) -> bool:

@@ -1,8 +1,10 @@
 """What a guide holds besides its distribution: its set-up, and what goes with its means."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from typing import cast
 
 import torch
 from pyro import poutine
@@ -10,25 +12,29 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
 from .._core.batches import Arguments
-from .._core.foreign import set_prototype, stored_params
+from .._core.foreign import buffer_table, parameter_table, set_prototype, stored_params
 from .._core.processes import GLOBAL_STATE, seeded, shared_seed
-from .._core.tensors import Data, json_of, json_tensor
+from .._core.tensors import Data, json_of, json_tensor, tensors_in
 from .._family.components import Components, Resampled, unescape
 from .._family.mixture import Mixture
 from .._family.site import Site, factor_site
-from .._family.whitening import PREFIX, WhitenedComponents
-from .._program.calling import lifted_in, placement_of
+from .._family.whitened import WhitenedComponents
+from .._family.whitening import PREFIX
+from .._program.calling import Model, lifted_in, placement_of
 from .._program.program import program_of
 from .._program.record import Provenance, WeightFingerprint, record_of
 from ..network.rules import split_factor
 from ..network.store import declare
-from .inspection import describe, inspect_model
-from .posterior.solve import solve, start_narrow
-from .start import Start, check_init_names, prior_scales, start_value
+from .caveat import caveat_on_spread
+from .inspection import InitLoc, Inspection, describe, inspect_model
+from .posterior.solve import start_narrow, start_quickly
+from .start import Start, check_init_names, prior_scales, size_of, start_value
 
+POINT_SIGMA = 1e-6
+USUAL_COMPONENTS = {False: 5, True: 64}
+"""By whether the guide is a posterior."""
+_MOST_LATENTS, _MOST_COMPONENTS = 100_000, 512
 _SPREAD_TENSORS = ("gain_sigma", "mixing")
-_COLLAPSED = 0.075
-"""A quarter of the default starting spread, in units of the prior's scale."""
 
 
 @dataclass(eq=False)
@@ -38,7 +44,8 @@ class GuideState:
     ``param_names`` are the model's ``pyro.param``s, and ``loaded_params`` await their creation.
 
     ``loose_buffers`` says that the model is a function which runs a module with buffers, and
-    ``given_plates`` are those of latents whose subsample the model chooses itself.
+    ``given_plates`` are those of latents whose subsample the model chooses itself. A guide
+    ``is_automatic`` while its model, or a file, decides whether it is a posterior.
     """
 
     components: Components
@@ -49,27 +56,60 @@ class GuideState:
     loose_buffers: bool = False
     given_plates: tuple[str, ...] = ()
     real_supports: bool = False
+    is_automatic: bool = False
+    chosen_count: int | None = None
     prior_scales: dict[str, float] = field(default_factory=dict)
     _measured: tuple[dict[str, Tensor], WeightFingerprint, int] | None = None
 
     def prepare(self, guide: AutoGuide, args: Arguments, kwargs: Data) -> Components:
+        """The components, ready for a step."""
         self.set_up(guide, args, kwargs)
-        self.declare(guide)
         components = self.components
-        if not isinstance(components, WhitenedComponents) or components.is_whitened:
-            return components
-        if poutine.get_mask() is False:
-            return components
+        unstarted = isinstance(components, WhitenedComponents) and not components.is_whitened
+        if unstarted and poutine.get_mask() is not False:
+            self._find_start(guide, cast(WhitenedComponents, components), args, kwargs)
+        self.declare(guide)
+        components.advance()
+        return components
+
+    def _find_start(
+        self, guide: AutoGuide, components: WhitenedComponents, args: Arguments, kwargs: Data
+    ) -> None:
+        """Give a posterior its first coordinates, where ``SVI`` has come before ``fit``."""
         with torch.no_grad():
             start = partial(start_value, None)
-            found = inspect_model(guide.model, start, args, kwargs, components.keys)
-        if found.complete:  # SVI has come before fit.
-            try:
-                with program_of(guide.model).log_joint(components, [args], kwargs) as joint:
-                    solve(joint, components, shared_seed(), refined=False)
-            except ValueError:  # One batch does not define the posterior. Its spread will warn.
-                start_narrow(components)
-        return components
+            if not inspect_model(guide.model, start, args, kwargs, components.keys).complete:
+                return
+        start_narrow(components)
+        # Where this call does not define a posterior, as with amortised latents, that has to do.
+        density = program_of(guide.model).log_joint(components, [args], kwargs)
+        with suppress(ValueError, FloatingPointError, TimeoutError), density as joint:
+            start_quickly(joint, components, shared_seed())
+
+    def become(
+        self, guide: AutoGuide, posterior: bool, count: int | None, init: InitLoc | None = None
+    ) -> None:
+        """Start again with no means: as a posterior, or as the mixture with a fixed σ."""
+        count = USUAL_COMPONENTS[posterior] if count is None else count
+        mixture = Mixture(count, None, 1.0 if posterior else POINT_SIGMA)
+        if posterior and count > _MOST_COMPONENTS:
+            raise ValueError(
+                f"A posterior takes at most {_MOST_COMPONENTS} components, not {count:,}."
+            )
+        table, buffers = parameter_table(guide), buffer_table(guide)
+        for key in self.components.keys.values():
+            del table[key]
+        if isinstance(self.components, WhitenedComponents) and self.components.is_whitened:
+            for key in self.components.frame():
+                del table[key]
+            buffers.clear()
+        self.components = Components(table, mixture, "layer", "component", False, None)
+        if posterior:
+            self.components = WhitenedComponents(
+                table, mixture, "joint", "mixture", False, False, buffers=buffers
+            )
+            self.start = Start("all", init, 0.0, coupling="joint")
+        guide.prototype_trace = None
 
     def caveat(self) -> str | None:
         """Why the guide's spread should not be read as a posterior's, if that is known."""
@@ -88,6 +128,13 @@ class GuideState:
                 if not found.nodes:
                     raise ValueError("The model has no latent sample site for the guide to fit.")
                 check_init_names(init, found.names)
+                self.is_automatic &= not found.in_modules
+                if self.is_automatic and not known:
+                    self.become(guide, True, self.chosen_count)
+                    components = self.components
+                if isinstance(components, WhitenedComponents):
+                    _check_size(found)
+                    found = _in_double(guide.model, found, args, kwargs) or found
                 points = components.mixture.sigma == 0
                 sites = {name: describe(node, points) for name, node in found.nodes.items()}
                 with seeded(0):
@@ -102,6 +149,8 @@ class GuideState:
             self.real_supports = all(site.transform is None for site in sites.values())
             self.param_names, self.loose_buffers = found.param_names, found.loose_buffers
             self.start, self.given_plates = Start(), found.given_plates
+            if not known and lifted_in(guide.model) is None:
+                record_of(guide).rows = found.rows
             self.restore_params(guide)
             set_prototype(guide, found.nodes)
 
@@ -116,7 +165,7 @@ class GuideState:
             placement_of(model).precise.adopt(guide, self.components.like)
             sites = self.components.sites.items()
             model.site_map.factors |= {k: s.shape for k, s in sites if s.role == "factor"}
-        declare(guide, self.prefix, self.components.learned())
+        declare(guide, self.prefix, self.components.learned() | self.components.frame())
 
     def is_declared(self) -> bool:
         return any(f"{self.prefix}.{name}" in stored_params() for name in self.components.keys)
@@ -143,6 +192,8 @@ class GuideState:
         for name in _SPREAD_TENSORS:
             if (tensor := getattr(self.components, name)) is not None:
                 found[name] = tensor.clone()
+        if isinstance(self.components, WhitenedComponents):
+            found |= self.components.folded()
         record = record_of(guide)
         if record.columns.known or record.rows.local:
             found["data"] = json_tensor([record.columns.known, asdict(record.rows)])
@@ -152,8 +203,10 @@ class GuideState:
 
     def load(self, guide: AutoGuide, state: Mapping[str, Tensor]) -> list[str]:
         """Take those entries and return their keys. Torch then loads the means."""
-        components, mixture = self.components, self.components.mixture
         means = {unescape(key): value for key, value in state.items() if key.startswith("[")}
+        if means:
+            self.conform(guide, f"{PREFIX}loc" in state, max(map(len, means.values())))
+        components, mixture = self.components, self.components.mixture
         if means and not components.keys:  # A hand-written model that has not run yet.
             most = max(map(len, means.values()))
             components.adopt(means, [name for name, value in means.items() if len(value) == most])
@@ -186,10 +239,40 @@ class GuideState:
             *state.keys() & {"weights", "data", "resampling", *_SPREAD_TENSORS},
         ]
 
+    def conform(self, guide: AutoGuide, posterior: bool, count: int) -> None:
+        """Let an automatic guide be of the kind that is about to be loaded."""
+        now = (
+            isinstance(self.components, WhitenedComponents),
+            self.components.mixture.num_components,
+        )
+        if self.is_automatic and now != (posterior, count := self.chosen_count or count):
+            self.become(guide, posterior, count)
+
     def _differs_by_factors(self, means: Mapping[str, Tensor]) -> bool:
         """Whether these are a like guide's, with other factors or none."""
         odd = means.keys() ^ self.components.keys.keys()
         return bool(odd) and all(map(split_factor, odd))
+
+
+def _check_size(found: Inspection) -> None:
+    size = sum(size_of(describe(node)) for node in found.nodes.values())
+    if size > _MOST_LATENTS:
+        raise ValueError(
+            f"The model has {size:,} latent scalars, and a posterior takes at most "
+            f"{_MOST_LATENTS:,}. Give the local ones to another guide in an AutoGuideList, or "
+            f"pass sigma= for a fixed scale."
+        )
+
+
+def _in_double(model: Model, found: Inspection, args: Arguments, kwargs: Data) -> Inspection | None:
+    """The run with its latents in double precision, if all the data are and the model allows it."""
+    kinds = {t.dtype for t in tensors_in((args, kwargs)) if t.is_floating_point()}
+    if kinds == {torch.float64} and not found.in_modules:
+        with suppress(RuntimeError, KeyError):
+            return inspect_model(
+                model, lambda n: found.nodes[n["name"]]["value"].double(), args, kwargs, found.nodes
+            )
+    return None
 
 
 def _passes(guide: AutoGuide) -> int:
@@ -206,36 +289,3 @@ def _check_loaded(means: Mapping[str, Tensor], sites: Mapping[str, Site]) -> Non
                 f"The loaded state does not fit the model: for the site {name!r} it holds "
                 f"{saved}, and the model needs {wanted}. Load it into the model it came from."
             )
-
-
-def caveat_on_spread(components: Components, prior_scales: dict[str, float]) -> str | None:
-    """Why the spread is not to be read as a posterior's, or None.
-
-    ``prior_scales`` has the latents of a hand-written model, and no lifted weights.
-    """
-    if isinstance(components, WhitenedComponents):
-        if components.converged:
-            return None
-        state = "converged" if components.is_whitened else "been fitted"
-        return (
-            f"This posterior guide has not {state}, "
-            "so its spread cannot be trusted. Call fit(model, guide, data), and then diagnose."
-        )
-    mixture, means = components.mixture, components.learned()
-    latents = [name for name in components.patch if name in prior_scales]
-    plain = (
-        not components.noisy_sites("real")
-        and components.resampled is None
-        and not components.pin_zero
-    )
-    if not (latents and plain and mixture.num_components > 1):
-        return None
-    spreads = (
-        mixture.moments(means[k].detach())[1].sqrt().flatten() / prior_scales[k] for k in latents
-    )
-    if torch.cat(list(spreads)).median() > _COLLAPSED:
-        return None
-    return (
-        "The guide's components have collapsed onto one point, so this spread is not the "
-        "posterior's. For a real posterior, fit EnsemblePatchGuide.posterior(model)."
-    )

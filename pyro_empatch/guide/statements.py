@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.distributions.score_parts import ScoreParts
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message, effectful
 from torch import Tensor
@@ -51,9 +52,10 @@ class SameRows(Messenger):
         msg["value"] = self.rows.get(msg["name"], msg["value"])
 
 
-def sample_density(name: str, log_q: Tensor) -> None:
+def sample_density(name: str, log_q: Tensor, path_term: Tensor | None) -> None:
     """An auxiliary site that holds the unconstrained latents' density, as in Pyro's autoguides."""
     point = DeltaWithDensity(torch.zeros_like(log_q), log_q, validate_args=False)
+    point.path_term = None if path_term is None else path_term.view(log_q.shape)
     pyro.sample(name, point, infer={"is_auxiliary": True})
 
 
@@ -80,11 +82,21 @@ class DeltaWithDensity(dist.Delta):
     after rounding. Here the density has no path to M at all.
     """
 
+    path_term: Tensor | None = None
+
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "DeltaWithDensity":
         value, log_q = self.v.expand((*batch_shape, *self.event_shape)), self.log_density
-        return DeltaWithDensity(
+        twin = DeltaWithDensity(
             value, log_q.expand(batch_shape), self.event_dim, validate_args=False
         )
+        twin.path_term = self.path_term
+        return twin
+
+    def score_parts(self, x: Tensor, *args: object, **kwargs: object) -> ScoreParts:
+        """``Trace_ELBO`` differentiates the last part. Other objectives use ``log_prob``."""
+        log_q = self.log_prob(x)
+        quiet = log_q if self.path_term is None else log_q.detach() + self.path_term
+        return ScoreParts(log_q, 0, quiet)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return super().rsample(torch.Size(sample_shape)) if sample_shape else self.v

@@ -4,7 +4,7 @@ import html
 import math
 
 from .._family.components import Components
-from .._family.whitening import WhitenedComponents
+from .._family.whitened import WhitenedComponents
 from .._program.calling import Model
 from ..network.lifted import LiftedModel
 

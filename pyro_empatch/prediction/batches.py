@@ -47,8 +47,6 @@ class BatchPredictor:
         self, args: Arguments, site: str | None = None
     ) -> Iterator[tuple[Sample, Distribution, Targets | None]]:
         """For one batch: each draw, its distribution, and the targets if there are any."""
-        for member in self.fit.members:
-            member.record.rows.check_rows(args)
         args = (*self._place(args[:1]), *self._place.precise(args[1:]))
         for number, sample in enumerate(self.stream(args, {})):
             yield sample, *sample.program.distribution(sample, args, site, check=number == 0)
@@ -115,6 +113,11 @@ def batches_for(
     arrange = with_targets(fit.model, fit.columns)
     if not targets:
         arrange = without_targets(fit.model, is_stream(data), fit.columns)
+    local = [name for member in fit.members for name in member.record.rows.local]
+    if local and size is not None:
+        raise ValueError(
+            f"The latent {local[0]!r} has a value for each row, so leave batch_size out."
+        )
     size = _BATCH_SIZE if size is None and fit.lifted else size
     return open_batches(in_order(data, ordered=not targets), arrange, size, shard=shard)
 

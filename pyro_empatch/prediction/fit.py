@@ -12,16 +12,17 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from .._core.batches import Arguments
-from .._core.foreign import rename_guide, without_handlers
+from .._core.foreign import rename_guide, whole_plates, without_handlers
 from .._core.frames import Columns
 from .._core.processes import seeded
-from .._core.tensors import Data
+from .._core.tensors import Data, lengths_in
 from .._family.components import Adaptive, Components
-from .._family.whitening import WhitenedComponents
+from .._family.whitened import WhitenedComponents
 from .._program.calling import Model, lifted_in
 from .._program.program import Program, Sample, program_of
 from .._program.record import record_of
 from .._program.traces import sample_nodes
+from ..guide.guide import EnsemblePatchGuide
 from ..network.layers import has_own_sites, module_mode
 from ..network.lifted import LiftedModel
 from ..network.likelihood import Likelihood
@@ -44,12 +45,17 @@ class Fit:
     ``posterior`` is ``components`` again, if they are a posterior guide's.
     """
 
-    components: Components | None = None
-    posterior: WhitenedComponents | None = None
-
     def __init__(self, model: Model, guide: Data) -> None:
         self.model, self.guide, self.record = model, guide, record_of(guide)
         self.lifted = model if isinstance(model, LiftedModel) else None
+
+    @property
+    def components(self) -> Components | None:
+        return None
+
+    @property
+    def posterior(self) -> WhitenedComponents | None:
+        return self.components if isinstance(self.components, WhitenedComponents) else None
 
     @property
     def members(self) -> Sequence["Fit"]:
@@ -109,7 +115,7 @@ class Fit:
         """Scale the noise and the offsets of the gains, where there are any."""
 
     def program(self) -> Program:
-        return program_of(self.model, self.record.params)
+        return program_of(self.model, self.record)
 
     def require_direct(self, purpose: str) -> None:
         if not all(member.program().is_direct for member in self.members):
@@ -129,7 +135,9 @@ class Fit:
 
     def caveat(self) -> str | None:
         """Why the draws' spread is not to be read as a posterior's, if that is known."""
-        return None
+        parts = self.guide.modules() if isinstance(self.guide, nn.Module) else ()
+        caveats = (part.state.caveat() for part in parts if isinstance(part, EnsemblePatchGuide))
+        return next(filter(None, caveats), None)
 
     def learned(self) -> set[Tensor]:
         """The tensors that make up the fit, without the network's own copies of its sites."""
@@ -189,7 +197,8 @@ class Fit:
         kwargs: Data,
     ) -> Sample:
         unseen = undisturbed(self.model, self.guide)
-        with seeded(seed), unseen, program.params.in_store(), poutine.mask(mask=False):
+        whole = whole_plates(lengths_in((args, kwargs)))
+        with seeded(seed), unseen, program.params.in_store(), whole, poutine.mask(mask=False):
             trace = poutine.trace(guide).get_trace(*args, **kwargs)
         values = {
             name: node["value"]
@@ -226,6 +235,10 @@ class Fit:
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The guide's state and the model's ``pyro.param``s, live."""
         return self.guide.state_dict(), {}
+
+    def comparable(self, settings: Settings, saved: Settings) -> Settings:
+        """The guide's ``settings``, with those of a file where the file decides."""
+        return settings
 
     def expected(self, saved: Mapping[str, Tensor], settings: Settings) -> Mapping[str, Tensor]:
         """Tensors with the names and shapes that a ``saved`` state has to have."""

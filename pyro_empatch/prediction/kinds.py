@@ -15,7 +15,6 @@ from .._core.processes import GLOBAL_STATE, seeded
 from .._core.tensors import Data
 from .._family.components import Adaptive, Components, Noise, Resampled, escape
 from .._family.mixture import Mixture, stratified
-from .._family.whitening import WhitenedComponents
 from .._program.calling import Model
 from .._program.program import Program, Sample
 from .._program.record import record_of
@@ -34,14 +33,13 @@ _FEWEST_DRAWS = 5
 
 
 class MixtureFit(Fit):
-    components: Components
-
     def __init__(self, model: Model, guide: EnsemblePatchGuide) -> None:
         super().__init__(model, guide)
         self.state = guide.state
-        self.components = self.state.components
-        if isinstance(self.components, WhitenedComponents):
-            self.posterior = self.components
+
+    @property
+    def components(self) -> Components:
+        return self.state.components
 
     @property
     def is_mixture(self) -> bool:
@@ -67,9 +65,6 @@ class MixtureFit(Fit):
     def set_spread(self, spread: float) -> None:
         self.components.set_spread(spread)
 
-    def caveat(self) -> str | None:
-        return self.state.caveat()
-
     def usual_draws(self, *, export: bool = False) -> int:
         """The default number of draws: one balanced round of a network's equal components."""
         mixture = self.components.mixture
@@ -81,7 +76,13 @@ class MixtureFit(Fit):
         return mixture.num_components * math.ceil(_FEWEST_DRAWS / mixture.num_components)
 
     def learned(self) -> set[Tensor]:
-        return super().learned() | set(self.guide.buffers())  # A posterior's coordinates.
+        coordinates = (
+            self.posterior.whitening().tensors()
+            if self.posterior and self.posterior.is_whitened
+            else {}
+        )
+        held = {self.guide.get_buffer(name) for name in coordinates}
+        return super().learned() - set(self.components.frame().values()) | held
 
     def mean_values(self) -> Mapping[str, Tensor]:
         return self.guide.mean(None)
@@ -140,11 +141,10 @@ class MixtureFit(Fit):
             with seeded(plan.seed):
                 self.state.set_up(self.guide, args, kwargs)
         components, tables = self.components, self.state.statistics(self.guide)
-        sites = components.sites
         device, is_point = components.like.device, not components.noisy_sites("real")
         noise: Noise = "none" if plan.centres else "real" if plan.exact else "all"
         noisy = components.noisy_sites(noise)
-        whole = self.posterior is not None and not any(s.subsampled for s in sites.values())
+        whole = self.posterior is not None and not self.state.given_plates
         direct = (program.is_direct or whole) and not is_customised(self.guide, EnsemblePatchGuide)
         varying = tuple(name for name in components.keys if name in (*noisy, *components.patch))
         chosen = planned_components(components, plan, bool(noisy) or noise == "all")
@@ -205,9 +205,14 @@ class MixtureFit(Fit):
             )
         return state, {name: store[name] for name in names} | self.state.loaded_params
 
+    def comparable(self, settings: Settings, saved: Settings) -> Settings:
+        if not self.state.is_automatic or not saved["kind"].startswith("EnsemblePatchGuide"):
+            return settings
+        return saved | {"num_components": self.state.chosen_count or saved["num_components"]}
+
     def expected(self, saved: Mapping[str, Tensor], settings: Settings) -> Mapping[str, Tensor]:
         """The shapes to expect. The file decides on the factors, and on which sites have copies."""
-        components, count = self.components, self.guide.num_components - self.components.pin_zero
+        components, count = self.components, settings["num_components"] - self.components.pin_zero
         shapes = {k: m.shape[1:] for k, m in components.learned().items() if not split_factor(k)}
         if not shapes:
             return saved
@@ -227,6 +232,9 @@ class MixtureFit(Fit):
     def restore(
         self, state: Mapping[str, Tensor], params: dict[str, Tensor], settings: Settings
     ) -> None:
+        self.state.conform(
+            self.guide, settings["kind"].endswith("posterior"), settings["num_components"]
+        )
         components, seed = self.components, settings["resampling_seed"]
         components.coupling, components.density = settings["coupling"], settings["density"]
         components.per_example = settings["per_example"]
@@ -235,7 +243,9 @@ class MixtureFit(Fit):
         components.adopt(
             {name: state[escape(name)] for name in settings["latents"]}, settings["patch"]
         )
+        automatic, self.state.is_automatic = self.state.is_automatic, False  # It has conformed.
         self.guide.load_state_dict(state)
+        self.state.is_automatic = automatic
         components.resampled = None if seed is None else Resampled(seed, settings["bootstrapped"])
         self.state.real_supports, self.state.loaded_params = settings["real_supports"], params
         self.state.restore_params(self.guide)
@@ -275,30 +285,39 @@ class StoredFit(Fit):
         return getattr(self.guide, "num_chains", 1)
 
     def usual_draws(self, *, export: bool = False) -> int:
-        return min(map(len, self._stored().values())) if export else super().usual_draws()
+        return min(map(len, self._stored().values())) if export else 30 if self.lifted else 512
 
     def samples(
         self, plan: Plan, program: Program, args: Arguments, kwargs: Data
     ) -> Iterator[Sample]:
         stored, chains = self._stored(), self.num_chains
         total = min(map(len, stored.values()))
-        count, diverged = min(total, plan.count), None if plan.exact else self._diverged(total)
+        count, stats = min(total, plan.count), {} if plan.exact else self._stats(total)
         if not plan.exact and count > chains:  # As many from each chain.
             count -= count % chains
         for number in range(count):
             row = number * total // count
             values = {name: draws[row] for name, draws in stored.items()}
-            stats = {} if diverged is None else {"diverging": diverged[row]}
-            yield Sample(program, values, 1 / count, plan.seed + number, tuple(values), stats=stats)
+            noted = {name: each[row] for name, each in stats.items()}
+            yield Sample(program, values, 1 / count, plan.seed + number, tuple(values), stats=noted)
 
-    def _diverged(self, total: int) -> Tensor | None:
-        """Whether each draw of NUTS or HMC diverged. Pyro's diagnostics need four draws a chain."""
+    def caveat(self) -> str | None:
+        return getattr(self.guide, "problem", None)
+
+    def _stats(self, total: int) -> dict[str, Tensor]:
+        """What the sampler noted of each draw. Pyro's diagnostics need four draws a chain."""
+        if hasattr(self.guide, "sample_stats"):
+            return {name: each.flatten() for name, each in self.guide.sample_stats.items()}
         known = hasattr(self.guide, "diagnostics") and total >= 4 * self.num_chains
         chains = self.guide.diagnostics().get("divergences") if known else None
         if chains is None:
-            return None
+            return {}
         rows = torch.arange(total // self.num_chains)
-        return torch.cat([torch.isin(rows, torch.tensor(diverged)) for diverged in chains.values()])
+        return {
+            "diverging": torch.cat(
+                [torch.isin(rows, torch.tensor(each)) for each in chains.values()]
+            )
+        }
 
 
 class EnsembleFit(Fit):

@@ -71,6 +71,7 @@ def unpack(path: Location, fit: Fit, tensors: Tensors, header: Settings) -> None
 def _prepare(fit: Fit, tensors: Tensors, settings: Settings, version: int) -> Callable[[], None]:
     """Check everything, change nothing, and return the function that loads."""
     module, built, patch_only = fit.module, fit.settings(), settings["backbone"] is not None
+    built = fit.comparable(built, settings["guide"])
     state, guide_state, params = (_section(tensors, f"{s}/") for s in ("model", "guide", "params"))
     expected = _model_state(module, patch_only)
     fixed = _FIXED

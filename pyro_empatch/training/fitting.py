@@ -1,6 +1,5 @@
 """``fit``: check the options, assemble the parts of a run, and start it."""
 
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
@@ -9,38 +8,26 @@ from inspect import signature
 import torch
 
 from .._core.batches import is_stream
-from .._core.processes import (
-    Shard,
-    from_each_process,
-    join_processes,
-    randomness_kept,
-    seeded,
-    shared_seed,
-)
-from .._core.tensors import Data, lengths_in
-from .._family.whitening import WhitenedComponents
+from .._core.processes import Shard, from_each_process, join_processes, randomness_kept, shared_seed
+from .._core.tensors import Data
 from .._program.calling import Model, placement_of
-from .._program.record import Provenance
 from ..guide.guide import EnsemblePatchGuide
-from ..guide.posterior.solve import solve
-from ..network.lifted import is_customised
-from ..network.store import claim_entries
-from ..prediction.batches import batches_for, whole_data
+from ..prediction.batches import batches_for
 from ..prediction.fit import Fit, Settings
 from ..prediction.kinds import resolve
 from ..prediction.predicting import evaluate
 from ..storage.file import Location
 from .checkpoint import identity_of, loaded_first, settings_of
 from .holdout import split_rows
-from .objective import DirectObjective, ElboObjective, Objective, trace_once
+from .objective import DirectObjective, ElboObjective, Objective
 from .options import Callback, History, Interval, OptimizerOption, Options, SchedulerOption
+from .posterior import fit_posterior, set_up
 from .resampling import Resampling, resampling_for
 from .steps import Stepper, check_num_data
 from .training import Training
 from .units import measure_units
 
 _BATCH_SIZE = 128
-_USED = ("epochs", "batch_size", "distributed", "progress")
 
 
 def fit(
@@ -83,8 +70,9 @@ def fit(
 
     :param data: a tuple of tensors, arrays or frames, a ``Dataset``, or a ``DataLoader``;
         nothing, for a model without arguments.
-    :param epochs: required, but for a posterior guide, which stops when it has converged. There it
-        limits the steps of each stage, and the options of a training loop do not apply.
+    :param epochs: required, but for a posterior, which is solved for until it has converged. Given
+        alone, it limits the steps of each stage of ``EnsemblePatchGuide.posterior``. With other
+        options of a training loop, or for the plain constructor's posterior, it trains by steps.
     :param lr: Adam's learning rate, 0.01 by default.
     :param batch_size: rows a process. By default 128 for a lifted model; a hand-written model
         gets the tuple whole. Its minibatches are scaled up, unless it does that itself.
@@ -121,13 +109,22 @@ def fit(
     """
     values, pair = locals(), resolve(model, guide, to_change=True)
     options = Options(**{field.name: values[field.name] for field in fields(Options)})
+    if isinstance(guide, EnsemblePatchGuide) and guide.state.is_automatic:
+        set_up(pair, data, batch_size)
     if pair.posterior is not None:
         defaults = signature(fit).parameters
-        given = [k for k, v in vars(options).items() if v is not defaults[k].default]
-        with pair.columns.unless_refused():
-            return fit_posterior(pair, pair.posterior, data, options, given)
+        given = {k for k, v in vars(options).items() if v is not defaults[k].default}
+        looped = given - {"epochs", "batch_size", "distributed", "progress"}
+        if epochs is None and looped:
+            raise ValueError(
+                f"Without epochs, a posterior is solved for on all the data, which takes no "
+                f"{' or '.join(sorted(looped))}. Leave that out, or pass epochs to train it by "
+                f"steps."
+            )
+        if epochs is None or not (looped or pair.guide.state.is_automatic):
+            return fit_posterior(pair, data, epochs, batch_size, distributed)
     if epochs is None:
-        raise TypeError("fit needs epochs=, unless the guide is an EnsemblePatchGuide.posterior.")
+        raise TypeError("fit needs epochs=, unless the guide is a posterior.")
     if batch_size is None and pair.lifted is not None:
         options = replace(options, batch_size=_BATCH_SIZE)
     if average is None:
@@ -201,59 +198,3 @@ def _assemble(
     stepper = Stepper(fit, options, objective, shard, shared_seed(shard), batches.args is None)
     measured = measure_units(fit, batches, shard)
     return Training(stepper, rows, measured, settings | digests), resampling
-
-
-def fit_posterior(
-    fit: Fit, components: WhitenedComponents, data: Data, options: Options, given: list[str]
-) -> History:
-    """Fit a posterior guide. ``given`` names the options that are not at their defaults."""
-    if unused := [name for name in given if name not in _USED]:
-        raise ValueError(
-            f"A posterior guide is fitted on all the data until it converges, so it takes no "
-            f"{' or '.join(unused)}. Leave that out, or refine the guide with SVI afterwards."
-        )
-    if is_customised(fit.guide, EnsemblePatchGuide):
-        warnings.warn(
-            "fit never calls a posterior guide, so its own forward and hooks act only under SVI.",
-            stacklevel=3,
-        )
-    fit.columns.learn(data)
-    batches = whole_data(fit, data, options.batch_size)
-    num_rows = sum(max(lengths_in(args)[-1:], default=1) for args in batches)
-    if fit.lifted is not None:
-        check_num_data(fit.lifted, num_rows)
-    seed = shared_seed(join_processes(options.distributed, placement_of(fit.model).device))
-    fit.guide.state.set_up(fit.guide, placement_of(fit.model)(batches[0]), {})
-    fit.guide.state.declare(fit.guide)
-    if fit.module is None:
-        fit.record.params.take(fit.guide.state.param_names)
-    with fit.program().log_joint(components, batches) as joint:
-        if fit.lifted is not None:  # Only now that the data have been accepted.
-            fit.lifted.likelihood.reset_temperature()
-        stages = solve(joint, components, seed, steps=options.epochs)
-    if fit.module is not None:
-        claim_entries(fit.module)
-    fit.write_mean()
-    if fit.lifted is not None:
-        fit.lifted.net.eval()
-    fit.mark_fitted()
-    if fit.lifted is None:
-        args, provenance = placement_of(fit.model)(batches[0]), Provenance()
-        with torch.no_grad(), seeded(0):
-            provenance.note_local_latents(trace_once(fit.model, fit.guide, args).model, args)
-        fit.record.rows = provenance
-    if not components.converged:
-        cause = (
-            "Leave epochs out"
-            if options.epochs
-            else "Check that the posterior is proper and smooth, or use NUTS"
-        )
-        warnings.warn(
-            f"The posterior's fit has not converged, so do not trust it yet. {cause}.", stacklevel=3
-        )
-    return History(
-        loss=[-stage.elbo / num_rows for stage in stages],
-        nll=[-stage.data_term / num_rows for stage in stages],
-        lr=[math.nan] * len(stages),
-        converged=components.converged,
-    )

@@ -302,6 +302,11 @@ class ElboObjective(Objective):
         self._place = placement_of(fit.model)
         first = self._place(first)
         with torch.enable_grad(), naming_nans(first):
+            if (
+                fit.posterior is not None and batches.args is not None
+            ):  # It starts from all the rows.
+                with poutine.block():
+                    fit.guide.state.prepare(fit.guide, self._place(batches.args), {})
             traced = trace_once(fit.model, fit.guide, first)
             for node in filter(is_data, sample_nodes(traced.model).values()):
                 row_distribution(node)

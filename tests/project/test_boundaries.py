@@ -10,7 +10,7 @@ from ..scenarios import ROOT
 
 PACKAGE = ROOT / "pyro_empatch"
 LAYERS = ["_core", "_family", "network", "_program", "guide", "prediction", "storage"]
-LAYERS += ["training", "diagnostics", "deployment", "estimators"]
+LAYERS += ["training", "sampling", "diagnostics", "deployment", "estimators"]
 USERS = [
     path for top in ("benchmarks", "tutorials", "models") for path in (ROOT / top).rglob("*.py")
 ]

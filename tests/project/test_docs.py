@@ -10,7 +10,7 @@ from ..scenarios import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = ["network", "guide", "prediction", "storage", "training", "diagnostics"]
-PUBLIC += ["deployment", "estimators"]
+PUBLIC += ["sampling", "deployment", "estimators"]
 STARTS = {
     "pyro-model.md": "3.5 < posterior.mean()['mu'] < 5.5",  # NUTS gives 4.4.
     "network.md": "(probabilities.argmax(1) == y[1400:]).float().mean() > 0.85",

@@ -7,6 +7,7 @@ needs no mode to start from, which a centred hierarchy does not have.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -99,10 +100,11 @@ def advance(target: Target, climbs: Sequence[Climb]) -> None:
 
 def ascend(target: Target, start: Affine, draws: Tensor, steps: int) -> Fitted:
     climb = Climb(start, draws, 1e-4 * (1 + len(start.loc) / 10))
-    for _ in range(steps):
-        advance(target, [climb])
-        if climb.done:
-            break
+    with suppress(TimeoutError):
+        for _ in range(steps):
+            advance(target, [climb])
+            if climb.done:
+                break
     return climb.best
 
 

@@ -7,7 +7,7 @@ import torch
 from pyro.ops.stats import fit_generalized_pareto
 from torch import Tensor
 
-from ..._family.whitening import WhitenedComponents
+from ..._family.whitened import WhitenedComponents
 from ..._program.joint import LogJoint
 
 
@@ -15,23 +15,19 @@ from ..._program.joint import LogJoint
 class Importance:
     """Unconstrained ``points`` [n, D] with Pareto-smoothed ``weights`` that sum to 1.
 
-    ``impossible`` is the share of them at which the model has no density.
+    ``impossible`` is the share of them at which the model has no density. ``log_weights`` are
+    log p − log q, unsmoothed.
     """
 
     points: Tensor
     weights: Tensor
+    log_weights: Tensor
     pareto_k: float
     impossible: float
 
     @property
     def relative_ess(self) -> float:
         return float(1 / self.weights.square().sum() / len(self.weights))
-
-    def shift(self) -> Tensor:
-        """How far weighting moves each coordinate's quantiles, on average, in its deviations."""
-        ordered, order = self.points.sort(0)
-        gap = (self.weights[order] - 1 / len(order)).cumsum(0)[:-1].abs()
-        return (gap * ordered.diff(dim=0)).sum(0) / self.points.std(0)
 
 
 def importance(
@@ -42,7 +38,9 @@ def importance(
     log_weights = joint(points, grad=False).log_prob - log_q
     possible = log_weights.isfinite()
     if not possible.any():
-        return Importance(points, torch.full_like(log_q, 1 / len(log_q)), math.inf, 1.0)
+        return Importance(
+            points, torch.full_like(log_q, 1 / len(log_q)), log_weights, math.inf, 1.0
+        )
     weights, order = (log_weights - log_weights.max()).exp().sort()
     tail = int(min(len(weights) / 5, 3 * math.sqrt(len(weights))))
     excess, k = weights[-tail:] - weights[-tail - 1], 0.0
@@ -53,6 +51,7 @@ def importance(
         weights[-tail:] = smooth.clamp_max(1) if smooth.isfinite().all() else weights[-tail:]
     elif weights[-tail] < 0.5:  # All but a few weights have underflowed.
         k = math.inf
+    impossible = float(1 - possible.double().mean())
     return Importance(
-        points[order], weights / weights.sum(), float(k), float(1 - possible.double().mean())
+        points[order], weights / weights.sum(), log_weights[order], float(k), impossible
     )

@@ -7,6 +7,7 @@ those, and of what the draws' gradients leave unexplained.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -26,19 +27,20 @@ def ascend_low_rank(
 ) -> Fitted:
     found, images = target(start(draws)), start.loc.new_zeros(len(start.loc), 0)
     fitted, calm = Fitted(start, elbo_of(start, found.log_prob), False), 0
-    for _ in range(steps if math.isfinite(fitted.elbo) else 0):
-        before = fitted.elbo
-        propose, images = _step(target, fitted.gaussian, draws, found, images)
-        for rate in (1, 1 / 2, 1 / 5, 1 / 20):
-            proposal = propose(rate)
-            if (elbo := elbo_of(proposal, target(proposal(draws)).log_prob)) > before:
-                fitted = Fitted(proposal, elbo, False)
-                break
-        fitted = settle(target, joint, fitted, draws, 8)
-        calm = calm + 1 if fitted.elbo - before < 0.05 + 1e-5 * len(start.loc) else 0
-        if calm == 2:
-            return replace(fitted, converged=True)
-        found = target(fitted.gaussian(draws))
+    with suppress(TimeoutError):
+        for _ in range(steps if math.isfinite(fitted.elbo) else 0):
+            before = fitted.elbo
+            propose, images = _step(target, fitted.gaussian, draws, found, images)
+            for rate in (1, 1 / 2, 1 / 5, 1 / 20):
+                proposal = propose(rate)
+                if (elbo := elbo_of(proposal, target(proposal(draws)).log_prob)) > before:
+                    fitted = Fitted(proposal, elbo, False)
+                    break
+            fitted = settle(target, joint, fitted, draws, 8)
+            calm = calm + 1 if fitted.elbo - before < 0.05 + 1e-5 * len(start.loc) else 0
+            if calm == 2:
+                return replace(fitted, converged=True)
+            found = target(fitted.gaussian(draws))
     return fitted
 
 

@@ -1,14 +1,16 @@
 """The stages of a posterior's fit, each dropped if it clearly lowers the ELBO."""
 
 import math
+import time
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._family.site import flatten
-from ..._family.whitening import Affine, WhitenedComponents, Whitening, balanced_normals
+from ..._family.site import flatten, unflatten
+from ..._family.whitened import WhitenedComponents
+from ..._family.whitening import MOST_DENSE, Affine, Whitening, balanced_normals
 from ..._program.joint import Evaluated, LogJoint, Target
 from .gaussian import MOST_STEPS, Fitted, ascend, fitting_draws, narrow, settle
 from .hierarchy import find_pooling, pooled
@@ -23,7 +25,7 @@ from .mixture import (
     split_components,
 )
 
-_MOST_DENSE = 512
+_START_SECONDS, _ROUGH_STEPS = 2.0, 40
 _GAUSSIAN_ENOUGH = 0.012
 """Below this variance of the log importance weights, a mixture has nothing left to gain."""
 
@@ -50,22 +52,27 @@ def solve(
     seed: int,
     *,
     steps: int | None = None,
-    refined: bool = True,
+    effort: Literal["full", "start", "rough"] = "full",
+    first: Affine | None = None,
 ) -> list[Stage]:
-    """Fit ``components`` and the model's point parameters. ``steps`` limits each stage's."""
+    """Fit ``components`` and the model's point parameters. ``steps`` limits each stage's.
+
+    A ``"start"`` leaves the mixture to ``SVI``. A ``"rough"`` fit is all that chains need.
+    """
+    rough, refined = effort == "rough" and not joint.parameters, effort == "full"
     count, size = components.mixture.num_components, len(joint.start)
     generator, limit, dense = (
         torch.Generator().manual_seed(seed),
-        steps or MOST_STEPS,
-        size <= _MOST_DENSE,
+        steps or (_ROUGH_STEPS if rough else MOST_STEPS),
+        size <= MOST_DENSE,
     )
-    draws = (
-        fitting_draws(joint, generator)
-        if dense
-        else balanced_normals(LOW_RANK_DRAWS, size, generator)
-    )
-
-    usual = min(max(2**28 // joint.bytes_a_point, 128), 2048, 2**22 // size)
+    if dense and not rough:
+        draws = fitting_draws(joint, generator)
+    else:
+        draws = balanced_normals(
+            max(2 * size + 8, 32) if dense else LOW_RANK_DRAWS, size, generator
+        )
+    usual = min(max(2**28 // joint.bytes_a_point, 128), 512 if rough else 2048, 2**22 // size)
 
     def assess(target: Target, each: Approximation | Affine, trials: int = usual) -> _Candidate:
         if isinstance(each, Affine):
@@ -78,7 +85,9 @@ def solve(
 
     def climb(target: Target, start: Affine) -> Fitted:
         if not dense:
-            return ascend_low_rank(target, joint, start, draws, min(limit, 100))
+            return ascend_low_rank(
+                target, joint, start, draws, limit // 10 if rough else min(limit, 100)
+            )
         fitted = ascend(target, start, draws, min(limit, 5) if joint.parameters else limit)
         for _ in range(min(limit, 100) if joint.parameters and math.isfinite(fitted.elbo) else 0):
             before, moved = fitted.elbo, settle(target, joint, fitted, draws, 20)
@@ -87,12 +96,15 @@ def solve(
                 return fitted
         return replace(fitted, converged=False) if joint.parameters else fitted
 
-    first = narrow(joint.start, dense=dense)
+    first = first or narrow(joint.start, dense=dense)
     stages = [assess(joint, first, len(draws)).stage]
+    for _ in range(2 * bool(joint.angles)):
+        joint.centre = joint.start = (first := climb(joint, first).gaussian).loc
     if dense:
         first = climb(joint, first).gaussian if joint.parameters else first
-        rough = find_modes(joint, first, limit, generator)
-        modes = separate(joint, [ascend(joint, each.gaussian, draws, limit) for each in rough])
+        modes = find_modes(joint, first, limit, generator)
+        if not rough:
+            modes = separate(joint, [ascend(joint, each.gaussian, draws, limit) for each in modes])
         modes = [climb(joint, modes[0].gaussian)] if joint.parameters and len(modes) == 1 else modes
     else:
         modes = [climb(joint, first)]
@@ -126,7 +138,7 @@ def solve(
     if dense and count > 1 and (len(modes) > 1 or uneven):
         directions = least_gaussian(best.approximation.affine.pull(best.found.grad) + best.u)
         mixture = split_components([each.gaussian for each in modes], counts, directions, generator)
-        if refined:
+        if refined or (rough and len(modes) > 1):
             needed = 50 if len(modes) == 1 and best.log_weights.var() < 0.1 else 100
             mixture = refine(
                 target, mixture, min(limit, needed if joint.vectorised else needed // 3), generator
@@ -137,9 +149,47 @@ def solve(
             stages.append(best.stage)
 
     affine, converged = best.approximation.affine, torch.tensor(all(m.converged for m in modes))
+    rounding = torch.finfo(components.like.dtype).eps * affine.loc.abs() / affine.deviations()
+    if effort != "start" and (lost := unflatten(rounding, joint.shapes)) and rounding.max() > 0.5:
+        raise ValueError(
+            f"The posterior of {max(lost, key=lambda name: lost[name].max())!r} is too narrow for "
+            f"its size to be held in {components.like.dtype}. Centre the data, or pass them all as "
+            f"tensors of double precision."
+        )
     whitening = Whitening(affine, pooling, affine.log_det(), converged)
     components.whiten(whitening.tensors(), best.approximation.means.expand(count, size))
     return stages
+
+
+def start_quickly(joint: LogJoint, components: WhitenedComponents, seed: int) -> None:
+    """Give ``SVI`` the best start that a few seconds find, and leave the model's parameters alone.
+
+    It raises ``TimeoutError`` if the time ends it, and keeps what it had by then.
+    """
+    size, generator = len(joint.start), torch.Generator().manual_seed(seed)
+    joint.parameters, joint.deadline = [], time.monotonic() + _START_SECONDS
+    first = narrow(joint.start, dense=size <= MOST_DENSE)
+    if size <= MOST_DENSE:
+        fitted = ascend(
+            joint, first, balanced_normals(max(2 * size + 8, 32), size, generator), _ROUGH_STEPS
+        )
+    else:
+        fitted = ascend_low_rank(
+            joint, joint, first, balanced_normals(LOW_RANK_DRAWS, size, generator), 10
+        )
+    if math.isfinite(fitted.elbo):
+        first = fitted.gaussian
+    _start_at(first, components)
+    if size <= MOST_DENSE:
+        solve(joint, components, seed, effort="start", first=first)
+
+
+def _start_at(affine: Affine, components: WhitenedComponents) -> None:
+    whitening = Whitening(affine, None, affine.log_det(), torch.tensor(False))
+    components.whiten(
+        whitening.tensors(),
+        affine.loc.new_zeros(components.mixture.num_components, len(affine.loc)),
+    )
 
 
 def _allot(shares: Tensor, count: int) -> list[int]:
@@ -150,8 +200,6 @@ def _allot(shares: Tensor, count: int) -> list[int]:
 
 
 def start_narrow(components: WhitenedComponents) -> None:
-    """Coordinates for ``SVI`` to work in, where none can be fitted."""
-    means = flatten(components.means(), components.mixture.num_components).detach()
-    affine = narrow(means[0].clone(), dense=False)
-    whitening = Whitening(affine, None, affine.log_det(), torch.tensor(False))
-    components.whiten(whitening.tensors(), torch.zeros_like(means))
+    """Coordinates for ``SVI`` to work in, round the starting values."""
+    start = flatten(components.means(), components.mixture.num_components).detach()[0].clone()
+    _start_at(narrow(start, dense=len(start) <= MOST_DENSE), components)

@@ -1,0 +1,91 @@
+"""The log evidence, by importance sampling from a guide or by bridging it with chains."""
+
+import math
+import warnings
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._core.processes import Seed, seed_from, seeded, shared_seed
+from .._core.tensors import Data
+from .._family.mixture import log_mixture
+from .._program.calling import Model
+from ..guide.guide import EnsemblePatchGuide
+from ..guide.posterior.importance import importance
+from ..prediction.batches import whole_data
+from ..prediction.kinds import resolve
+from ..sampling.result import Chains
+from ..sampling.running import run_chains
+
+_DRAWS, _MOST_SCALARS = 16_000, 2**24
+_FEWEST_EFFECTIVE = 1000
+
+
+class Evidence(NamedTuple):
+    """``estimate`` of log p(data), its standard error ``se``, and the ``method`` that gave it."""
+
+    estimate: float
+    se: float
+    method: Literal["importance", "bridge"]
+
+
+def log_evidence(
+    model: Model, guide: EnsemblePatchGuide | Chains, data: Data = (), *, seed: Seed | None = None
+) -> Evidence:
+    """log p(data), for Bayes factors. Every prior must be proper, and every density normalised.
+
+    It samples by importance where the weights have a finite variance, and otherwise runs chains
+    and bridges between the two (Meng and Wong, 1996). Any ``pyro.param`` keeps its fitted value.
+
+    :param guide: a posterior guide that was fitted to ``data``, or the result of ``sample``.
+    """
+    fit = resolve(model, guide.guide if isinstance(guide, Chains) else guide)
+    if (components := fit.posterior) is None or not components.is_whitened:
+        raise TypeError(
+            "log_evidence needs a fitted EnsemblePatchGuide.posterior, or chains from sample."
+        )
+    batches = whole_data(fit, data, None)
+    fit.guide.state.set_up(fit.guide, batches[0], {})
+    fixed = seeded(shared_seed() if seed is None else seed_from(seed))
+    with fixed, fit.program().log_joint(components, batches) as joint:
+        count = max(min(_DRAWS, _MOST_SCALARS // len(joint.start)), 200)
+        found = importance(joint, components, count, shared_seed())
+        ess, proposed = found.relative_ess, found.log_weights
+        if ess > 0.9 or (found.pareto_k < 0.5 and ess * count > _FEWEST_EFFECTIVE):
+            error = _relative_error(proposed)
+            return Evidence(float(proposed.logsumexp(0)) - math.log(count), error, "importance")
+        sampler, problem = run_chains(joint, components, 1600, None, 100_000, False)
+        y, log_prob = (torch.stack([each.position[i] for each in sampler.draws], 1) for i in (0, 1))
+        u, affine = sampler.guide.affine.invert(y.flatten(0, 1)), sampler.guide.affine
+        log_q = log_mixture(u, sampler.guide.means, components.mixture.weights) - affine.log_det()
+        evidence = _bridge(proposed, log_prob - log_q.view_as(log_prob))
+    if problem is not None or evidence.se > 0.5:
+        cause = problem or "The guide and the posterior hardly overlap."
+        warnings.warn(f"The evidence and its error are not to be trusted. {cause}", stacklevel=2)
+    return evidence
+
+
+def _bridge(proposed: Tensor, exact: Tensor) -> Evidence:
+    """From log p − log q at the guide's draws [n], and at the chains' [chains, draws]."""
+    estimate = exact.median()
+    for _ in range(200):
+        above, below = (
+            functional.logsigmoid(proposed - estimate),
+            functional.logsigmoid(estimate - exact),
+        )
+        change = (
+            above.logsumexp(0)
+            - below.flatten().logsumexp(0)
+            + math.log(exact.numel() / len(proposed))
+        )
+        estimate = estimate + change / 2
+    # The chains are independent, so their own means carry their autocorrelation.
+    error = math.hypot(_relative_error(above), _relative_error(below.logsumexp(1)))
+    return Evidence(float(estimate), error, "bridge")
+
+
+def _relative_error(log_terms: Tensor) -> float:
+    terms = log_terms.softmax(0)
+    return float(terms.std() / terms.mean()) / math.sqrt(len(terms))

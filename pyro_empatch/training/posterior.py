@@ -1,0 +1,90 @@
+"""Solve for a posterior guide, on all the data at once."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Literal
+
+import torch
+
+from .._core.batches import open_batches
+from .._core.processes import join_processes, randomness_kept, seeded, shared_seed
+from .._core.tensors import Data, lengths_in
+from .._program.calling import placement_of, with_targets
+from ..guide.guide import EnsemblePatchGuide
+from ..guide.inspection import inspect_model
+from ..guide.posterior.solve import solve
+from ..guide.start import start_value
+from ..network.lifted import is_customised
+from ..network.store import claim_entries
+from ..prediction.batches import whole_data
+from ..prediction.fit import Fit
+from .options import History
+from .steps import check_num_data
+
+
+def set_up(fit: Fit, data: Data, batch_size: int | None) -> None:
+    """Show the guide its model's latents, from which it may decide to be a posterior."""
+    if fit.guide.prototype_trace is None:
+        with fit.columns.unless_refused(), randomness_kept(getattr(data, "generator", None)):
+            arrange = with_targets(fit.model, fit.columns, learn=True)
+            if not isinstance(data, Iterator):
+                args = placement_of(fit.model)(open_batches(data, arrange, batch_size).first().args)
+                fit.guide.state.set_up(fit.guide, args, {})
+
+
+def fit_posterior(
+    fit: Fit,
+    data: Data,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    distributed: bool = False,
+    effort: Literal["full", "rough"] = "full",
+) -> History:
+    """Fit a posterior guide. ``steps`` limits each stage's."""
+    components, place, state = fit.posterior, placement_of(fit.model), fit.guide.state
+    assert components is not None
+    if is_customised(fit.guide, EnsemblePatchGuide):
+        warnings.warn(
+            "fit never calls a posterior guide, so its own forward and hooks act only under SVI.",
+            stacklevel=3,
+        )
+    with fit.columns.unless_refused():
+        fit.columns.learn(data)
+        batches = whole_data(fit, data, batch_size)
+        num_rows = sum(max(lengths_in(args)[-1:], default=1) for args in batches)
+        if fit.lifted is not None:
+            check_num_data(fit.lifted, num_rows)
+        seed = shared_seed(join_processes(distributed, place.device))
+        state.set_up(fit.guide, place(batches[0]), {})
+        state.declare(fit.guide)
+        if fit.module is None:
+            fit.record.params.take(state.param_names)
+        with fit.program().log_joint(components, batches) as joint:
+            if fit.lifted is not None:  # Only now that the data have been accepted.
+                fit.lifted.likelihood.reset_temperature()
+            stages = solve(joint, components, seed, steps=steps, effort=effort)
+    if fit.module is not None:
+        claim_entries(fit.module)
+    fit.write_mean()
+    if fit.lifted is not None:
+        fit.lifted.net.eval()
+    else:
+        with torch.no_grad(), seeded(0):
+            first = partial(start_value, None)
+            fit.record.rows = inspect_model(
+                fit.model, first, place(batches[0]), {}, components.keys
+            ).rows
+    fit.mark_fitted()
+    if not components.converged and effort == "full":
+        cause = "Leave epochs out" if steps else "Check that the posterior is proper, or use sample"
+        warnings.warn(
+            f"The posterior's fit has not converged, so do not trust it yet. {cause}.", stacklevel=3
+        )
+    return History(
+        loss=[-stage.elbo / num_rows for stage in stages],
+        nll=[-stage.data_term / num_rows for stage in stages],
+        lr=[math.nan] * len(stages),
+        converged=components.converged,
+    )

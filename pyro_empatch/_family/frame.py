@@ -39,6 +39,7 @@ def moved_by(affine: Affine, frame: Mapping[str, Tensor], pace: Tensor) -> tuple
         flat.register_hook(partial(_levelled, pace))
     move, shear = flat[: 2 * size].view(2, size), flat[2 * size :]
     reach = (_GROWTH * (next_pace(pace)[1].abs() - _PATIENCE).clamp_min(0)).exp()
+    reach[0] *= (pace[2, 0] / _USUAL_GRADIENT).clamp(1, 16).sqrt()  # Noise shortens Adam's steps.
     shift, stretch = move + (reach - 1) * move.detach()
     stretch = stretch.asinh()
     if SHEAR not in frame:

@@ -44,7 +44,7 @@ def sample(
     :param guide: a posterior guide. By default a rough one is fitted first.
     :param ess: the effective size of each latent's bulk. Below 1,000, R-hat may be 1.05.
     :param num_chains: by default 16, or 4 for a model that is large or that ``vmap`` cannot run.
-    :param max_draws: the most draws to keep, over all chains.
+    :param max_draws: the most draws to keep, over all chains; fewer where trajectories are long.
     :param seed: a number or a ``torch.Generator``. By default it comes from torch's generator.
     """
     for name, value in {"ess": ess, "num_chains": num_chains or 2, "max_draws": max_draws}.items():

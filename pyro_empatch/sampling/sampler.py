@@ -15,6 +15,8 @@ from .kernel import Metric, Transition, hamiltonian, jump
 from .potential import recorded_potential
 
 _WINDOWS, _MEASURED, _FIRST_LENGTH = (10, 15, 20), 6, 12
+_USUAL_LENGTH = 16
+"""Where trajectories are longer than this, the most draws are fewer in proportion."""
 _ACCEPTANCE, _RETUNINGS = 0.85, 3
 _USUAL_CHAINS, _FEWEST_CHAINS, _COSTLY_BYTES = 16, 4, 2**20
 _MOST_SCALARS, _FEWEST_DRAWS = 2**26, 30
@@ -114,9 +116,11 @@ class Sampler:
         """
         most = min(most, _MOST_SCALARS // self.position.y.shape[1]) // self.count
         most = max(most, 4)
+        budget = _USUAL_LENGTH * most
         wanted, retunings = max(2 * ess // self.count, _FEWEST_DRAWS), 0
         self.warm_up()
         while len(self.draws) < most:
+            most = min(most, max(budget // self.length, _FEWEST_DRAWS))
             for _ in range(min(wanted, most) - len(self.draws)):
                 self.draws.append(self.advance())
             report(measured := convergence(self.latents()))

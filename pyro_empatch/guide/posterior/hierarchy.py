@@ -14,6 +14,8 @@ from ..._family.whitening import Affine, Pooling, balanced_normals
 from ..._program.joint import Evaluated, LogJoint, Target, Values
 
 _MOST_PARENTS, _LEAST_POWER = 64, 0.25
+_FLAT = 20.0
+"""The log scale that stands for a prior of no known form."""
 
 
 def find_pooling(joint: LogJoint, gaussian: Affine, generator: torch.Generator) -> Pooling | None:
@@ -22,7 +24,7 @@ def find_pooling(joint: LogJoint, gaussian: Affine, generator: torch.Generator) 
         return None
     probe = _Probe(joint, joint.priors, gaussian, generator)
     z, centred, parents = gaussian.loc.clone().requires_grad_(), [], set[int]()
-    for name, prior in probe.priors_at(z).items():
+    for name, prior in (described := probe.priors_at(z)).items():
         of_loc, of_scale = (_depends_on(part, z) for part in prior)
         if of_scale and len(parents | of_loc | of_scale) <= _MOST_PARENTS:
             centred.append(name)
@@ -30,10 +32,17 @@ def find_pooling(joint: LogJoint, gaussian: Affine, generator: torch.Generator) 
     sites = {name: site for name, site in joint.sites.items() if name not in centred}
     scales = [i for k, site in sites.items() if site.transform for i in probe.index[k].tolist()]
     scales = scales if len(scales) <= _MOST_PARENTS else []
+    # Where a prior is written as a factor, any scalar may be the logarithm of its scale.
+    hidden = [name for name in sites if name not in described and len(probe.index[name]) > 2]
+    lone = [int(probe.index[name]) for name in sites if len(probe.index[name]) == 1]
+    scales = sorted({*scales, *lone[:_MOST_PARENTS]}) if hidden else scales
     index = torch.tensor(sorted(parents.union(scales)), dtype=torch.long)
     with torch.no_grad():
         priors = [probe.priors_at(z) for z in (gaussian.loc, *map(probe.moved, index.tolist()))]
     parts = []
+    for name in hidden:
+        flat = gaussian.loc.new_tensor([[0.0], [_FLAT]]).expand(2, len(probe.index[name]))
+        priors = [each | {name: flat} for each in priors]
     for name in priors[0]:
         several = name in sites and not sites[name].transform and len(probe.index[name]) > 2
         if name in centred or (several and scales):
@@ -86,8 +95,12 @@ class _Probe:
         for row, parent in enumerate(parents.tolist()):
             if parent in scales:
                 ratio = (self.conditional(self.moved(parent), children)[0] - from_prior) / precision
-                power = (ratio.log() / (2 * steps[row])).nan_to_num(0).clamp(0, 1)
-                gain[row] = power * (power > _LEAST_POWER) * (precision > 0)
+                power = (
+                    (ratio.log() / (2 * steps[row]))
+                    .nan_to_num(0)
+                    .clamp(-float(here[1, 0] == _FLAT), 1)
+                )
+                gain[row] = power * (power.abs() > _LEAST_POWER) * (precision > 0)
         prior = torch.cat([here[:, None], slopes], 1)
         return children, prior, gain, torch.stack([precision, weighted])
 

@@ -35,7 +35,7 @@ from .calling import Model, lifted_in, placement_of, signature_of, with_targets
 from .densities import NetworkDensity, TracedDensity
 from .groups import NewGroups
 from .joint import LogJoint, Values
-from .record import FitRecord
+from .record import FitRecord, Provenance, StoredParams
 from .traces import (
     FillMasked,
     Given,
@@ -76,17 +76,21 @@ def program_of(model: Model, record: FitRecord | None = None) -> "Program":
     """The way to run ``model`` for one call: directly, if it is a plain lifted network."""
     plain = isinstance(model, LiftedModel) and not is_customised(model, LiftedModel)
     kind = DirectProgram if plain and not has_own_sites(model.net) else Program  # type: ignore[attr-defined]
-    return kind(model, record or FitRecord())
+    return kind(model, record)
 
 
 class Program:
-    """Runs any model through Pyro's handlers."""
+    """Runs any model through Pyro's handlers.
+
+    ``drew_from_prior`` says that the last trace met groups or rows which its draw did not cover.
+    """
 
     is_direct = False
 
-    def __init__(self, model: Model, record: FitRecord) -> None:
-        self.model, self.place, self.params = model, placement_of(model), record.params
-        self._rows = record.rows
+    def __init__(self, model: Model, record: FitRecord | None) -> None:
+        self.model, self.place, self._record = model, placement_of(model), record
+        self.params = StoredParams() if record is None else record.params
+        self.drew_from_prior = False
         self._new_rows: tuple[Arguments | None, Sequence[str]] = None, ()
 
     def loss(
@@ -149,7 +153,8 @@ class Program:
         model = self.model if observe else poutine.uncondition(self.model)
         model = model if depth is None else poutine.enum(model, -1 - depth)
         if self._new_rows[0] is not args:
-            self._new_rows = args, self._rows.local if self._rows.are_other(args) else ()
+            rows = Provenance() if self._record is None else self._record.rows
+            self._new_rows = args, rows.local if rows.are_other(args) else ()
         if sample.trace is None:
             model = Given(dict(sample.values))(model)
         else:
@@ -165,6 +170,7 @@ class Program:
         ):
             trace = poutine.trace(groups(FillMasked()(model))).get_trace(*args, **kwargs)
         groups.check(trace)
+        self.drew_from_prior = bool(groups.fresh or groups.resized)
         if sample.trace is None:
             check_names(sample.values, trace)
         return trace

@@ -15,7 +15,7 @@ from .._core.processes import GLOBAL_STATE, seeded
 from .._core.tensors import Data
 from .._family.components import Adaptive, Components, Noise, Resampled, escape
 from .._family.mixture import Mixture, stratified
-from .._program.calling import Model
+from .._program.calling import Model, lifted_in
 from .._program.program import Program, Sample
 from .._program.record import record_of
 from ..guide.ensemble import GuideEnsemble
@@ -147,7 +147,13 @@ class MixtureFit(Fit):
         whole = self.posterior is not None and not self.state.given_plates
         direct = (program.is_direct or whole) and not is_customised(self.guide, EnsemblePatchGuide)
         varying = tuple(name for name in components.keys if name in (*noisy, *components.patch))
-        chosen = planned_components(components, plan, bool(noisy) or noise == "all")
+        random = bool(noisy) or noise == "all"
+        if not (random or lifted_in(self.model)):  # Points need many draws too, for new groups.
+            program.trace(
+                self.traced(self.guide, program, 1, plan.seed, args, kwargs), args, kwargs
+            )
+            random = program.drew_from_prior
+        chosen = planned_components(components, plan, random)
 
         def statistics(index: Tensor) -> dict[str, Tensor]:
             return {name: rows[index][0] for name, rows in tables.items()}

@@ -117,7 +117,7 @@ def test_a_hand_written_model_with_plates_and_odd_names(tmp_path):
 
     scale, y = np.array([1.0, 2, 3]), np.array([0.5, -1, 2])
     with pytest.warns(UserWarning, match="too few"):
-        guide = EnsemblePatchGuide(model)
+        guide = EnsemblePatchGuide(model, sigma=1e-6)
         data = to_arviz(
             model,
             guide,

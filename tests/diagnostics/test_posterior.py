@@ -27,16 +27,29 @@ def test_an_exact_fit_is_good_whatever_k_hat_says():
     assert "Verdict: good" in str(report) and report.converged
 
 
-def test_a_funnel_that_the_fit_cannot_see_is_poor():
+@pytest.mark.slow
+def test_the_verdict_names_one_bad_latent_among_many_good_ones():
     def model():
-        v = pyro.sample("v", dist.Normal(0.0, 3.0))
-        x = pyro.sample("x", dist.Normal(torch.zeros(9), 1.0).to_event(1).mask(False))
-        pyro.factor("prior", dist.Normal(0.0, (v / 2).exp()).log_prob(x).sum())
+        pyro.sample("bent", dist.Normal(pyro.sample("a", dist.Normal(0.0, 1.0)) ** 2, 0.5))
+        pyro.sample("easy", dist.Normal(0.0, 1.0).expand([40]).to_event(1))
 
     guide = posterior(model)
-    assert guide.variance()["v"].sqrt() < 2
-    with pytest.warns(UserWarning, match="too uneven.*NUTS"):
-        assert diagnose(model, guide).verdict == "poor"
+    assert guide.variance()["bent"].sqrt() < 0.8 * 1.5
+    with pytest.warns(UserWarning, match="off for 'bent'.*Use sample"):
+        report = diagnose(model, guide)
+    assert report.verdict != "good" and "easy" not in report.doubtful
+
+
+def test_resampling_uses_the_fits_own_params():
+    def model(y):
+        noise = pyro.param("noise", torch.tensor(1.0), constraint=dist.constraints.positive)
+        mu = pyro.sample("mu", dist.Normal(0.0, 9.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("obs", dist.Normal(mu, noise), obs=y)
+
+    y = torch.randn(64)
+    first, _ = posterior(model, y), posterior(model, y / 5)
+    assert resample(model, first, (y,))["mu"].std() == pytest.approx(float(y.std()) / 8, rel=0.1)
 
 
 def test_resampling_corrects_a_guide_that_is_somewhat_off():
@@ -111,7 +124,7 @@ def test_an_mcmc_keeps_its_chains_and_divergences(monkeypatch):
 
 
 def test_a_collapsed_plain_guide_warns_wherever_its_spread_is_read():
-    (x, y), guide = line(), EnsemblePatchGuide(linear_model)
+    (x, y), guide = line(), EnsemblePatchGuide(linear_model, sigma=1e-6)
     svi = SVI(linear_model, guide, pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.99}), Trace_ELBO())
     for _ in range(400):
         svi.step(x, y)

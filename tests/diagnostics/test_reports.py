@@ -17,7 +17,7 @@ def _close_figures():
 
 
 def test_collapse_is_reported_with_its_cure():
-    data, guide = line(), EnsemblePatchGuide(linear_model, 3)
+    data, guide = line(), EnsemblePatchGuide(linear_model, 3, sigma=1e-6)
     fit(linear_model, guide, data, epochs=400, lr=0.1)
     with pytest.warns(UserWarning, match="collapsed.*bootstrap=True, anchor=True"):
         report = diagnostics.diagnose(linear_model, guide, data)

@@ -58,7 +58,13 @@ def test_stock_training_moves_the_patch_and_the_backbone(local, stock_svi):
     after = state_of(model, guide)
     still = {name for name in before if torch.equal(before[name], after[name])}
     originals = {f"net.{name}" for name in model.site_names}
-    assert still == originals | {"weights", "gain_sigma", "mixing", "likelihood.temperature"}
+    assert still == originals | {
+        "weights",
+        "gain_sigma",
+        "mixing",
+        "likelihood.temperature",
+        "settings",
+    }
     assert bool(pyro.get_param_store().keys()) != local
 
 

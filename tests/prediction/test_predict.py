@@ -182,7 +182,7 @@ def test_a_network_inside_a_function_is_put_in_evaluation_mode():
         shift = pyro.sample("shift", dist.Normal(0.0, 1.0))
         pyro.sample("target", dist.Normal(net(x)[:, 0] + shift, 1).to_event(1), obs=y)
 
-    guide = EnsemblePatchGuide(model)
+    guide = EnsemblePatchGuide(model, sigma=1e-6)
     guide(x, y.float())
     found = predict(model, guide, x)
     assert net.training and net[1].num_batches_tracked == 0

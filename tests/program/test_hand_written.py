@@ -115,10 +115,11 @@ def test_training_rows_latents_are_not_passed_off_as_new_rows():
     x = torch.randn(8)
     guide = point(model, x, x + 2)
     assert_close(predict(model, guide, x).mean, x + 1, atol=0.01, rtol=0)
-    with pytest.raises(ValueError, match="'z' has a value for each row"):
-        predict(model, guide, x + 1)
-    with pytest.raises(ValueError, match="'z' has a value for each row"):
-        predict(model, guide, x[:3])
+    for new in (x + 5, x[:3]):
+        found = predict(model, guide, new, num_samples=200)
+        assert_close((found.mean, found.uncertainty), (new, 0 * new + 2), atol=0.35, rtol=0)
+    with pytest.raises(ValueError, match="'z' has a value for each"):
+        predict(model, guide, x, batch_size=4)
 
 
 def doubling(x, y=None):

@@ -35,7 +35,7 @@ def test_files_state_dicts_and_copies_hold_the_coordinates(tmp_path):
     for twin in (loaded, filled, copy.deepcopy(guide), pickle.loads(pickle.dumps(guide))):
         assert_same(twin.quantiles([0.1, 0.9]), guide.quantiles([0.1, 0.9]))
     with pytest.raises(ValueError, match=r"kind = 'EnsemblePatchGuide\.posterior'"):
-        load(tmp_path / "fit", schools, EnsemblePatchGuide(schools, 64))
+        load(tmp_path / "fit", schools, EnsemblePatchGuide(schools, 64, sigma=1.0))
 
 
 def test_a_networks_file(tmp_path):
@@ -99,7 +99,7 @@ def counts(y):
 @pytest.mark.parametrize(
     ("model", "data", "options", "message"),
     [
-        (linear_model, line(), {"lr": 0.1, "bootstrap": True}, "takes no lr or bootstrap"),
+        (linear_model, line(), {"lr": 0.1, "bootstrap": True}, "takes no bootstrap or lr"),
         (linear_model, line()[:1], {}, r"disagree about the latents \['obs'\].*observations"),
         (linear_model, (line()[0], torch.full((40,), torch.nan)), {}, "'obs' observes NaN"),
         (linear_model, (line()[0], line()[1][:, None]), {}, "count many times"),

@@ -166,21 +166,23 @@ def eight_schools(b: Backend, d: Data, centred: bool = False) -> Callable[[], No
     return model
 
 
-def grouped(b: Backend, d: Data, centred: bool = False) -> Callable[[], None]:
+def grouped(
+    b: Backend, d: Data, centred: bool = False, batch: int | None = None
+) -> Callable[[], None]:
     """A varying intercept, for a normal or a binary target."""
     x, y, group = b.array(d["x"]), b.array(d["y"]), b.xp.asarray(d["group"])
 
     def model() -> None:
-        mu, tau = (
-            b.ppl.sample("mu", b.dist.Normal(0.0, 5.0)),
-            b.ppl.sample("tau", b.dist.HalfNormal(2.0)),
-        )
+        mu = b.ppl.sample("mu", b.dist.Normal(0.0, 5.0))
+        tau = b.ppl.sample("tau", b.dist.HalfNormal(2.0))
         beta = b.ppl.sample("beta", b.dist.Normal(0.0, 2.0).expand([x.shape[1]]).to_event(1))
-        f = effects(b, "a", mu, tau, d["groups"], centred)[group] + x @ beta
-        if d["binary"]:
-            b.observe(b.dist.Bernoulli(logits=f), y)
-        else:
-            b.observe(b.dist.Normal(f, b.ppl.sample("sigma", b.dist.HalfNormal(2.0))), y)
+        a = effects(b, "a", mu, tau, d["groups"], centred)
+        sigma = None if d["binary"] else b.ppl.sample("sigma", b.dist.HalfNormal(2.0))
+        with b.ppl.plate("rows", len(y), subsample_size=batch) as rows:
+            rows = rows if batch else slice(None)
+            f = a[group[rows]] + x[rows] @ beta
+            noise = b.dist.Bernoulli(logits=f) if d["binary"] else b.dist.Normal(f, sigma)
+            b.ppl.sample("obs", noise, obs=y[rows])
 
     return model
 

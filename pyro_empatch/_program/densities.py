@@ -24,7 +24,7 @@ from torch.distributions import (
 )
 
 from .._core.batches import Arguments
-from .._core.foreign import mask_of
+from .._core.foreign import mask_of, without_handlers
 from .._core.targets import Targets, unwrap
 from .._core.tensors import Data, count_rows
 from .._family.components import Components
@@ -39,6 +39,7 @@ from .traces import (
     FillMasked,
     is_data,
     is_enumerated,
+    is_factor,
     parameters_of,
     plate_depth,
     row_distribution,
@@ -113,6 +114,10 @@ class TracedDensity:
                 raise ValueError(f"The data hold only some of the rows of {name!r}. Pass them all.")
         self._check(nodes := sample_nodes(trace := self._trace(start)), start)
         self.angles = [name for name in sites if isinstance(unwrap(nodes[name]["fn"]), VonMises)]
+        observes = any(is_data(node) or is_factor(node) for node in nodes.values())
+        scales = {float(torch.as_tensor(nodes[name]["scale"]).mean()) for name in sites}
+        self.weight = scales.pop() if len(scales) == 1 else 1.0
+        self.is_partial = not observes and without_handlers(model) is not model
         fixed = set() if lifted is None else set(lifted.net.parameters())
         self.parameters = [p for p in parameters_of(trace, model) if p not in fixed]
         if any(map(is_enumerated, nodes.values())):
@@ -130,6 +135,7 @@ class TracedDensity:
         """Once the density is seen to depend on the latents alone, and their supports on none."""
         parts = self.sites, components.learned(), self.parameters, start
         joint = LogJoint(self, self.nodes, *parts, self.angles)
+        joint.prior_weight, joint.is_partial = self.weight, self.is_partial
         with torch.no_grad():
             if not torch.allclose(self(values)[0], self(values)[0], equal_nan=True):
                 raise ValueError(

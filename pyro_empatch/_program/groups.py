@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .._core.foreign import is_deterministic
@@ -60,3 +61,12 @@ class NewGroups(Messenger):
                 f"The latent {name!r} has a value for each row of other data. Leave it out of the "
                 "samples, which have the draws first and any chains joined."
             )
+
+
+def without_whole_plates(trace: Trace) -> Trace:
+    """A guide's trace without the plates that hold all their rows, which the model may resize."""
+    trace = trace.copy()
+    for name, node in list(trace.nodes.items()):
+        if site_is_subsample(node) and len(node["value"]) == node["fn"].size:
+            trace.remove_node(name)
+    return trace

@@ -43,7 +43,9 @@ class LogJoint:
     :param priors: from the same to the latents' sites, where their priors can depend on each other.
     :param angles: the sites whose density repeats with every turn. Each is kept to one turn round
         its ``centre``, by a smooth window whose shifted copies sum to 1.
-        After a ``deadline`` on the clock ``time.monotonic``, a call raises ``TimeoutError``.
+        ``prior_weight`` is any scale that all the priors share, and ``weight`` multiplies the
+    density. It ``is_partial`` if a handler may have hidden the data. After a ``deadline`` on the
+    clock ``time.monotonic``, a call raises ``TimeoutError``.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class LogJoint:
         angles: Sequence[str] = (),
     ) -> None:
         self.angles, self.centre, self.deadline = angles, start, math.inf
+        self.weight, self.prior_weight, self.is_partial = 1.0, 1.0, False
         self.device = torch.get_default_device()
         self.density, self.priors, self.sites, self.start = density, priors, sites, start
         self.parameters, self.other_starts = list(parameters), start.new_zeros(0, len(start))
@@ -113,7 +116,7 @@ class LogJoint:
         for name in self.angles:
             off = unflatten(z - self.centre, self.shapes)[name].abs()
             jacobian = jacobian + torch.special.log_ndtr((math.pi - off) / _EDGE).sum()
-        return torch.stack([total.cpu() + jacobian, data_term.cpu()])
+        return torch.stack([total.cpu() * self.weight + jacobian, data_term.cpu()])
 
     def _chunk(self, points: Tensor, grad: bool) -> list[Evaluated]:
         if time.monotonic() > self.deadline:

@@ -33,7 +33,7 @@ from ..network.runner import Runner
 from ..network.store import undisturbed
 from .calling import Model, lifted_in, placement_of, signature_of, with_targets
 from .densities import NetworkDensity, TracedDensity
-from .groups import NewGroups
+from .groups import NewGroups, without_whole_plates
 from .joint import LogJoint, Values
 from .record import FitRecord, Provenance, StoredParams
 from .traces import (
@@ -158,7 +158,7 @@ class Program:
         if sample.trace is None:
             model = Given(dict(sample.values))(model)
         else:
-            model = poutine.replay(model, trace=sample.trace)
+            model = poutine.replay(model, trace=without_whole_plates(sample.trace))
         groups = NewGroups(sample.values, self._new_rows[1])
         alone, whole = seeded(sample.seed + _MODEL_SEED), whole_plates(lengths_in((args, kwargs)))
         with (

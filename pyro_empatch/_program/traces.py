@@ -134,14 +134,16 @@ def warn_about_priors(free: Mapping[str, Message], site: str | None) -> None:
 
 def check_names(values: Mapping[str, Tensor], trace: poutine.Trace) -> None:
     nodes = sample_nodes(trace)
-    for name, value in values.items():
+    for name in values:
         if name not in nodes:
             near = difflib.get_close_matches(name, list(nodes.keys() - values.keys()), n=1)
             if near or not values.keys() & nodes.keys():
                 hint = f"Did you mean {near[0]!r}?" if near else f"It has {list(nodes)[:8]}."
                 raise ValueError(f"The model has no site {name!r}. {hint}")
         elif nodes[name]["infer"].get(_GIVEN):
-            shaped(name, value, nodes[name]["fn"].batch_shape + nodes[name]["fn"].event_shape)
+            shaped(
+                name, nodes[name]["value"], (fn := nodes[name]["fn"]).batch_shape + fn.event_shape
+            )
 
 
 def shaped(name: str, value: Tensor, shape: torch.Size) -> Tensor:

@@ -166,7 +166,10 @@ def start_quickly(joint: LogJoint, components: WhitenedComponents, seed: int) ->
 
     It raises ``TimeoutError`` if the time ends it, and keeps what it had by then.
     """
+    if joint.is_partial:  # Draws as wide as the prior would throw the other guides off.
+        return
     size, generator = len(joint.start), torch.Generator().manual_seed(seed)
+    joint.weight = 1 / joint.prior_weight  # Whoever scales a whole model scales its guide too.
     joint.parameters, joint.deadline = [], time.monotonic() + _START_SECONDS
     first = narrow(joint.start, dense=size <= MOST_DENSE)
     if size <= MOST_DENSE:

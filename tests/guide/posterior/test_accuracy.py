@@ -250,3 +250,58 @@ def test_stock_svi_trains_it_from_the_start_and_moves_it_to_other_data(particles
         svi.step(x, moved)
     mean, covariance = exact_posterior(x, moved)
     assert_moments(guide, "w", mean, covariance.diag(), 0.2)
+
+
+def observed(prior, likelihood):
+    def model(y):
+        latent = pyro.sample("z", prior)
+        with pyro.plate("rows", len(y)):
+            pyro.sample("obs", likelihood(latent), obs=y)
+
+    return model
+
+
+def test_an_angle_has_one_mode_wherever_it_lies():
+    y = dist.VonMises(torch.tensor(3.1), torch.tensor(3.0)).sample((20,))
+    guide = posterior(observed(dist.VonMises(0.0, 1e-3), lambda z: dist.VonMises(z, 3.0)), y)
+    resultant = 3 * torch.polar(torch.ones(20), y).sum()
+    assert (guide.mean()["z"] - resultant.angle()).cos() > 0.999
+    assert guide.variance()["z"] == pytest.approx(1 / float(resultant.abs()), rel=0.1)
+
+
+def test_large_numbers_keep_their_precision_or_are_refused():
+    y, model = (
+        1e9 + torch.randn(25, dtype=torch.float64),
+        observed(dist.Normal(0.0, 1e9), lambda z: dist.Normal(z, 1.0)),
+    )
+    assert posterior(model, y).variance()["z"].sqrt() == pytest.approx(0.2, rel=0.05)
+    with pytest.raises(ValueError, match="double precision"):
+        posterior(model, y.float())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_fit_stays_where_the_observations_are_possible():
+    y = 4 * torch.rand(20)
+    model = observed(dist.LogNormal(2.0, 0.3), lambda z: dist.Uniform(0.0, z, validate_args=False))
+    assert y.max() < posterior(model, y).median()["z"] < 1.3 * y.max()
+
+
+def test_a_funnel_whose_prior_is_a_factor_is_straightened():
+    def model():
+        v = pyro.sample("v", dist.Normal(0.0, 3.0))
+        x = pyro.sample("x", dist.ImproperUniform(dist.constraints.real, (), (9,)))
+        pyro.factor("prior", dist.Normal(0.0, (v / 2).exp()).log_prob(x).sum())
+
+    assert posterior(model).variance()["v"].sqrt() == pytest.approx(3, rel=0.05)
+
+
+def test_it_is_fitted_under_another_default_device():
+    x, y = line()
+
+    def model(x, y):
+        w = pyro.sample("w", dist.Normal(x.new_zeros(3), 1.0).to_event(1))
+        pyro.sample("obs", dist.Normal(x @ w, 0.5).to_event(1), obs=y)
+
+    with torch.device("meta"):
+        mean = posterior(model, x, y).mean()["w"]
+    torch.testing.assert_close(mean, exact_posterior(x, y)[0], atol=0.01, rtol=0)

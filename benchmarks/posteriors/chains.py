@@ -1,0 +1,141 @@
+"""``sample`` beside NumPyro's NUTS and nutpie, and the guide under stock SVI."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro.infer import SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+
+from pyro_empatch import EnsemblePatchGuide, sample
+
+from .models import Case, numpyro_backend, pyro_backend
+from .reference import distance, guide_draws, reference_of, with_deterministic
+
+ESS, WARM_UP, BLOCK, MOST_DRAWS = 400, 500, 500, 20_000
+clock = time.process_time
+
+
+def our_chains(name: str, case: Case, seed: int, **options: int) -> dict[str, Any]:
+    model, start = case.build(pyro_backend()), clock()
+    chains = sample(model, seed=seed, progress=False, **options)
+    seconds, draws = clock() - start, with_deterministic(model, chains.get_samples(), case.sites)
+    return {
+        "seconds": seconds,
+        "latents": sum(means[0].numel() for means in chains.guide.components().values()),
+        "distance": distance(draws, case, reference_of(name, case)),
+        "converged": chains.converged,
+    }
+
+
+def least_ess(draws: np.ndarray) -> float:
+    """ArviZ's bulk ESS of the worst column of one chain's ``draws``."""
+    import arviz
+
+    return min(float(arviz.ess(column[None])) for column in draws.T)
+
+
+def until_enough(setup: float, blocks: Callable[[], np.ndarray]) -> dict[str, Any]:
+    """The seconds at which one chain reaches the ESS, by interpolation. Measuring it is free."""
+    draws, seconds = np.zeros((0, 0)), 0.0
+    while len(draws) < MOST_DRAWS:
+        start = clock()
+        block = blocks()
+        seconds += clock() - start
+        draws = np.concatenate([draws, block]) if len(draws) else block
+        if (
+            len(draws) // BLOCK in (1, 2, 3, 4, 6, 8, 12, 16, 24, 40)
+            and (ess := least_ess(draws)) >= ESS
+        ):
+            return {"seconds": setup + seconds * ESS / ess, "reached": True}
+    return {"seconds": setup + seconds, "reached": False}
+
+
+def compiled_density(case: Case) -> tuple[np.ndarray, Callable[..., Any]]:
+    import jax
+    from jax.flatten_util import ravel_pytree
+    from numpyro.infer.util import initialize_model
+
+    found = initialize_model(jax.random.key(0), case.build(numpyro_backend()))
+    start, unravel = ravel_pytree(found.param_info.z)
+    return start, lambda z: found.potential_fn(unravel(z))
+
+
+def numpyro_seconds(case: Case) -> dict[str, Any]:
+    """One chain with NumPyro's defaults. Its transition is compiled once, for warm-up and draws."""
+    import jax
+    from numpyro.infer.hmc import hmc
+
+    jax.clear_caches()
+    begin = clock()
+    start, potential = compiled_density(case)
+    initial, transition = hmc(potential, algo="NUTS")
+    state = initial(start, WARM_UP, rng_key=jax.random.key(0))
+    run = jax.jit(lambda s: jax.lax.scan(lambda s, _: ((s := transition(s)), s.z), s, length=BLOCK))
+    state = jax.block_until_ready(run(state)[0])
+
+    def block() -> np.ndarray:
+        nonlocal state
+        state, draws = run(state)
+        return np.asarray(draws)
+
+    return until_enough(clock() - begin, block)
+
+
+def nutpie_seconds(case: Case, count: int = 2000) -> dict[str, Any]:
+    """One chain with nutpie's defaults, on the same JAX density, scaled to the draws it needs."""
+    import jax
+    import nutpie
+    from nutpie.compiled_pyfunc import from_pyfunc
+
+    jax.clear_caches()
+    begin = clock()
+    start, potential = compiled_density(case)
+    both = jax.jit(jax.value_and_grad(lambda z: -potential(z)))
+    both(np.asarray(start))
+
+    def density(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = both(z.astype(np.float32))
+        return float(value), np.asarray(gradient, np.float64)
+
+    shape, setup = [(len(start),)], clock() - begin
+    model = from_pyfunc(
+        len(start),
+        lambda: density,
+        lambda *_: lambda z: {"z": z.copy()},
+        [np.dtype(float)],
+        shape,
+        ["z"],
+    )
+    trace = nutpie.sample(model, draws=count, chains=1, cores=1, seed=0, progress_bar=False)
+    steps = [
+        float(trace[group]["n_steps"].sum()) for group in ("warmup_sample_stats", "sample_stats")
+    ]
+    share = (steps[0] + steps[1] * ESS / least_ess(trace["posterior"]["z"].values[0])) / sum(steps)
+    return {"seconds": setup + (clock() - begin - setup) * share}
+
+
+GUIDES = {
+    "Ours": (EnsemblePatchGuide, 300),
+    "AutoMultivariateNormal": (AutoMultivariateNormal, 3000),
+    "AutoNormal": (AutoNormal, 3000),
+}
+
+
+def under_svi(name: str, case: Case, kind: str, lr: float, seed: int) -> float:
+    """The distance after stock SVI, with a rate that falls to a tenth."""
+    pyro.clear_param_store()
+    pyro.set_rng_seed(seed)
+    (make, steps), model = GUIDES[kind], case.build(pyro_backend())
+    steps *= 4 if kind == "Ours" and "minibatch" in name else 1
+    optimizer = pyro.optim.ClippedAdam({"lr": lr, "lrd": 0.1 ** (1 / steps), "clip_norm": 1e6})
+    svi = SVI(model, guide := make(model), optimizer, Trace_ELBO())
+    with pyro.validation_enabled(False):
+        for _ in range(steps):
+            svi.step()
+    whole = (case.easy or case.build)(pyro_backend()) if "minibatch" in name else model
+    with torch.no_grad():
+        return distance(guide_draws(whole, guide, case.sites, 4000), case, reference_of(name, case))

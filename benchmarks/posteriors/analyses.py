@@ -238,6 +238,5 @@ def analysis_cases() -> dict[str, Case]:
         )
         for builder, names in sites.items()
     }
-    shapes = hard_cases()
-    found |= {k: shapes[k] for k in ("latent GP", "funnel, as a factor", "banana", "horseshoe")}
+    found |= hard_cases()
     return dict(sorted(found.items(), key=lambda pair: pair[0] not in TUNED_ON))

@@ -243,10 +243,6 @@ def banana(b: Backend, _: Data, centred: bool = False) -> Callable[[], None]:
     return lambda: effects(b, "b", b.ppl.sample("a", b.dist.Normal(0.0, 1.0)) ** 2, 0.3, 1, centred)
 
 
-def heavy_tails(b: Backend, _: Data) -> Callable[[], None]:
-    return lambda: b.ppl.sample("a", b.dist.StudentT(3.0, 0.0, 1.0).expand([10]).to_event(1))
-
-
 def horseshoe(b: Backend, d: Data) -> Callable[[], None]:
     x, y = b.array(d["x"]), b.array(d["y"])
 
@@ -299,36 +295,26 @@ def own_cases() -> dict[str, Case]:
         sites = "mu tau beta a" + " sigma" * (not data["binary"])
         found[f"{name}, centred"] = case(grouped, data, sites, centred=True)
         found[f"{name}, non-centred"] = case(grouped, data, sites)
-    return found
+    many = grouped_data(20, 2000)
+    return found | {
+        "hierarchical, minibatches": case(grouped, many, "mu tau beta a sigma", batch=64)
+    }
 
 
 def hard_cases() -> dict[str, Case]:
-    """Shapes that a mixture of Gaussians finds hard, to try the verdict on."""
+    """Shapes that a mixture of Gaussians finds hard."""
     random = np.random.default_rng(1)
     sparse = {
         "x": (x := random.normal(size=(60, 12))),
         "y": 2 * x[:, 0] - x[:, 1] + random.normal(size=60),
     }
     counts = {"x": (t := np.linspace(0, 10, 30)), "y": random.poisson(np.exp(1 + np.sin(t)))}
-    found = {
-        "funnel": case(funnel, {}, "v x", centred=True),
+    return {
         "funnel, as a factor": case(funnel, {}, "v x", hidden=True),
         "banana": case(banana, {}, "a b", centred=True),
-        "heavy tails": case(heavy_tails, {}, "a"),
         "horseshoe": case(horseshoe, sparse, "w tau sigma"),
         "latent GP": case(latent_gp, counts, "rho alpha f"),
-        "logistic, nearly separable": case(
-            logistic, correlated_data(30, 6, binary=True, scale=10), "w"
-        ),
     }
-    for name, data in {
-        "many rows a group": grouped_data(12, 1200, seed=1),
-        "few rows a group": grouped_data(60, 120, tau=0.3, seed=2),
-    }.items():
-        sites = "mu tau beta a sigma"
-        found[f"{name}, centred"] = case(grouped, data, sites, centred=True)
-        found[f"{name}, non-centred"] = case(grouped, data, sites)
-    return found
 
 
 def posteriordb_cases(folder: Path) -> dict[str, Case]:

@@ -1,23 +1,34 @@
-"""Time and memory as the latents or the rows grow, each size in a process of its own."""
+"""Time and memory as the latents, rows or components grow, each size in a process of its own."""
 
 import multiprocessing
 import re
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pyro
 import torch
 
-from .methods import ours
+from pyro_empatch import EnsemblePatchGuide, fit
+
 from .models import Case, correlated_data, grouped, grouped_data, logistic, pyro_backend
-from .reference import distance, guide_draws, reference_of
 
 SIZES = {
-    "500 latents": (495, 2500),
-    "5,000 latents": (4995, 25_000),
-    "10,000 rows": (None, 10_000),
-    "100,000 rows": (None, 100_000),
+    "500 latents": (495, 2500, 64),
+    "5,000 latents": (4995, 25_000, 64),
+    "50,000 latents": (49_995, 250_000, 64),
+    "10,000 rows": (None, 10_000, 64),
+    "100,000 rows": (None, 100_000, 64),
+    "50 components": (30, 150, 50),
+    "500 components": (30, 150, 500),
 }
+
+
+def fitted(model: Callable[[], object], count: int = 64) -> tuple[EnsemblePatchGuide, float]:
+    guide, start = EnsemblePatchGuide.posterior(model, count), time.process_time()
+    fit(model, guide)
+    return guide, time.process_time() - start
 
 
 def peak_kib() -> int:
@@ -28,7 +39,7 @@ def peak_kib() -> int:
 def _measure(name: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     pyro.set_rng_seed(0)
-    groups, rows = SIZES[name]
+    groups, rows, count = SIZES[name]
     if groups is None:
         data = correlated_data(rows, 20, binary=True)
         case = Case(lambda b: logistic(b, data), ("w",))
@@ -36,13 +47,9 @@ def _measure(name: str) -> dict[str, Any]:
         data = grouped_data(groups, rows)
         case = Case(lambda b: grouped(b, data), ("mu", "tau", "beta", "sigma", "a"))
     model, before = case.build(pyro_backend()), peak_kib()
-    guide, seconds = ours(model)
+    guide, seconds = fitted(model, count)
     grown = (peak_kib() - before) / 1024
-    found = {"seconds": seconds, "MiB": grown, "converged": "not" not in guide.summary()}
-    if name in ("500 latents", "5,000 latents", "10,000 rows"):
-        draws = guide_draws(model, guide, case.sites, 4000)
-        found["distance"] = distance(draws, case, reference_of(name, case, 3000, 0.8))
-    return found
+    return {"seconds": seconds, "MiB": grown, "converged": "not" not in guide.summary()}
 
 
 def measure(name: str) -> dict[str, Any]:

@@ -18,6 +18,8 @@ _WINDOWS, _MEASURED, _FIRST_LENGTH = (10, 15, 20), 6, 12
 _USUAL_LENGTH = 16
 """Where trajectories are longer than this, the most draws are fewer in proportion."""
 _ACCEPTANCE, _RETUNINGS = 0.85, 3
+_SLOW = 12
+"""Chains are slow if they need so many draws for each effective one."""
 _USUAL_CHAINS, _FEWEST_CHAINS, _COSTLY_BYTES = 16, 4, 2**20
 _MOST_SCALARS, _FEWEST_DRAWS = 2**26, 30
 MOST_DIVERGENT = 0.002
@@ -126,14 +128,15 @@ class Sampler:
             report(measured := convergence(self.latents()))
             short, done = shortfall(measured, ess), len(self.draws)
             diverges = _stat(self.draws, "diverging").double().mean() > MOST_DIVERGENT
-            if retunings < _RETUNINGS and done < most and (diverges or short > 4 * 2**retunings):
+            slow = done * short > _SLOW * ess / self.count * 2**retunings
+            if retunings < _RETUNINGS and done < most and (diverges or slow):
                 self.acceptance += (1 - self.acceptance) * 0.6 * bool(diverges)
                 self.adapt(self.draws)
-                self.draws, wanted, retunings = [], done * (1 + (short > 4)), retunings + 1
+                self.draws, wanted, retunings = [], done * (1 + slow), retunings + 1
             elif short <= 1:
                 return
             else:
-                wanted = math.ceil(done * min(max(1.1 * short, 1.2), 2.5))
+                wanted = math.ceil(done * min(max(short, 1.15), 1.7))
 
     def latents(self) -> Tensor:
         """The unconstrained draws, [chains, draws, D]."""

@@ -14,7 +14,7 @@ from .._family.whitening import Affine
 from ..guide.posterior.mixture import Approximation
 from .potential import Position, Potential
 
-_DIVERGENCE = 1000
+_DIVERGENCE, _APART = 1000, 3
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,22 @@ def hamiltonian(
     return Transition(position, stats)
 
 
-def jump(potential: Potential, guide: Approximation, start: Position) -> tuple[Position, Tensor]:
-    """Propose a fresh draw of the guide to each chain. That is how they cross between modes."""
-    u = guide.means[torch.randint(len(guide.means), (len(start.y),))] + torch.randn_like(start.y)
-    end = potential(guide.affine(u))
-    there, here = (log_mixture(each, guide.means) for each in (u, guide.affine.invert(start.y)))
-    accepted = torch.rand_like(here).log() < end.log_prob - there - start.log_prob + here
-    return end.where(accepted, start), accepted
+class Jumper:
+    """Proposes a fresh draw of the guide to each chain. That is how they cross between modes."""
+
+    def __init__(self, potential: Potential, guide: Approximation) -> None:
+        self.potential, self.means, self.affine = potential, guide.means, guide.affine
+        inverse, zero = torch.linalg.inv(self.affine.factor), torch.zeros_like(self.affine.loc)
+        self._undo = Affine(zero, zero + 1, inverse, self.affine.basis)
+        self.spans_modes = bool((self.means - self.means.mean(0)).norm(dim=1).max() > _APART)
+
+    def __call__(self, start: Position) -> tuple[Position, Tensor]:
+        """Where the chains are afterwards, and which of them have jumped."""
+        u = self.means[torch.randint(len(self.means), (len(start.y),))] + torch.randn_like(start.y)
+        now = self._undo((start.y - self.affine.loc) / self.affine.scale)
+        end, (there, here) = (
+            self.potential(self.affine(u)),
+            log_mixture(torch.cat([u, now]), self.means).chunk(2),
+        )
+        accepted = torch.rand_like(here).log() < end.log_prob - there - start.log_prob + here
+        return end.where(accepted, start), accepted

@@ -11,14 +11,14 @@ from .._program.joint import LogJoint
 from ..guide.posterior.mixture import Approximation
 from .adaptation import LONGEST, JumpMeter, fitted_map, unit_map
 from .convergence import Convergence, convergence
-from .kernel import Metric, Transition, hamiltonian, jump
+from .kernel import Jumper, Metric, Transition, hamiltonian
 from .potential import recorded_potential
 
 _WINDOWS, _MEASURED, _FIRST_LENGTH = (10, 15, 20), 6, 12
 _USUAL_LENGTH = 16
 """Where trajectories are longer than this, the most draws are fewer in proportion."""
 _ACCEPTANCE, _RETUNINGS = 0.85, 3
-_SLOW = 12
+_SLOW = 16
 """Chains are slow if they need so many draws for each effective one."""
 _USUAL_CHAINS, _FEWEST_CHAINS, _COSTLY_BYTES = 16, 4, 2**20
 _MOST_SCALARS, _FEWEST_DRAWS = 2**26, 30
@@ -51,6 +51,7 @@ class Sampler:
             )
         self.metric = Metric(whitening.affine, unit_map(means.shape[1]))
         self.step, self.length = means.shape[1] ** -0.25, _FIRST_LENGTH
+        self.jump = Jumper(self.potential, self.guide)
         self.acceptance, self.jumps = _ACCEPTANCE, True
         self.draws: list[Transition] = []
         self.on_step: Callable[[], object] = lambda: None
@@ -61,7 +62,7 @@ class Sampler:
         step = self.step * factors / (1 + 3 * (torch.rand_like(factors) < 0.1))
         length = length or int(torch.randint(1, self.length + 1, ()))
         if self.jumps:
-            self.position, accepted = jump(self.potential, self.guide, self.position)
+            self.position, accepted = self.jump(self.position)
         watch = meter and meter.watcher(self.position)
         found = hamiltonian(self.potential, self.metric, self.position, step, length, watch)
         self.position = found.position
@@ -94,6 +95,7 @@ class Sampler:
         """Fit the coordinates to these draws, and ``last`` the step and the length to those."""
         some = seen[:: len(seen) // 200 + 1]
         y, _, grad, latents = map(torch.cat, zip(*(each.position for each in some), strict=True))
+        self.jumps = self.jump.spans_modes or bool(_stat(seen, "jumped").double().mean() > 0.15)
         guide = self.metric.guide
         u = guide.invert(y)
         self.metric = Metric(guide, fitted_map(u, guide.pull(grad)))
@@ -108,7 +110,6 @@ class Sampler:
             for _ in range(_MEASURED):
                 self.advance(longest, meter)
             self.length = meter.best_length()
-            self.jumps = self.jumps and bool(_stat(seen, "jumped").double().mean() > 0.01)
             self.tune_step(10)
 
     def run(self, ess: int, most: int, report: Callable[[Convergence], object]) -> None:

@@ -86,7 +86,7 @@ def test_modes_keep_their_masses_or_it_says_that_it_cannot_tell(monkeypatch):
     chains = sample(two_modes, progress=False)
     assert (chains.get_samples()["z"] > 0).float().mean() == pytest.approx(0.1, abs=0.025)
     monkeypatch.setattr(
-        "pyro_empatch.sampling.sampler.jump", lambda _, __, at: (at, at.y[:, 0] > 99)
+        "pyro_empatch.sampling.kernel.Jumper.__call__", lambda _, at: (at, at.y[:, 0] > 99)
     )
     with pytest.warns(UserWarning, match="not converged.*masses are unknown"):
         assert not sample(two_modes, guide=chains.guide, max_draws=1000, **QUICK).converged

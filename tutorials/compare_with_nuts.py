@@ -87,7 +87,8 @@ predictions = {
 plot_coverage(predictions, test[1]).figure.savefig(OUTPUT / "coverage.png")
 
 # %% [markdown]
-# The plain guide is for networks. On a model with one mode its components all end at that mode,
+# With a keyword option, the constructor gives the guide for networks, whose scale is fixed.
+# On a model with one mode its components all end at that mode,
 # and it says so wherever its spread is read.
 
 # %%

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from ..results import Results, column, runs, table
+from .analyses import TUNED_ON, analysis_cases
 
-CLOSE, FAR = 0.06, 0.15
-JAX = ("NumPyro NUTS", "Pathfinder")
+CLOSE, FAR = 0.1, 0.2
 
 
 def section(prefix: str) -> dict[str, Any]:
@@ -16,56 +16,66 @@ def section(prefix: str) -> dict[str, Any]:
     return {k.partition("/")[2]: v for k, v in results.items() if k.startswith(f"{prefix}/")}
 
 
-def our_runs() -> dict[str, list[dict[str, Any]]]:
-    found = section("ours")
-    return {name: runs(found, name) for name in dict.fromkeys(k.rpartition("/")[0] for k in found)}
-
-
 def short(value: float) -> str:
-    return f"{value:.3f}" if value < 1 else f"{value:.1f}" if value < 100 else "over 100"
+    return f"{value:.2f}" if value < 10 else "over 10"
 
 
-def distances() -> str:
-    names = ["AutoNormal", "AutoMultivariateNormal", "Pathfinder", "NumPyro NUTS"]
-    rows, ours, jax = [], our_runs(), section("jax")
-    for name, own in section("rivals").items():
-        found = own["distance"] | jax[name]["distance"]
-        rows.append(
-            [name, own["size"], column(ours[name], "distance"), *(short(found[n]) for n in names)]
+def marked(name: str) -> str:
+    return name + " †" * (name in TUNED_ON)
+
+
+def chains() -> str:
+    rows = []
+    for name in analysis_cases():
+        guide, found = section("guide")[f"{name}/0"], runs(section("chains"), name)
+        distances = ", ".join(
+            short(run["distance"]) + " ‡" * (not run["converged"]) for run in found
         )
-    return table(["Distance", "Latents", "Ours", *names], rows)
+        first = [marked(name), found[0]["latents"], short(guide["distance"]), guide["verdict"]]
+        rows.append(
+            [*first, f"{guide['seconds']:.0f}", distances, column(found, "seconds", digits=0)]
+        )
+    return table(
+        ["", "Latents", "The guide", "Its verdict", "Seconds", "`sample`", "Seconds"], rows
+    )
 
 
-def costs() -> str:
-    rows, jax = [], section("jax")
-    for name, own in section("rivals").items():
-        times = {"Pyro NUTS": own["seconds"]} | dict.fromkeys(JAX, jax[name]["seconds"])
-        ratios = [f"{each[key] / each['Ours']:.1f}×" for key, each in times.items()]
-        ratios[0] = ratios[0] if own["finished"] else f"over {ratios[0]}"
-        loo = jax[name]["loo"]
-        gap = "{:+.2f} ({:.1f})".format(*loo).replace("-", "−") if loo else ""
-        rows.append([name, f"{own['seconds']['Ours']:.1f}", *ratios, gap])
-    return table(["", "Ours, s", "Pyro NUTS", *JAX, "`az.loo` less NUTS's (its SE)"], rows)
+def times() -> str:
+    rows, shares = [], dict[bool, list[list[float]]]()
+    for name in analysis_cases():
+        found, rivals = (
+            runs(section("quick"), name),
+            [section(k)[name] for k in ("numpyro", "nutpie")],
+        )
+        ratios = [fmean(run["seconds"] for run in found) / each["seconds"] for each in rivals]
+        shares.setdefault(name in TUNED_ON, []).append(ratios)
+        ours = column(found, "seconds", digits=1) + " ‡" * any(
+            not run["converged"] for run in found
+        )
+        theirs = (
+            "over " * (not each.get("reached", True)) + f"{each['seconds']:.1f}" for each in rivals
+        )
+        rows.append([marked(name), ours, *theirs, *(f"{ratio:.2f}" for ratio in ratios)])
+    for tuned, ratios in shares.items():
+        medians = (f"{median(each):.2f}" for each in zip(*ratios, strict=True))
+        rows.append(
+            ["Median of those marked †" if tuned else "Median of the others", "", "", "", *medians]
+        )
+    return table(["Seconds", "Ours", "NumPyro", "nutpie", "Ours over NumPyro", "Over nutpie"], rows)
 
 
-def hard() -> str:
-    usual = section("rivals")
+def usual() -> str:
+    fits = {key.rpartition("/")[0]: fit for key, fit in section("guide").items()}
     rows = [
-        [
-            name,
-            column(own, "distance"),
-            column(own, "resampled"),
-            f"{fmean(r['seconds'] for r in own):.1f}",
-            ", ".join(r["verdict"] for r in own),
-        ]
-        for name, own in our_runs().items()
-        if name not in usual
+        [name, short(fit["distance"]), fit["verdict"], f"{fit['seconds']:.1f}"]
+        for name, fit in fits.items()
+        if name not in analysis_cases()
     ]
-    return table(["", "Distance", "Resampled", "Seconds", "Verdicts"], rows)
+    return table(["", "The guide", "Its verdict", "Seconds"], rows)
 
 
 def verdicts() -> str:
-    fits = section("ours").values()
+    fits = (fit for key, fit in section("guide").items() if key.rpartition("/")[0] not in TUNED_ON)
     counts = Counter(
         ((fit["distance"] > CLOSE) + (fit["distance"] > FAR), fit["verdict"]) for fit in fits
     )
@@ -77,6 +87,25 @@ def verdicts() -> str:
     return table(["Fits whose distance is", *(f'`"{kind}"`' for kind in kinds)], rows)
 
 
+def svi() -> str:
+    found, kinds = section("svi"), ("Ours", "AutoMultivariateNormal", "AutoNormal")
+    rows = [
+        [name, *(short(min(runs(found, f"{name}/{kind}"))) for kind in kinds)]
+        for name in dict.fromkeys(key.partition("/")[0] for key in found)
+    ]
+    return table(["", *kinds], rows)
+
+
+def modules() -> str:
+    found, kinds = section("modules"), ("joint", "layer", "AutoNormal")
+    rows = [
+        [f"{task}, {part}", *(column(runs(found, f"{task}/{kind}"), part) for kind in kinds)]
+        for task in dict.fromkeys(key.partition("/")[0] for key in found)
+        for part in ("validation", "test")
+    ]
+    return table(["NLL", '`coupling="joint"`', '`coupling="layer"`', "`AutoNormal`"], rows)
+
+
 def modes() -> str:
     found = section("modes")
     shares = list(dict.fromkeys(key.partition("/")[0] for key in found))
@@ -86,27 +115,41 @@ def modes() -> str:
 
 def scale() -> str:
     found = section("scale")
-    order = sorted(found, key=lambda name: (name.split()[1], len(name)))
     rows = [
         [
             name,
-            f"{own['seconds']:.1f}",
-            f"{own['MiB']:.0f}",
-            "yes" if own["converged"] else "no",
-            short(own["distance"]) if "distance" in own else "",
+            f"{found[name]['seconds']:.1f}",
+            f"{found[name]['MiB']:.0f}",
+            "yes" if found[name]["converged"] else "no",
         ]
-        for name, own in ((name, found[name]) for name in order)
+        for name in sorted(found, key=lambda name: (name.split()[1], len(name)))
     ]
-    return table(["", "Seconds", "Peak memory added, MiB", "Converged", "Distance"], rows)
+    return table(["", "Seconds", "Peak memory added, MiB", "Converged"], rows)
 
 
 def gap() -> str:
     widths = Results("posteriors").read()["gap"]
-    rows = [[name, *(f"{width:.2f}" for width in own.values())] for name, own in widths.items()]
+    rows = [[name, *(f"{width:.2f}" for width in each.values())] for name, each in widths.items()]
     return table(["Width of the 90% band", "On the data", "In the gap", "Beyond"], rows)
+
+
+def limits() -> str:
+    rows = [
+        [
+            name,
+            *(f"{each:.1f}" for each in found["seconds"]),
+            *(f"{each:.0f}" for each in found["MiB"]),
+        ]
+        for name, found in Results("limits").read().items()
+        if name != "hardware"
+    ]
+    return table(
+        ["On 1,000 rows", "Seconds for 1,000", "For 10,000", "MiB added for 1,000", "For 10,000"],
+        rows,
+    )
 
 
 TABLES: dict[str, Callable[[], str]] = {
     f"posterior-{each.__name__}": each
-    for each in (distances, costs, hard, verdicts, modes, scale, gap)
-}
+    for each in (chains, times, usual, verdicts, svi, modules, modes, scale, gap)
+} | {"limits": limits}

@@ -62,7 +62,7 @@ def support_of(prior: Distribution) -> Constraint:
     support = prior.support
     assert support is not None
     while type(support).__name__ == "MixtureSameFamilyConstraint":  # It came with torch 2.8.
-        support = support.base_constraint  # type: ignore[union-attr]
+        support = vars(support)["base_constraint"]
     return support
 
 

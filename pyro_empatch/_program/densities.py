@@ -1,6 +1,7 @@
 """The log joint of a hand-written or lifted model, on all of its data."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import cast
@@ -26,10 +27,9 @@ from torch.distributions import (
 from .._core.batches import Arguments
 from .._core.foreign import mask_of, without_handlers
 from .._core.targets import Targets, unwrap
-from .._core.tensors import Data, count_rows
+from .._core.tensors import Data, count_rows, default_device
 from .._family.components import Components
 from .._family.site import Site, flatten, support_of
-from .._family.whitening import MOST_DENSE
 from ..network.evaluation import Evaluation
 from ..network.lifted import LiftedModel
 from ..network.likelihood import Likelihood
@@ -143,7 +143,12 @@ class TracedDensity:
                     "the whole model, with no site hidden and with no other randomness."
                 )
             self.check_supports(joint.constrain(start + 0.37)[0])
-            joint.other_starts = self.prior_draws(values).to(start)
+
+        def other_starts() -> Tensor:
+            with default_device(joint.device):
+                return self.prior_draws(joint.deadline).to(start)
+
+        joint.other_starts = other_starts
         return joint
 
     def _check(self, nodes: Mapping[str, Message], start: Values) -> None:
@@ -196,12 +201,11 @@ class TracedDensity:
                     "sampling a fraction from Uniform(0, 1) and multiplying it by the bound."
                 )
 
-    def prior_draws(self, start: Values) -> Tensor:
+    @torch.no_grad()
+    def prior_draws(self, deadline: float) -> Tensor:
         """Unconstrained draws [n, D], as far as the priors can be sampled."""
         found = []
-        for _ in range(
-            _PRIOR_STARTS if sum(t.numel() for t in start.values()) <= MOST_DENSE else 0
-        ):
+        for _ in (each for each in range(_PRIOR_STARTS) if time.monotonic() < deadline):
             with suppress(RuntimeError, ValueError):
                 nodes = self._trace({}).nodes
                 free = {

@@ -44,8 +44,9 @@ class LogJoint:
     :param angles: the sites whose density repeats with every turn. Each is kept to one turn round
         its ``centre``, by a smooth window whose shifted copies sum to 1.
         ``prior_weight`` is any scale that all the priors share, and ``weight`` multiplies the
-    density. It ``is_partial`` if a handler may have hidden the data. After a ``deadline`` on the
-    clock ``time.monotonic``, a call raises ``TimeoutError``.
+    density. It ``is_partial`` if a handler may have hidden the data. Calls use up an ``allowance``
+    of work, each about 1 if it is small. After that, or after a ``deadline`` on ``time.monotonic``,
+    a call raises ``TimeoutError``.
     """
 
     def __init__(
@@ -59,10 +60,12 @@ class LogJoint:
         angles: Sequence[str] = (),
     ) -> None:
         self.angles, self.centre, self.deadline = angles, start, math.inf
+        self.allowance = math.inf
         self.weight, self.prior_weight, self.is_partial = 1.0, 1.0, False
         self.device = torch.get_default_device()
         self.density, self.priors, self.sites, self.start = density, priors, sites, start
-        self.parameters, self.other_starts = list(parameters), start.new_zeros(0, len(start))
+        self.parameters = list(parameters)
+        self.other_starts: Callable[[], Tensor] = lambda: start.new_zeros(0, len(start))
         self._like, self.shapes = like, {name: site.shape for name, site in sites.items()}
         self.vectorised = True
         try:
@@ -73,6 +76,8 @@ class LogJoint:
 
     def constrain(self, z: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The latents at one point, and the log Jacobian."""
+        if self.allowance < 0 or time.monotonic() > self.deadline:
+            raise TimeoutError
         values, total = {}, z.new_zeros(())
         for name, free in unflatten(z, self.shapes).items():
             site, free = self.sites[name], free.to(self._like[name])
@@ -119,8 +124,7 @@ class LogJoint:
         return torch.stack([total.cpu() * self.weight + jacobian, data_term.cpu()])
 
     def _chunk(self, points: Tensor, grad: bool) -> list[Evaluated]:
-        if time.monotonic() > self.deadline:
-            raise TimeoutError
+        self.allowance -= 1 + len(points) * self.bytes_a_point / 2**22 if self.vectorised else 0.5
         z = points.detach().requires_grad_(grad)
         try:
             both = torch.func.vmap(self._one)(z) if len(z) > 1 else self._one(z[0])[None]

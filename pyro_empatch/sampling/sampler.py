@@ -63,7 +63,7 @@ class Sampler:
         length = length or int(torch.randint(1, self.length + 1, ()))
         if self.jumps:
             self.position, accepted = self.jump(self.position)
-        watch = meter and meter.watcher(self.position)
+        watch = None if meter is None else meter.watcher(self.position)
         found = hamiltonian(self.potential, self.metric, self.position, step, length, watch)
         self.position = found.position
         found.stats["jumped"] = (

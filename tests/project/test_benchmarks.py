@@ -137,8 +137,8 @@ def test_the_ensembles_networks_are_unconnected():
     assert all(not p.grad[0::2].any() and p.grad[1].any() for p in net.parameters())
 
 
-def test_the_distance_is_the_quantiles_gap_in_deviations():
+def test_the_distance_is_the_worst_quantiles_gap_in_deviations():
     exact = stats.norm.ppf(reference.LEVELS)[:, None] * [1, 10], np.array([1, 10])
     draws = {"w": (np.random.randn(50_000, 2) + np.array([0, 0.5])) * [1, 10]}
     case = models.Case(print, ("w",))
-    assert reference.distance(draws, case, exact) == pytest.approx(0.25, abs=0.015)
+    assert reference.distance(draws, case, exact) == pytest.approx(0.5, abs=0.02)

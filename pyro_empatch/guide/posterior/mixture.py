@@ -33,7 +33,7 @@ def find_modes(
     )
     near = 4 * torch.rand(_MOST_STARTS // 2, size, generator=generator, dtype=torch.float64) - 2
     others = [joint.start + sign * offset for offset in near for sign in (1, -1)]
-    drawn = _far_apart(joint.start, joint.other_starts, (count - 1) // 2)
+    drawn = _far_apart(joint.start, joint.other_starts(), (count - 1) // 2) if count > 2 else []
     starts = [first, *map(narrow, [*drawn, *others])][:count]
     climbs = [Climb(start, draws, 1e-2) for start in starts]
     for _ in range(steps):

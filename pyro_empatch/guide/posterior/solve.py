@@ -25,7 +25,9 @@ from .mixture import (
     split_components,
 )
 
-_START_SECONDS, _ROUGH_STEPS = 2.0, 40
+_START_WORK, _START_SECONDS = 250, 5.0
+"""The work ends most starts, so that a seed repeats them. The clock ends a slow model's."""
+_ROUGH_STEPS = 40
 _GAUSSIAN_ENOUGH = 0.012
 """Below this variance of the log importance weights, a mixture has nothing left to gain."""
 
@@ -170,7 +172,8 @@ def start_quickly(joint: LogJoint, components: WhitenedComponents, seed: int) ->
         return
     size, generator = len(joint.start), torch.Generator().manual_seed(seed)
     joint.weight = 1 / joint.prior_weight  # Whoever scales a whole model scales its guide too.
-    joint.parameters, joint.deadline = [], time.monotonic() + _START_SECONDS
+    joint.parameters, joint.allowance = [], _START_WORK
+    joint.deadline = time.monotonic() + _START_SECONDS
     first = narrow(joint.start, dense=size <= MOST_DENSE)
     if size <= MOST_DENSE:
         fitted = ascend(

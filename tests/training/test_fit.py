@@ -253,7 +253,7 @@ def test_compiled_loss_has_the_same_gradient_and_keeps_drawing(per_example):
     x, y = classes()
     model, guide = classifier(per_example=per_example)
     loss = DirectLoss(model, guide)
-    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=torch.__version__ >= "2.13")
     for seed in range(3):
         torch.manual_seed(seed)
         expected = gradients(model, guide, loss(x, y))

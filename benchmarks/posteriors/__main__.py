@@ -29,7 +29,7 @@ from .reference import distance, guide_draws, reference_of
 from .scale import fitted
 
 SEEDS, RATES = 2, (0.05, 0.01)
-UNDER_SVI = ("hierarchical, centred", "hierarchical, minibatches", "earn_height", "splines")
+UNDER_SVI = ("hierarchical, centred", "hierarchical, minibatches", "conjugate", "splines")
 
 
 def our_fit(name: str, case: Case, seed: int) -> dict[str, Any]:

@@ -54,12 +54,12 @@ def solve(
     seed: int,
     *,
     steps: int | None = None,
-    effort: Literal["full", "start", "rough"] = "full",
+    effort: Literal["full", "rough"] = "full",
     first: Affine | None = None,
 ) -> list[Stage]:
     """Fit ``components`` and the model's point parameters. ``steps`` limits each stage's.
 
-    A ``"start"`` leaves the mixture to ``SVI``. A ``"rough"`` fit is all that chains need.
+    A ``"rough"`` fit is all that chains or ``SVI`` need to start from.
     """
     rough, refined = effort == "rough" and not joint.parameters, effort == "full"
     count, size = components.mixture.num_components, len(joint.start)
@@ -152,7 +152,8 @@ def solve(
 
     affine, converged = best.approximation.affine, torch.tensor(all(m.converged for m in modes))
     rounding = torch.finfo(components.like.dtype).eps * affine.loc.abs() / affine.deviations()
-    if effort != "start" and (lost := unflatten(rounding, joint.shapes)) and rounding.max() > 0.5:
+    if rounding.max() > 0.5:
+        lost = unflatten(rounding, joint.shapes)
         raise ValueError(
             f"The posterior of {max(lost, key=lambda name: lost[name].max())!r} is too narrow for "
             f"its size to be held in {components.like.dtype}. Centre the data, or pass them all as "
@@ -187,7 +188,7 @@ def start_quickly(joint: LogJoint, components: WhitenedComponents, seed: int) ->
         first = fitted.gaussian
     _start_at(first, components)
     if size <= MOST_DENSE:
-        solve(joint, components, seed, effort="start", first=first)
+        solve(joint, components, seed, effort="rough", first=first)
 
 
 def _start_at(affine: Affine, components: WhitenedComponents) -> None:

@@ -17,7 +17,6 @@ from .models import Case, correlated_data, grouped, grouped_data, logistic, pyro
 SIZES = {
     "500 latents": (495, 2500, 64),
     "5,000 latents": (4995, 25_000, 64),
-    "50,000 latents": (49_995, 250_000, 64),
     "10,000 rows": (None, 10_000, 64),
     "100,000 rows": (None, 100_000, 64),
     "50 components": (30, 150, 50),

@@ -51,7 +51,7 @@ class TableEstimator(BaseEstimator):
             ):
                 raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
         twin = copy.copy(self)
-        with seeded(check_random_state(self.random_state).randint(2**31)):
+        with torch.device("cpu"), seeded(check_random_state(self.random_state).randint(2**31)):
             torch.inference_mode(False)(twin._fit)(as_frame(X), y, sample_weight)
         self.__dict__ = dict(vars(twin))
         return self

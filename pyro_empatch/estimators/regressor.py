@@ -44,7 +44,7 @@ class TableNoise(Likelihood):
 
     def _parameters_of(self, output: Tensor, factor: Tensor | float) -> tuple[Tensor, Tensor]:
         loc, raw = output.chunk(2, -1)
-        return loc, torch.hypot(functional.softplus(raw) * factor, self.floor)
+        return loc, ((_softplus(raw) * factor).square() + self.floor.square()).sqrt()
 
     def base(self, output: Tensor) -> Distribution:
         loc, scale = (each.squeeze(1) for each in self._parameters_of(output, self.factor))
@@ -75,6 +75,11 @@ class TableNoise(Likelihood):
         self.freedom = self.floor.new_tensor(_FREEDOMS)[index]
         self.temperature = factors.gather(0, index[None])[0]
         return float(lowest.mean())
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """log(1 + eˣ), in operations that ONNX Runtime has in double precision."""
+    return x.clamp_min(0) + (1 + (-x.abs()).exp()).log()
 
 
 def log_scales(output: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from .._core.targets import Weighted
 from .._core.tensors import Data
 
 _NUM_FOLDS, _MOST_HELD = 5, 4000
-_FEW, _COPIED, _HEAVY, _MOST_REPEATS = 50, 1.4, 20, 100_000
+_FEW, _MOST_REPEATS = 10, 100_000
 
 
 class Rows(NamedTuple):
@@ -51,15 +51,14 @@ def canonical(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows and their weights, the same in whatever order or however repeated they were given.
 
-    Equal rows are separate observations if they are occasional, or if the inputs are discrete.
-    Otherwise they are copies, and become one row, since a held-out copy would flatter the fit.
+    Copies become one row, since a held-out copy would flatter the fit. Equal rows are separate
+    observations only where inputs and targets are both so coarse that rows coincide by chance.
     """
     inputs = _ranks(frame)
     whole = _ranks(pd.DataFrame(np.column_stack([inputs, y])))
     first, totals = np.unique(whole, return_index=True)[1], np.bincount(whole, weights)
-    distinct = len(first) >= _FEW and inputs.max() + 1 >= 0.9 * len(first)
-    copied = totals.mean() >= _COPIED
-    if distinct and copied and totals.max() <= _HEAVY * np.median(totals):
+    recur = inputs.max() + 1 < 0.9 * len(first) and len(np.unique(y, axis=0)) <= len(first) / 2
+    if len(first) >= _FEW and not recur:
         return first, totals
     if (weights % 1 == 0).all() and totals.sum() <= max(len(y), _MOST_REPEATS):
         return first.repeat(totals.astype(int)), np.ones(int(totals.sum()))

@@ -166,3 +166,21 @@ def test_bad_new_rows_are_named(fitted):
     }.items():
         with pytest.raises(ValueError, match=message):
             fitted.predict(other)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", [[20] * 40, [500] + [10] * 149], ids=["few", "uneven"])
+def test_whole_weights_do_not_narrow_the_intervals(weights):
+    random, count = np.random.default_rng(0), len(weights)
+    x = random.normal(size=(count + 2000, 6))
+    y = x[:, 0] + random.normal(size=len(x))
+    estimator = regressor(width=64, max_steps=250).fit(x[:count], y[:count], weights)
+    lower, upper = estimator.predict_interval(x[count:]).T
+    assert np.mean((lower < y[count:]) & (y[count:] < upper)) > 0.75
+
+
+def test_a_default_device_changes_nothing(fitted):
+    frame, y = table()
+    with torch.device("meta"):
+        other = regressor().fit(frame, y)
+    np.testing.assert_array_equal(other.predict(frame), fitted.predict(frame))

@@ -8,20 +8,25 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import type_of_target
 from torch import Tensor, nn
 
-from .._core.tensors import Data
-from ..network.likelihoods import Categorical
-from ..prediction.calibration import calibrate
-from ..prediction.predicting import evaluate
+from .. import evaluate
+from ..prediction import calibrate
 from .base import BATCH_SIZE, RandomState, TableEstimator
+from .columns import UNSEEN
+from .frames import Data, in_row_order
+from .plots import Curves
 from .rows import Rows
 from .search import Pair
+from .table import Table
+
+_MOST_POOLED, _MOST_HIDDEN, _DOUBTS = 10, 1000, (1.5, 4.0, 10.0, 25.0, 60.0)
 
 
 class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
     """A patched network for a table, which stops and calibrates by itself.
 
-    Its options and attributes are ``EnsemblePatchRegressor``'s. With several targets, ``classes_``
-    and the probabilities are lists, as in scikit-learn's forests.
+    Its options and attributes are ``EnsemblePatchRegressor``'s, but for ``distribution`` and
+    ``exposure``. With several targets, ``classes_`` and
+    the probabilities are lists, as in scikit-learn's forests.
     """
 
     def predict(self, X: Data) -> np.ndarray:
@@ -42,7 +47,12 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
 
     def sample(self, X: Data, n_samples: int = 1, random_state: RandomState = None) -> np.ndarray:
         """New labels, as [rows, n_samples]."""
-        return self._labels(self._draws(X, n_samples, random_state).numpy())
+        return self._labels(self._draws(X, n_samples, random_state))
+
+    def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
+        """The accuracy, with rows matched as in ``fit``."""
+        weights = in_row_order(sample_weight, X, "sample_weight")
+        return super().score(X, in_row_order(y, X, "y"), weights)
 
     def _probabilities(self, X: Data) -> list[np.ndarray]:
         mean = self._predict(*self.encode(X)).mean.numpy()
@@ -74,10 +84,43 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
                 )
         return np.column_stack(each).astype(np.int64)
 
-    def _head(self) -> tuple[int, Categorical, nn.Module | None]:
+    def _for_training(
+        self, numbers: np.ndarray, exposure: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Levels get an effect on each of the commonest classes, or on one of two."""
+        each = []
+        for labels in numbers.T:
+            commonest = np.argsort(-np.bincount(labels), kind="stable")
+            each.append(labels[:, None] == commonest[: 1 if len(commonest) == 2 else _MOST_POOLED])
+        return numbers, 2.0 * np.column_stack(each)
+
+    def _head(self) -> tuple[int, str, nn.Module]:
         counts = [len(classes) for classes in self._classes]
-        last = None if len(counts) == 1 else _ByTarget(counts)
-        return len(counts) * max(counts), Categorical(-1), last
+        return len(counts) * max(counts), "categorical", _Logits(counts)
+
+    def _finish(self, table: Table, numbers: np.ndarray) -> None:
+        """Set the doubt of an unseen level, by hiding those of the column that matters most."""
+        if not table.codes.shape[1]:
+            return
+        some = torch.randperm(len(numbers))[:_MOST_HIDDEN].numpy()
+        table, factor = table.take(some), self.model_.net.get_buffer("shape.doubt")
+        variances = [each.variance.mean() for each in self._pooled[: table.codes.shape[1]]]
+        table.codes[:, np.argmax(variances)] = UNSEEN
+        x, y = map(torch.from_numpy, (self._features(table, self._pooled), numbers[some]))
+
+        def log_likelihood(doubt: float) -> float:
+            factor.fill_(doubt)
+            return float(self._predict(x).log_prob(y.squeeze(1)).mean())
+
+        factor.fill_(max(_DOUBTS, key=log_likelihood))
+
+    def _curves(self, frame: pd.DataFrame) -> Curves:
+        outputs = self._outputs(*self.encode(frame)) / self.model_.likelihood.temperature
+        probabilities = outputs.softmax(-1).reshape(*outputs.shape[:2], self.n_outputs_, -1).numpy()
+        means = [probabilities[:, :, i, : len(each)] for i, each in enumerate(self._classes)]
+        pairs = zip(self._target_names, self._classes, strict=True)
+        names = [f"P({name} = {label})" for name, classes in pairs for label in classes]
+        return Curves(names, np.concatenate(means, -1), None)
 
     def _calibrate(self, pair: Pair, held: Rows) -> float:
         calibrate(*pair, held.data, batch_size=BATCH_SIZE)
@@ -105,14 +148,22 @@ def _classes_of(column: pd.Series) -> np.ndarray:
     return np.unique(labels)
 
 
-class _ByTarget(nn.Module):
-    """Logits as [rows, targets, classes], ruling out the classes that a target does not have."""
+class _Logits(nn.Module):
+    """Logits as [rows, classes], or as [rows, targets, classes] with absent classes ruled out.
+
+    The variance v that unseen levels add divides them by √(1 + doubt · v).
+    """
 
     absent: Tensor
+    doubt: Tensor
 
     def __init__(self, counts: list[int]) -> None:
         super().__init__()
+        self.register_buffer("doubt", torch.tensor(_DOUBTS[0]))
         self.register_buffer("absent", torch.arange(max(counts)) >= torch.tensor(counts)[:, None])
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, self.absent.shape).masked_fill(self.absent, -1e9)
+        count = self.absent.numel()
+        variance = x[:, count + 1 :].mean(1, keepdim=True)
+        logits = (x[:, :count] / (1 + self.doubt * variance).sqrt()).unflatten(1, self.absent.shape)
+        return logits.masked_fill(self.absent, -1e9).squeeze(1)

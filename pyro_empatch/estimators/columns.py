@@ -1,74 +1,186 @@
-"""Read a table's columns, and turn them into the network's inputs."""
+"""Decide what each column holds, and read it in the same way at every call."""
 
-from collections.abc import Hashable, Sequence
-from numbers import Real
-from typing import Literal
+import datetime
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
-import torch
 from pandas.api import types
-from sklearn.compose import ColumnTransformer
-from sklearn.impute import SimpleImputer
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, RobustScaler, StandardScaler
-from sklearn.utils import check_array
-from torch import Tensor
 
-from .._core.tensors import Data
+from .spelling import date_of, decimal_mark, is_day_first, is_missing, name_of, number_of
 
-Kind = Literal["numbers", "dates", "categories"]
-_DATES = ("date", "datetime", "datetime64")
-_CODES = 20
-"""A column of texts that spell numbers holds categories if it has no more distinct ones."""
-_CATEGORIES = 100
-_SOFT_LIMIT = 3.0
+UNSEEN = -1
+_MOST_CODES, _HUGE = 20, 1e15
+_NINES = np.array([-99, *(sign * (10**power - 1) for power in range(3, 13) for sign in (1, -1))])
 
 
-def as_frame(table: Data) -> pd.DataFrame:
-    if not isinstance(table, pd.DataFrame):
-        if hasattr(table, "columns"):
-            return as_frame(pd.DataFrame({name: table[name].to_numpy() for name in table.columns}))
-        table = table.toarray() if hasattr(table, "toarray") else table
-        table = np.array(table, dtype=object) if isinstance(table, list | tuple) else table
-        if isinstance(table, np.ma.MaskedArray):
-            return pd.DataFrame(table)
-        return pd.DataFrame(check_array(table, dtype=None, ensure_all_finite=False, input_name="X"))
-    if 0 in table.shape:
-        raise ValueError(f"X has shape {table.shape}, but needs at least one row and one column.")
-    if table.columns.has_duplicates:
-        twice = table.columns[table.columns.duplicated()][0]
-        raise ValueError(f"X has several columns named {twice!r}. Rename or drop one.")
-    return table
+@dataclass
+class Numbers:
+    """A column of numbers, whose values in ``fit`` lay from ``low`` to ``high``."""
 
+    decimal: str | None = None
+    low: float = np.nan
+    high: float = np.nan
 
-def kind_of(column: pd.Series) -> Kind:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return "categories"
-    if types.infer_dtype(column) in _DATES:
-        return "dates"
-    if not (types.is_object_dtype(column) or types.is_string_dtype(column)):
-        return "numbers"
-    values = _distinct(column)[1]
-    texts = np.array([isinstance(each, str) for each in values], dtype=bool)
-    words = values[np.isnan(_parsed(values)) & texts]
-    if texts.any() and len(values) - len(words) <= max(_CODES, 9 * len(words)):
-        return "categories"
-    if len(words):
-        raise ValueError(
-            f"The column {column.name!r} holds numbers, but also {words[0]!r}. Replace that "
-            "by NaN if it marks a missing value, or make the column's dtype 'category'."
+    def read(self, column: pd.Series) -> np.ndarray:
+        """Floats, with NaN for fill values: nines or huge numbers that lie far from the rest."""
+        values = numbers(column, self.decimal)
+        beyond, span = np.maximum(self.low - values, values - self.high), self.high - self.low
+        if not (beyond > 0).any():
+            return values
+        nines = np.isin(np.trunc(values), _NINES) & (
+            (beyond > span) | (values < 0) & (self.low >= 0)
         )
-    return "numbers"
+        return np.where(nines | (abs(values) >= _HUGE) & (beyond > 1e6 * span), np.nan, values)
 
 
-def _parsed(values: np.ndarray) -> np.ndarray:
-    """The number that each value is or spells, or NaN."""
-    plain = [each if isinstance(each, Real | np.bool_ | str) else None for each in values]
-    return pd.to_numeric(pd.Series(plain, dtype=object), errors="coerce").to_numpy(np.float64)
+@dataclass
+class Dates:
+    """A column of dates. Times in other zones are converted to ``zone``, if it had a single one."""
+
+    day_first: bool | None = None
+    zone: datetime.tzinfo | None = None
+    has_zones: bool = False
+
+    def read(self, column: pd.Series) -> np.ndarray:
+        """Seconds since 1970 on the local clock."""
+        if types.is_datetime64_any_dtype(column):
+            clock = self._local(pd.DatetimeIndex(column), column.name).to_numpy("datetime64[s]")
+        else:
+            codes, values = _present(column)
+            first = is_day_first(values, column.name) if self.day_first is None else self.day_first
+            found = [date_of(value, bool(first)) for value in values]
+            if None in found:
+                raise ValueError(
+                    f"The column {column.name!r} must hold dates, all spelt in one way, but has "
+                    f"{values[found.index(None)]!r}. Correct that, or use pandas.to_datetime."
+                )
+            each = [self._local(time, column.name).asm8.astype("datetime64[s]") for time in found]
+            clock = np.array([*each, "NaT"], dtype="datetime64[s]")[codes]
+        return np.where(np.isnat(clock), np.nan, clock.astype(np.int64))
+
+    def _local(self, times: pd.DatetimeIndex, name: Hashable) -> pd.DatetimeIndex:
+        if times.tz is None:
+            return times
+        if not self.has_zones:
+            raise ValueError(
+                f"The column {name!r} has times with a zone, but had times without one in fit. "
+                "Convert them to that clock, with .dt.tz_convert(zone).dt.tz_localize(None)."
+            )
+        return (times if self.zone is None else times.tz_convert(self.zone)).tz_localize(None)
 
 
-def _distinct(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+@dataclass
+class Categories:
+    """A column of categories. A missing value is a level, whose name is empty."""
+
+    cased: bool = False
+    levels: dict[str, int] = field(default_factory=dict)
+
+    def read(self, column: pd.Series) -> np.ndarray:
+        """Each row's level, or ``UNSEEN``."""
+        codes, names = _names(column, self.cased)
+        known = self.levels
+        if types.is_numeric_dtype(column):  # A reader of CSV files drops a code's leading zeros.
+            known = {name.lstrip("0") or name[:1]: level for name, level in known.items()} | known
+        return np.array([known.get(name, UNSEEN) for name in names])[codes]
+
+
+Column = Numbers | Dates | Categories
+
+
+def column_of(column: pd.Series, score: np.ndarray) -> Column:
+    """How to read a column. ``score`` ranks the targets."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return categories_of(column, score)
+    if types.is_datetime64_any_dtype(column):
+        return Dates(None, column.dt.tz, column.dt.tz is not None)
+    decimal = None
+    if not (types.is_numeric_dtype(column) or types.is_timedelta64_dtype(column)):
+        values = _present(column)[1]
+        some = values[:: len(values) // 200 + 1]
+        if _mostly([date_of(v, True) or date_of(v, False) for v in some]):
+            return _dates_of(column, values)
+        if any(isinstance(value, str) for value in values):
+            mostly = _mostly([np.isfinite([number_of(v, m) for m in ".,"]).any() for v in some])
+            if not mostly or any(map(_is_code, values)):
+                return categories_of(column, score)
+            decimal = decimal_mark(values, column.name)
+            if (
+                len(values) <= _MOST_CODES
+                and np.isnan([number_of(v, decimal) for v in values]).any()
+            ):
+                return categories_of(column, score)
+            decimal = decimal if any("," in str(v) or "." in str(v) for v in values) else None
+    found = numbers(column, decimal)
+    plain = found[(abs(found) < _HUGE) & ~np.isin(np.trunc(found), _NINES)]
+    return Numbers(decimal, plain.min(), plain.max()) if len(plain) else Numbers(decimal)
+
+
+def _dates_of(column: pd.Series, values: list[object]) -> Dates:
+    first = is_day_first(values, column.name)
+    times = (date_of(value, bool(first)) for value in values)
+    zones = {time.tzinfo for time in times if time is not None} - {None}
+    return Dates(first, next(iter(zones)) if len(zones) == 1 else None, bool(zones))
+
+
+def categories_of(column: pd.Series, score: np.ndarray) -> Categories:
+    """Its levels. Letter case counts only if the targets differ with it beyond doubt."""
+    (codes, names), folded = _names(column, True), _names(column, False)[1]
+    cased = False
+    if len(set(folded)) < len(set(names)):
+        keys = {"name": pd.factorize(np.array(names, object))[0][codes], "score": score}
+        rows = pd.DataFrame(keys | {"folded": pd.factorize(np.array(folded, object))[0][codes]})
+        within, left = (
+            (rows["score"] - rows.groupby(key)["score"].transform("mean")).pow(2).sum()
+            for key in ("name", "folded")
+        )
+        count = rows["name"].nunique()
+        extra = count - rows["folded"].nunique()
+        cased = (left - within) * (len(rows) - count) > within * (extra + 20 * extra**0.5) + 1e-6
+    used = sorted({(names if cased else folded)[code] for code in np.unique(codes)})
+    return Categories(bool(cased), {name: level for level, name in enumerate(used)})
+
+
+def _is_code(value: object) -> bool:
+    """Whether text is digits that a float would not keep: a leading zero, or too many."""
+    text = value.strip() if isinstance(value, str) else ""
+    return text.isdigit() and (len(text) > 15 or (len(text) > 1 and text[0] == "0"))
+
+
+def _mostly(found: list[object]) -> bool:
+    return len(found) > 0 and sum(map(bool, found)) >= 0.9 * len(found)
+
+
+def numbers(column: pd.Series, decimal: str | None = None, *, exact: bool = False) -> np.ndarray:
+    """A column as floats, with NaN where it is missing. Durations count in seconds."""
+    if types.is_complex_dtype(column):
+        raise ValueError(f"Complex data not supported, as in the column {column.name!r}.")
+    if types.is_timedelta64_dtype(column):
+        column = column.dt.total_seconds()
+    if types.is_numeric_dtype(column):
+        found = column.to_numpy(dtype=np.float64, na_value=np.nan)
+    else:
+        codes, values = _present(column)
+        decimal = decimal or decimal_mark(values, column.name, exact=exact)
+        read = np.array([number_of(value, decimal) for value in values])
+        if np.isnan(read).any():
+            raise ValueError(
+                f"The column {column.name!r} must hold numbers, all spelt in one way, but has "
+                f"{values[np.isnan(read).argmax()]!r}. Correct that, or replace it by NaN. For "
+                "codes, make the column's dtype 'category' in fit."
+            )
+        found = np.append(read, np.nan)[codes]
+    if np.isinf(found).any():
+        raise ValueError(
+            f"The column {column.name!r} holds infinity, first in row {np.isinf(found).argmax()}. "
+            "Replace it by NaN or a finite number."
+        )
+    return found
+
+
+def _distinct(column: pd.Series) -> tuple[np.ndarray, list[object]]:
     """Each cell's place among the distinct values, or −1 if it is missing, and those values."""
     try:
         codes, values = pd.factorize(column)
@@ -77,111 +189,17 @@ def _distinct(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
             f"The column {column.name!r} holds a collection ({error}), but each argument must be "
             "a string, a number or a date."
         ) from None
-    return codes, np.asarray(values, dtype=object)
+    return codes, list(values)
 
 
-def cleaned(frame: pd.DataFrame, kinds: Sequence[Kind]) -> pd.DataFrame:
-    """The columns, numbered, as floats with NaN or as texts."""
-    readers = {"categories": _texts, "dates": _seconds, "numbers": numbers}
-    each = (readers[kind](column) for kind, (_, column) in zip(kinds, frame.items(), strict=True))
-    return pd.DataFrame(dict(enumerate(each)))
-
-
-def _texts(column: pd.Series) -> pd.Series:
-    """A column's values as the names of categories.
-
-    1, 1.0 and "1" are one category, since a missing value turns integers into floats.
-    """
+def _present(column: pd.Series) -> tuple[np.ndarray, list[object]]:
+    """As ``_distinct``, where words such as "n/a" are missing too."""
     codes, values = _distinct(column)
-    pairs = zip(values, _parsed(values), strict=True)
-    names = [f"={number if abs(number) < 2**53 else text}" for text, number in pairs]
-    return pd.Series(np.array([*names, "missing"], dtype=object)[codes], dtype=object)
+    kept = np.array([not is_missing(value) for value in values] + [False])
+    places = np.where(kept, kept.cumsum() - 1, -1)
+    return places[codes], [values[place] for place in np.flatnonzero(kept)]
 
 
-def _seconds(column: pd.Series) -> np.ndarray:
-    if column.notna().any() and types.infer_dtype(column) not in _DATES:
-        raise ValueError(f"The column {column.name!r} held dates in fit. Use pandas.to_datetime.")
-    return numbers(pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC"))
-
-
-def numbers(column: pd.Series) -> np.ndarray:
-    """A column as floats. Durations count in seconds."""
-    column = column.infer_objects()
-    if column.isna().all():
-        return np.full(len(column), np.nan)
-    if types.infer_dtype(column) in _DATES:
-        raise ValueError(f"The column {column.name!r} must hold numbers, not dates.")
-    if types.is_timedelta64_dtype(column):
-        column = column.dt.total_seconds()
-    if types.is_complex_dtype(column):
-        raise ValueError(f"Complex data not supported, as in the column {column.name!r}.")
-    try:
-        values = column.to_numpy(dtype=np.float64, na_value=np.nan)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"The column {column.name!r} must hold numbers ({error}).") from None
-    if np.isinf(values).any():
-        raise ValueError(
-            f"The column {column.name!r} holds infinity, first in row {np.isinf(values).argmax()}. "
-            "Replace it by NaN or a finite number."
-        )
-    return values
-
-
-def in_column_order(frame: pd.DataFrame, names: Sequence[Hashable], what: str) -> pd.DataFrame:
-    """The columns that were fitted, by name."""
-    if missing := [name for name in names if name not in frame]:
-        raise ValueError(f"{what} lacks the column {missing[0]!r}, which was there in fit.")
-    if extra := [name for name in frame if name not in names]:
-        raise ValueError(f"{what} has a column {extra[0]!r} that was not there in fit. Drop it.")
-    return frame[list(names)]
-
-
-def target_frame(y: Data, rows: int) -> pd.DataFrame:
-    """One column for each target, none of which has a missing value."""
-    if y is None:
-        raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    if not isinstance(y, pd.Series | pd.DataFrame):
-        y = check_array(y, dtype=None, ensure_2d=False, ensure_all_finite=False, input_name="y")
-    frame = pd.DataFrame(y).infer_objects()
-    frame = frame.set_axis(["y"], axis=1) if list(frame) == [0] else frame
-    if len(frame) != rows:
-        raise ValueError(f"X has {rows} rows, but y has {len(frame)}. Give one target to each row.")
-    for name, column in frame.items():
-        if column.isna().any():
-            raise ValueError(
-                f"The target {name!r} is missing (NaN) in {column.isna().sum()} row(s), first in "
-                f"row {column.isna().argmax()}. Drop those rows."
-            )
-    return frame
-
-
-class Features:
-    """Scaled numbers, flags for missing ones, and indicators of categories.
-
-    Whatever is constant in training is left out, so that it can never move a prediction.
-    """
-
-    def __init__(self, frame: pd.DataFrame) -> None:
-        texts = [name for name in frame if frame[name].dtype == object]
-        numeric = [name for name in frame if name not in texts]
-        # The first scaler serves columns that are mostly one value; the second resists outliers.
-        numbers = make_pipeline(
-            SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True),
-            StandardScaler(),
-            RobustScaler(quantile_range=(5, 95), unit_variance=True),
-        )
-        categories = OneHotEncoder(
-            handle_unknown="infrequent_if_exist",
-            min_frequency=2,
-            max_categories=_CATEGORIES,
-            sparse_output=False,
-            dtype=np.float32,
-        )
-        parts = [("numbers", numbers, numeric), ("categories", categories, texts)]
-        self.transformer = ColumnTransformer(parts).set_output(transform="default")
-        self.varies = np.ptp(self.transformer.fit_transform(frame), axis=0) > 0
-
-    def __call__(self, frame: pd.DataFrame) -> Tensor:
-        x = torch.from_numpy(self.transformer.transform(frame)[:, self.varies]).double()
-        x = x if x.shape[1] else x.new_zeros(len(x), 1)
-        return x.div_(_SOFT_LIMIT).asinh_().mul_(_SOFT_LIMIT)
+def _names(column: pd.Series, cased: bool) -> tuple[np.ndarray, list[str]]:
+    codes, values = _distinct(column)
+    return codes, [name if cased else name.casefold() for name in [*map(name_of, values), ""]]

@@ -1,90 +1,28 @@
-"""``EnsemblePatchRegressor``, with its likelihood."""
+"""``EnsemblePatchRegressor``."""
 
-import math
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal
 
 import numpy as np
 import pandas as pd
-import pyro.distributions as dist
 import torch
 from sklearn.base import RegressorMixin
-from sklearn.preprocessing import StandardScaler
-from torch import Tensor
-from torch.distributions import Distribution
-from torch.nn import functional
+from sklearn.utils import Tags
+from torch import Tensor, nn
 
-from .._core.distributions import LOG_TEMPERATURES, best_on_grid
-from .._core.tensors import Data
-from ..network.likelihood import Likelihood
-from ..prediction.predicting import sample_outputs
-from .base import BATCH_SIZE, RandomState, TableEstimator
+from ..prediction import sample_outputs
+from .base import BATCH_SIZE, RandomState, TableEstimator, Validation
+from .calibration import Calibration
 from .columns import numbers
-from .rows import Rows
+from .distributions import WithZeros, interval, quantile
+from .frames import Data, in_row_order, require_present
+from .noise import NOISES, RealNoise, TableNoise
+from .outliers import wild_rows
+from .plots import Curves
+from .rows import Rows, joined
 from .search import Found, Pair
-
-_FREEDOMS = (3.0, 4.0, 6.0, 10.0, 30.0)
-_NARROWER, _WIDER = 0.25, 1.0
-_FINEST = 1e-3
-
-
-class TableNoise(Likelihood):
-    """A mean and a scale for each row and target. No scale is below its target's ``floor``.
-
-    It trains as a normal, whose location is the mean even for skewed targets. It predicts as a
-    Student t, since errors on new rows have heavier tails.
-    """
-
-    name, tempers = "table", "scale"
-    floor: Tensor
-    freedom: Tensor
-
-    def __init__(self, floor: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("floor", floor)
-        self.register_buffer("freedom", torch.full_like(floor, _FREEDOMS[-1]))
-
-    def _parameters_of(self, output: Tensor, factor: Tensor | float) -> tuple[Tensor, Tensor]:
-        loc, raw = output.chunk(2, -1)
-        return loc, ((_softplus(raw) * factor).square() + self.floor.square()).sqrt()
-
-    def base(self, output: Tensor) -> Distribution:
-        loc, scale = (each.squeeze(1) for each in self._parameters_of(output, self.factor))
-        if isinstance(self.factor, Tensor):
-            return dist.StudentT(self.freedom, loc, scale, validate_args=False)
-        return dist.Normal(loc, scale, validate_args=False)
-
-    def calibrate(self, outputs: Tensor, y: Tensor, weights: Tensor) -> float:
-        """Set each target's factor and tails by the mixture's likelihood, and return its NLL.
-
-        ``outputs`` are every component's, [K, rows, 2 · targets]. A prior keeps the trained
-        variance, firmly from below: on few rows, narrow components that happen to hit the targets
-        look good.
-        """
-        y, shares = y.reshape(len(y), -1), weights / weights.sum()
-        grid, found = self.floor.new_tensor(LOG_TEMPERATURES)[:, None], []
-        loc, scale = self._parameters_of(outputs, grid.exp()[:, None, None])
-        for freedom in _FREEDOMS:
-            each = dist.StudentT(freedom, loc, scale, validate_args=False).log_prob(y)
-            off = grid - math.log(1 - 2 / freedom) / 2
-            prior = (off / torch.where(off < 0, _NARROWER, _WIDER)).square() / 2
-            nll = (
-                math.log(len(outputs)) - shares @ each.logsumexp(1) + prior * shares.square().sum()
-            )
-            found.append([best_on_grid(column.double().numpy()) for column in nll.T])
-        factors, nll = self.floor.new_tensor(found).unbind(-1)  # [tails, targets]
-        lowest, index = nll.min(0)
-        self.freedom = self.floor.new_tensor(_FREEDOMS)[index]
-        self.temperature = factors.gather(0, index[None])[0]
-        return float(lowest.mean())
-
-
-def _softplus(x: Tensor) -> Tensor:
-    """log(1 + eˣ), in operations that ONNX Runtime has in double precision."""
-    return x.clamp_min(0) + (1 + (-x.abs()).exp()).log()
-
-
-def log_scales(output: Tensor) -> Tensor:
-    """The noise's log scales as they were trained, before any factor or floor."""
-    return functional.softplus(output.chunk(2, -1)[1]).clamp_min(1e-6).log()
+from .table import Table
 
 
 class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
@@ -94,89 +32,190 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
 
     :param num_components: the number of networks in the mixture, which share their matrices.
         By default it is 16, or 8 from 2,500 rows.
+    :param distribution: ``"real"``, ``"count"`` or ``"positive"``. The last two allow many zeros.
+    :param exposure: a column of ``X``, such as the days insured, to which the mean of a count or of
+        a positive target is proportional.
+    :param validation: hold out ``"random"`` rows, or the ``"latest"`` for a forecast.
+    :param time: the column that says which are latest. By default it is the only column of dates,
+        or else the rows' order.
     :param width: with ``depth``, the size and the number of the hidden layers.
     :param max_steps: the longest stretch of training that is tried. By default it follows the rows.
-    :ivar model_: the lifted model, of standardised targets. ``encode`` gives its arguments.
+    :param progress: show a bar once a fit has taken ten seconds.
+    :ivar model_: the lifted model, in the targets' units. ``encode`` gives its arguments.
     :ivar guide_: its ``EnsemblePatchGuide``.
     :ivar n_steps_: the length of the stretch that held-out rows chose.
     """
+
+    def __init__(
+        self,
+        num_components: int | None = None,
+        *,
+        distribution: Literal["real", "count", "positive"] = "real",
+        exposure: Hashable | None = None,
+        validation: Validation = "random",
+        time: Hashable | None = None,
+        width: int = 96,
+        depth: int = 3,
+        max_steps: int | None = None,
+        progress: bool = True,
+        random_state: RandomState = None,
+    ) -> None:
+        super().__init__(
+            num_components,
+            validation=validation,
+            time=time,
+            width=width,
+            depth=depth,
+            max_steps=max_steps,
+            progress=progress,
+            random_state=random_state,
+        )
+        self.distribution, self.exposure = distribution, exposure
 
     def predict(
         self, X: Data, return_std: bool = False
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """The predictive mean, and the standard deviation of a new target, noise included."""
         prediction = self._predict(*self.encode(X))
-        mean = self._shaped(self._in_units(prediction.mean))
-        spread = prediction.uncertainty.sqrt().reshape(len(mean), -1).numpy() * self._scaler.scale_
-        return (mean, self._shaped(spread)) if return_std else mean
+        mean, std = self._shaped(prediction.mean), self._shaped(prediction.uncertainty.sqrt())
+        return (mean, std) if return_std else mean
 
     def predict_interval(self, X: Data, prob: float = 0.9) -> np.ndarray:
-        """The central interval that holds a new target with probability ``prob``: [rows, 2]."""
-        if np.ndim(prob):
+        """The central interval that holds a new target with probability ``prob``: [rows, 2].
+
+        Where single values have mass, as counts do, it is the one that comes nearest to ``prob``.
+        """
+        if np.ndim(prob) or not 0 < prob < 1:
             raise ValueError(f"prob must be one number between 0 and 1, as in 0.9, not {prob!r}.")
-        ends = self._predict(*self.encode(X)).interval(prob)
-        return self._shaped(np.stack([self._in_units(end) for end in ends], -1))
+        (x,) = self.encode(X)
+        if isinstance(self._noise, RealNoise):
+            return np.stack([self._shaped(end) for end in self._predict(x).interval(prob)], -1)
+        return self._of_mixtures(x, lambda each: interval(each, prob))
+
+    def predict_quantiles(
+        self, X: Data, quantiles: float | Sequence[float] = (0.05, 0.5, 0.95)
+    ) -> np.ndarray:
+        """The predictive quantiles, as [rows, quantiles], or as [rows] for one number."""
+        levels = np.atleast_1d(quantiles).astype(float)
+        if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+            raise ValueError(f"quantiles must lie between 0 and 1, not {quantiles!r}.")
+        (x,) = self.encode(X)
+        if isinstance(self._noise, RealNoise):
+            lower, upper = self._predict(x).interval(abs(2 * levels - 1).clip(1e-15).tolist())
+            ends = [(lower if level < 0.5 else upper)[i] for i, level in enumerate(levels)]
+            found = np.stack([self._shaped(end) for end in ends], -1)
+        else:
+            found = self._of_mixtures(x, lambda each: [quantile(each, q) for q in levels.tolist()])
+        return found if np.ndim(quantiles) else found[..., 0]
 
     def log_prob(self, X: Data, y: Data) -> np.ndarray:
-        """Each row's log predictive density, jointly over its targets."""
+        """Each row's log predictive density, or probability of its count, over all its targets."""
         x, targets = self.encode(X, y)
-        return self._predict(x).log_prob(targets).numpy() - np.log(self._scaler.scale_).sum()
+        return self._predict(x).log_prob(targets).numpy()
 
     def sample(self, X: Data, n_samples: int = 1, random_state: RandomState = None) -> np.ndarray:
         """New targets, as [rows, n_samples], like the ``sample_y`` of a Gaussian process."""
-        draws = self._draws(X, n_samples, random_state).numpy()
-        return self._shaped(draws * self._scaler.scale_[:, None] + self._scaler.mean_[:, None])
+        draws = self._draws(X, n_samples, random_state)
+        return draws[:, 0] if self._is_flat else draws
 
-    def _in_units(self, values: Tensor) -> np.ndarray:
-        return values.reshape(len(values), -1).numpy() * self._scaler.scale_ + self._scaler.mean_
+    def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
+        """R², with rows matched as in ``fit``."""
+        weights = in_row_order(sample_weight, X, "sample_weight")
+        return super().score(X, in_row_order(y, X, "y"), weights)
+
+    def _shaped(self, values: Tensor) -> np.ndarray:
+        """``values`` as [rows, targets], or as [rows] if y was flat."""
+        return values.reshape(-1 if self._is_flat else (len(values), -1)).numpy()
+
+    def _of_mixtures(
+        self, x: Tensor, function: Callable[[WithZeros], Sequence[Tensor]]
+    ) -> np.ndarray:
+        """``function`` of the components' distributions, with its results last."""
+        noise = _noise_of((self.model_, self.guide_))
+        parts = [function(noise.each(self._outputs(rows))) for rows in x.split(BATCH_SIZE)]  # type: ignore[arg-type]
+        return np.stack([self._shaped(torch.cat(each)) for each in zip(*parts, strict=True)], -1)
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        if self.distribution not in list(NOISES):
+            raise ValueError(f"distribution must be in {list(NOISES)}, not {self.distribution!r}.")
+        if self.exposure is not None and self.distribution == "real":
+            raise ValueError("An exposure needs distribution='count' or distribution='positive'.")
 
     def _as_numbers(self, targets: pd.DataFrame) -> np.ndarray:
-        return np.column_stack([numbers(column) for _, column in targets.items()])
+        each = []
+        for name, column in targets.items():
+            each.append(y := numbers(column, exact=True))
+            require_present(np.isnan(y), f"The target {name!r}")
+            bad = (y < 0) | ((y % 1 > 0) & (self.distribution == "count"))
+            if self.distribution != "real" and bad.any():
+                raise ValueError(
+                    f"The target {name!r} is {y[bad][0]:g} in row {bad.argmax()}, which "
+                    f"distribution={self.distribution!r} rules out. A count is a whole number from "
+                    "0, 'positive' takes any number from 0, and 'real' any at all."
+                )
+        return np.column_stack(each)
 
-    def _measure_targets(self, numbers: np.ndarray) -> None:
-        self._scaler = StandardScaler().fit(numbers)
-        steps = np.array([_rounding(column) for column in numbers.T])
-        self._floor = np.maximum(steps / np.sqrt(12) / self._scaler.scale_, _FINEST)
+    def _left_out(self, table: Table, numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
+        wild = wild_rows(table, numbers / table.exposure[:, None]) & wild_rows(table, numbers)
+        if wild.any():
+            warnings.warn(
+                f"{wild.sum()} extreme target(s) are left out as outliers, first in row "
+                f"{places[wild][0]}: they lie ten times as far out as any other. Correct or drop "
+                "them. If they are real, the predicted means lack their share.",
+                stacklevel=4,
+            )
+        return wild
 
-    def _as_tensor(self, numbers: np.ndarray) -> Tensor:
-        return super()._as_tensor((numbers - self._scaler.mean_) / self._scaler.scale_)
+    def _for_training(
+        self, numbers: np.ndarray, exposure: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if self.distribution != "real" and not numbers.any(0).all():
+            raise ValueError("A target is 0 in every row, so it has no rate to learn.")
+        self._noise = NOISES[self.distribution](numbers, exposure)
+        return self._noise.standardised(numbers), self._noise.link(numbers, exposure)
 
-    def _head(self) -> tuple[int, TableNoise, None]:
-        return 2 * self.n_outputs_, TableNoise(torch.from_numpy(self._floor).float()), None
+    def _head(self) -> tuple[int, TableNoise, nn.Module]:
+        return self._noise.num_parts * self.n_outputs_, self._noise.for_training(), nn.Identity()
 
     def _calibrate(self, pair: Pair, held: Rows) -> float:
-        return _noise(pair).calibrate(_outputs(pair, held.x), held.y, held.weights)
+        return Calibration(_noise_of(pair), _outputs(pair, held.x), held).tune_spreads()
 
     def _carry_over(self, found: Found) -> None:
         """Calibrate on every trial's held-out rows, and keep the size that their noise then has.
 
         More rows are overfitted less, so the trained noise grows although the errors do not.
         """
-        outputs, held, growth = [], [], []
+        noise, outputs, held, growth = _noise_of(found.pair), [], [], []
         for trial in found.trials:
             outputs.append(_outputs(trial.pair, trial.held.x))
             held.append(trial.held)
             x = trial.train.x[torch.randperm(len(trial.train.x))[:BATCH_SIZE]]
-            before, after = (log_scales(_outputs(pair, x)) for pair in (trial.pair, found.pair))
+            before, after = (noise.log_spread(_outputs(p, x)) for p in (trial.pair, found.pair))
             growth.append((after - before).mean((0, 1)))
-        noise, pooled = _noise(found.pair), Rows(*map(torch.cat, zip(*held, strict=True)))
-        noise.calibrate(torch.cat(outputs, 1), pooled.y, pooled.weights)
-        noise.temperature /= torch.stack(growth).mean(0).exp()
+        Calibration(noise, torch.cat(outputs, 1), joined(held)).tune_all()
+        grown = torch.stack(growth).mean(0).exp()
+        noise.temperature, noise.usual = noise.temperature / grown, noise.usual * grown
+
+    def _finish(self, table: Table, numbers: np.ndarray) -> None:
+        noise = _noise_of((self.model_, self.guide_))
+        noise.centre, noise.unit = self._noise.centre, self._noise.unit
+
+    def _curves(self, frame: pd.DataFrame) -> Curves:
+        means = _noise_of((self.model_, self.guide_)).each(self._outputs(*self.encode(frame))).mean
+        ends = self.predict_interval(frame).reshape(len(frame), -1, 2)
+        return Curves(list(map(str, self._target_names)), means.numpy(), ends)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.distribution != "real"
+        return tags
 
 
 def _outputs(pair: Pair, x: Tensor) -> Tensor:
     return sample_outputs(*pair, x, batch_size=BATCH_SIZE)
 
 
-def _noise(pair: Pair) -> TableNoise:
+def _noise_of(pair: Pair) -> TableNoise:
     assert isinstance(pair[0].likelihood, TableNoise)
     return pair[0].likelihood
-
-
-def _rounding(column: np.ndarray) -> float:
-    """The step of targets that are rounded, such as grades, or else 0.
-
-    Their noise is at least that of the rounding. Spikes on the grades would have any density.
-    """
-    values = np.unique(column)
-    return float(np.quantile(np.diff(values), 0.25)) if 1 < len(values) <= len(column) / 2 else 0.0

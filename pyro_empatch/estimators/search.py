@@ -13,34 +13,33 @@ from itertools import islice
 from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
+from tqdm.auto import tqdm
 
-from ..guide.guide import EnsemblePatchGuide
-from ..network.lifted import LiftedModel
-from ..training.fitting import fit
-from .rows import Rows, folds
+from .. import EnsemblePatchGuide, fit
+from ..network import LiftedModel
+from .optimiser import Soap
+from .rows import Rows
 
 Pair = tuple[LiftedModel, EnsemblePatchGuide]
-_WARM_UP, _BETAS = 0.05, (0.9, 0.95)
-_FEWEST_STEPS, _PATIENCE, _TOLERANCE = 25, 2, 0.02
+_WARM_UP, _USUAL_MOST, _FEW_ROWS = 0.05, 1600, 2000
+_TOLERANCE, _PRICE = 0.02, 0.2
 _ENOUGH = 190
 
 
 class Candidate(NamedTuple):
-    """A network to try, with its prior and its training.
-
-    ``share`` is its longest rung over the longest that is allowed.
-    """
+    """A network to try, with its prior and its training."""
 
     embedded: bool
     prior_scale: float
-    share: float
+    fewest_steps: int
     rate: float
     batch_size: int
 
 
-CANDIDATES = (Candidate(False, 1.0, 0.25, 0.01, 256), Candidate(True, 5.0, 1.0, 0.015, 512))
-"""A smooth network suits noisy tables, and a detailed one suits precise or large ones."""
+DETAILED, SMOOTH = Candidate(True, 5.0, 45, 0.015, 512), Candidate(False, 1.0, 22, 0.01, 256)
+"""A detailed network suits precise or large tables, and a smooth one suits noisy or small ones."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class _Rung:
 
 
 def longest_rung(rows: int) -> int:
-    return round(min(max(6 * rows, 100), 1600) * max(rows / 1000, 1) ** (1 / 3))
+    return round(min(max(6 * rows, 100), _USUAL_MOST) * max(rows / 10_000, 1) ** 0.5)
 
 
 class Trial(NamedTuple):
@@ -73,83 +72,100 @@ class Found(NamedTuple):
     steps: int
 
 
-def search(
-    rows: Rows,
-    build: Callable[[Rows, Candidate], Pair],
-    calibrate: Callable[[Pair, Rows], float],
-    most: int,
-) -> Found:
-    """The best rung, trained again on all rows. ``calibrate`` returns the NLL that it reaches."""
-    splits = folds(rows)
-    train, held = next(splits)
-    each = (_climb(build(train, c), train, held, calibrate, c, most) for c in CANDIDATES)
-    best = min(each, key=lambda rung: rung.nll)
-    model = best.before[0]
-    model.num_data = len(rows.y)
-    _train(best.before, rows, best.candidate, best.steps)
-    model.likelihood = best.after[0].likelihood
+@dataclass(frozen=True)
+class Search:
+    """``calibrate`` returns the NLL that it reaches, and ``most`` is the longest rung."""
 
-    def trials() -> Iterator[Trial]:
-        """Until enough rows have been held out, or they have taken ``most`` steps."""
-        yield Trial(best.after, train, held)
-        for kept, left in islice(splits, min(_ENOUGH // len(held.y), most // (2 * best.steps))):
-            pair = build(kept, best.candidate)
-            for steps in _ladder(best.candidate, most):
-                if steps <= best.steps:
-                    _train(pair, kept, best.candidate, steps)
-            yield Trial(pair, kept, left)
+    build: Callable[[Rows, Candidate], Pair]
+    calibrate: Callable[[Pair, Rows], float]
+    most: int
+    bar: tqdm
 
-    return Found(best.before, trials(), best.steps)
+    def run(self, rows: Rows, splits: Iterator[tuple[Rows, Rows]]) -> Found:
+        """The best rung, trained again on all rows."""
+        train, held = next(splits)
+        self.bar.total = 3 * self.most
+        best = self._climb(DETAILED, train, held, self.most)
+        # The smooth network can only win where the detailed one soon overfits.
+        few = len(train.y) < _FEW_ROWS
+        if best.steps < _USUAL_MOST / 2 if few else best.steps in self._ladder(DETAILED)[:2]:
+            smooth = self._climb(SMOOTH, train, held, self.most // 4 if few else 2 * best.steps)
+            best = min(best, smooth, key=lambda rung: rung.nll)
+        self.bar.total = self.bar.n + best.steps
+        self._train(best.before, rows, best.candidate, best.steps)
+        best.before[0].likelihood = best.after[0].likelihood
+        best.before[0].num_data = len(rows.y)
 
+        def trials() -> Iterator[Trial]:
+            """Until enough rows or groups have been held out, or they have taken ``most`` steps."""
+            yield Trial(best.after, train, held)
+            ladder = [steps for steps in self._ladder(best.candidate) if steps <= best.steps]
+            more = min(_ENOUGH // len(held.units.unique()), self.most // (3 * best.steps))
+            for kept, left in islice(splits, more):
+                self.bar.total += sum(ladder)
+                pair = self.build(kept, best.candidate)
+                for steps in ladder:
+                    self._train(pair, kept, best.candidate, steps)
+                yield Trial(pair, kept, left)
 
-def _ladder(candidate: Candidate, most: int) -> list[int]:
-    longest = most * candidate.share
-    halvings = min(max(int(math.log2(longest / _FEWEST_STEPS)), 0), 5)
-    return [math.ceil(longest / 2**power) for power in range(halvings, -1, -1)]
+        return Found(best.before, trials(), best.steps)
 
+    def _ladder(self, candidate: Candidate) -> list[int]:
+        halvings = min(max(int(math.log2(self.most / candidate.fewest_steps)), 0), 6)
+        return [math.ceil(self.most / 2**power) for power in range(halvings, -1, -1)]
 
-def _climb(
-    pair: Pair,
-    train: Rows,
-    held: Rows,
-    calibrate: Callable[[Pair, Rows], float],
-    candidate: Candidate,
-    most: int,
-) -> _Rung:
-    """The best rung of one candidate's ladder.
+    def _climb(self, candidate: Candidate, train: Rows, held: Rows, most: int) -> _Rung:
+        """The best rung of one candidate's ladder.
 
-    A longer rung wins a near tie, since it gains more from the rows that are added at last.
-    """
-    best, lowest, worse = None, math.inf, 0
-    for steps in _ladder(candidate, most):
-        before = copy.deepcopy(pair)
-        _train(pair, train, candidate, steps)
-        nll = calibrate(pair, held)
-        lowest, worse = min(lowest, nll), worse + 1
-        if best is None or nll < lowest + _TOLERANCE * min(100 / len(held.y), 1) ** 0.5:
-            best, worse = _Rung(candidate, nll, steps, before, copy.deepcopy(pair)), 0
-        elif worse == _PATIENCE:
-            break
-    assert best is not None
-    return best
+        A longer rung wins a near tie, since it gains more from the rows that are added at last.
+        The climb ends when the last rung, or on few rows the last two, gained less than they cost.
+        """
+        pair, best, lowest = self.build(train, candidate), None, [math.inf] * 2
+        patience = 2 if len(train.y) < _FEW_ROWS else 1
+        for steps in self._ladder(candidate):
+            before = copy.deepcopy(pair)
+            self._train(pair, train, candidate, steps)
+            nll = self.calibrate(pair, held)
+            lowest.append(min(lowest[-1], nll))
+            if best is None or nll < lowest[-1] + _TOLERANCE * min(100 / len(held.y), 1) ** 0.5:
+                best = _Rung(candidate, nll, steps, before, copy.deepcopy(pair))
+            price = _PRICE * steps / max(self.most, _USUAL_MOST)
+            if steps >= most or lowest[-1 - patience] - lowest[-1] < price:
+                break
+        assert best is not None
+        return best
 
+    def _train(self, pair: Pair, rows: Rows, candidate: Candidate, steps: int) -> None:
+        size = min(max(len(rows.y) // 20, candidate.batch_size), 1024)
+        if len(rows.y) > steps * size:  # Less than one epoch.
+            rows = rows.take(torch.randperm(len(rows.y))[: steps * size])
+        pair[0].num_data = count = len(rows.y)
+        batches = max(round(count / size), 1)
+        epochs = max(round(steps / batches), 1)
+        # SOAP learns fine detail as soon as coarse, so the smooth network keeps to plain Adam.
+        layers = [layer for layer in pair[0].net.modules() if isinstance(layer, nn.Linear)]
 
-def _train(pair: Pair, rows: Rows, candidate: Candidate, steps: int) -> None:
-    count = len(rows.y)
-    batches = max(round(count / min(max(count / 4, candidate.batch_size), 1024)), 1)
-    epochs = max(round(steps / batches), 1)
-    fit(
-        *pair,
-        rows.data,
-        epochs=epochs,
-        batch_size=math.ceil(count / batches),
-        optimizer=partial(torch.optim.Adam, lr=candidate.rate, betas=_BETAS, fused=True),
-        scheduler=partial(LambdaLR, lr_lambda=partial(_factor, epochs * batches)),
-        holdout=None,
-        average=False,
-        distributed=False,
-        progress=False,
-    )
+        def optimiser(groups: list[dict[str, object]]) -> Soap:
+            made = Soap(
+                groups,
+                [layer.weight for layer in layers[:-1] if candidate.embedded],
+                candidate.rate,
+            )
+            made.register_step_post_hook(lambda *_: self.bar.update() and None)
+            return made
+
+        fit(
+            *pair,
+            rows.data,
+            epochs=epochs,
+            batch_size=math.ceil(count / batches),
+            optimizer=optimiser,
+            scheduler=partial(LambdaLR, lr_lambda=partial(_factor, epochs * batches)),
+            holdout=None,
+            average=False,
+            distributed=False,
+            progress=False,
+        )
 
 
 def _factor(steps: int, step: int) -> float:

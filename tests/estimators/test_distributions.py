@@ -3,13 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from scipy import integrate, special, stats
 
 from pyro_empatch import to_arviz
 from pyro_empatch.diagnostics import diagnose
 from pyro_empatch.estimators import EnsemblePatchClassifier, EnsemblePatchRegressor
-from pyro_empatch.network import Likelihood, Weighted
 
 pytestmark = pytest.mark.slow
 
@@ -54,17 +52,20 @@ def test_density_interval_moments_and_draws_are_of_one_distribution(problem):
     assert stats.kstest(draws[0], lambda y: np.interp(y, grid, below)).pvalue > 0.01
 
 
-def test_its_loss_is_a_normals(problem):
-    noise, output, y = (
-        problem[0].model_.likelihood,
-        torch.randn(9, 2).double(),
-        torch.randn(9).double(),
-    )
-    for targets in (y, Weighted(y, torch.rand(9).double())):
-        torch.testing.assert_close(
-            noise.train().nll(output, targets), Likelihood.nll(noise, output, targets)
-        )
-    noise.eval()
+def test_quantiles_agree_with_the_intervals(problem):
+    estimator, x = problem[0], problem[1][:50]
+    found = estimator.predict_quantiles(x, [0.1, 0.5, 0.9])
+    np.testing.assert_allclose(found[:, ::2], estimator.predict_interval(x, 0.8))
+    np.testing.assert_allclose(found[:, 1], estimator.predict(x), atol=15)
+
+
+def test_intervals_hold_where_no_tail_fits():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(12_000, 1))
+    y = x[:, 0] + random.uniform(-1, 1, len(x))
+    estimator = EnsemblePatchRegressor(**SMALL | {"max_steps": 90}).fit(x[:8000], y[:8000])
+    lower, upper = estimator.predict_interval(x[8000:]).T
+    assert np.mean((lower < y[8000:]) & (y[8000:] < upper)) == pytest.approx(0.9, abs=0.03)
 
 
 @pytest.mark.filterwarnings("ignore:.*az.loo")
@@ -74,7 +75,7 @@ def test_the_model_and_guide_open_in_arviz_and_diagnose(problem):
     data = to_arviz(estimator.model_, estimator.guide_, *arguments, num_samples=16)
     each = data["log_likelihood"]["obs"].values[0]
     gaps = special.logsumexp(each, 0, 1 / 16) - estimator.log_prob(x[:50], y[:50])
-    assert np.ptp(gaps) < 1e-3  # The targets' unit alone.
+    assert abs(gaps).max() < 1e-3
     assert "disagreement" in str(diagnose(estimator.model_, estimator.guide_, arguments)).lower()
 
 

@@ -1,5 +1,6 @@
 """Tables as users hold them."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,6 +54,7 @@ SAME = {
     "numbers as text": lambda f: f.assign(size=f["size"].map(repr, na_action="ignore")),
     "other units": lambda f: f.assign(size=f["size"] * 2.0**40),
     "another index": lambda f: f.set_axis(np.zeros(len(f))),
+    "an empty column": lambda f: f.assign(notes=None),
     "array": lambda f: f.to_numpy(),
     "lists": lambda f: f.to_numpy().tolist(),
 }
@@ -74,6 +76,41 @@ def test_neither_order_matters(fitted):
     np.testing.assert_array_equal(regressor().fit(frame[::-1], y[::-1]).predict(frame), expected)
 
 
+def test_a_target_is_matched_to_its_rows_by_the_index(fitted):
+    frame, y = table()
+    np.testing.assert_array_equal(
+        regressor().fit(frame[::-1], y).predict(frame), fitted.predict(frame)
+    )
+    assert fitted.score(frame, y[::-1]) == fitted.score(frame, y)
+    np.testing.assert_array_equal(fitted.log_prob(frame, y[::-1]), fitted.log_prob(frame, y))
+    with pytest.raises(ValueError, match="its labels repeat"):
+        regressor().fit(pd.concat([frame, frame]), pd.concat([y, y[::-1]]))
+
+
+def test_the_plot_shows_a_columns_effect_under_its_own_name():
+    frame, y = table(400)
+    frame = frame.rename(columns={"region": "$a^$"})
+    estimator = regressor(max_steps=100).fit(frame, y)
+    axes = estimator.plot_effect(frame, "$a^$")
+    np.testing.assert_allclose(np.diff(axes.lines[0].get_ydata()), 2, atol=0.2)
+    assert [label.get_text() for label in axes.get_xticklabels()] == list(EFFECTS)
+    axes.figure.canvas.draw()
+    slope = np.polyfit(*estimator.plot_effect(frame, "size").lines[0].get_data(), 1)[0]
+    assert slope == pytest.approx(1, abs=0.15)
+    labels = np.where(y > 0, "_high", "low")
+    classifier = EnsemblePatchClassifier(4, width=8, max_steps=20).fit(frame, labels)
+    lines = classifier.plot_effect(frame, "day").lines
+    np.testing.assert_allclose(lines[0].get_ydata() + lines[1].get_ydata(), 1)
+    plt.close("all")
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_a_long_fit_shows_a_bar(progress, monkeypatch, capsys):
+    monkeypatch.setattr("pyro_empatch.estimators.base._QUIET_SECONDS", 0)
+    regressor(max_steps=4, progress=progress).fit(*table())
+    assert ("step" in capsys.readouterr().err) == progress
+
+
 def test_new_rows_with_unseen_and_missing_values(fitted):
     frame, _ = table()
     new = frame[:3].assign(region=["east", None, "north"], rooms=[np.nan, 2, 2], day=pd.NaT)
@@ -88,7 +125,8 @@ def test_a_code_is_the_same_category_as_integer_float_or_text():
     estimator = regressor().fit(frame.assign(rooms=codes.astype("category")), y + codes)
     each = [estimator.predict(frame.assign(rooms=codes.astype(kind))) for kind in (int, float, str)]
     np.testing.assert_array_equal(each, [each[0]] * 3)
-    assert not np.allclose(each[0], estimator.predict(frame.assign(rooms=9)), atol=0.1)
+    with pytest.warns(UserWarning, match="'rooms' is new"):
+        assert not np.allclose(each[0], estimator.predict(frame.assign(rooms=9)), atol=0.1)
 
 
 def test_a_table_that_says_nothing_gives_the_targets_own_spread():
@@ -135,8 +173,8 @@ def test_a_fit_takes_no_random_number_of_torchs(fitted):
 
 BAD = {
     "'size' holds infinity": lambda f, y: (f.assign(size=np.inf), y),
-    r"'size' holds numbers, but also '\?'": lambda f, y: (
-        f.assign(size=f["size"].astype(object).fillna("?")),
+    "'size' must hold numbers.* 'large'": lambda f, y: (
+        f.assign(size=f["size"].astype(object).fillna("large")),
         y,
     ),
     "'region' holds a collection": lambda f, y: (f.assign(region=[[1]] * len(f)), y),
@@ -162,7 +200,7 @@ def test_bad_new_rows_are_named(fitted):
         "lacks the column 'rooms'": frame.drop(columns="rooms"),
         "a column 'price'": frame.assign(price=1),
         "'size' must hold numbers": frame.assign(size="large"),
-        "'day' held dates": frame.assign(day=2020),
+        "'day' must hold dates": frame.assign(day=2020),
     }.items():
         with pytest.raises(ValueError, match=message):
             fitted.predict(other)

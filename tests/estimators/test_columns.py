@@ -1,0 +1,126 @@
+"""Columns as people save them are read as the clean ones, or named."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pyro_empatch.estimators.table import Reader
+
+random = np.random.default_rng(0)
+TIMES = pd.Timestamp("2020-01-01") + pd.to_timedelta(random.integers(0, 30_000, 200), "h")
+CLEAN = pd.DataFrame(
+    {
+        "area": random.uniform(500, 5000, 200).round(2),
+        "rooms": random.integers(1, 5, 200),
+        "town": random.choice(["Ayr", "St Ives", "Ely"], 200),
+        "sold": TIMES,
+        "garden": random.random(200) < 0.5,
+    }
+)
+CLEAN.loc[::9, ["area", "sold"]] = None
+Y = random.normal(size=200)
+
+
+def read(frame, new=None, y=Y):
+    return Reader(frame, y[: len(frame)], None, None)(frame if new is None else new)
+
+
+def spelt(name, function):
+    return CLEAN.assign(**{name: CLEAN[name].map(function, na_action="ignore")})
+
+
+SAME = {
+    "csv": lambda: pd.read_csv(io.StringIO(CLEAN.to_csv(index=False)), dtype=str),
+    "thousands": lambda: spelt("area", "{:,.2f}".format),
+    "money": lambda: spelt("area", " ${:,.2f}".format),
+    "decimal commas": lambda: spelt("area", lambda v: str(v).replace(".", ",")),
+    "german": lambda: spelt("area", lambda v: f"{v:,}".translate(str.maketrans(",.", ".,"))),
+    "french": lambda: spelt("area", lambda v: f"{v:,} €".replace(",", "\xa0").replace(".", ",")),
+    "a word for missing": lambda: CLEAN.astype(object).fillna("n/a"),
+    "-999": lambda: CLEAN.fillna({"area": -999}),
+    "1e20": lambda: CLEAN.fillna({"area": 1e20}),
+    "capitals": lambda: spelt("town", str.upper),
+    "mixed case": lambda: CLEAN.assign(
+        town=CLEAN.town.where(Y > 9, CLEAN.town[::2].str.lower()).fillna(CLEAN.town)
+    ),
+    "spaces": lambda: spelt("town", lambda v: f" {v.replace(' ', '  ')}\t"),
+    "day first": lambda: spelt("sold", "{:%d.%m.%Y %H:%M}".format),
+    "month first": lambda: spelt("sold", "{:%m/%d/%y %I:%M %p}".format),
+    "month names": lambda: spelt("sold", "{:%d %B %Y %H:%M}".format),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_another_spelling_reads_as_the_clean_column_in_fit_and_afterwards(name):
+    other, wanted = SAME[name](), read(CLEAN)
+    for found in (read(other), read(CLEAN, other), read(other, CLEAN)):
+        np.testing.assert_array_equal(found.numbers, wanted.numbers)
+        np.testing.assert_array_equal(found.codes, wanted.codes)
+
+
+def column(*values):
+    return pd.DataFrame({"c": list(values) * 10})
+
+
+@pytest.mark.parametrize(
+    ("values", "wanted"),
+    [
+        (["950", "1,200", "12,34,567"], [950, 1200, 1_234_567]),
+        (["(3.5)", "−2", "1e3"], [-3.5, -2, 1000]),
+        (["0,125", "1,250"], [0.125, 1.25]),
+        (["8:30", "13:05"], [30_600, 47_100]),
+        ([998, 999, 1000], [998, 999, 1000]),
+    ],
+)
+def test_numbers(values, wanted):
+    np.testing.assert_array_equal(read(column(*values)).numbers[: len(values), 1], wanted)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (["01/02/2024", "03/04/2024"], "'c', '01/02/2024' may begin with the day or the month"),
+        (["13/02/2024", "14/02/2024", "02/13/2024"], "'c' must hold dates.* '02/13/2024'"),
+        (["950", "1.200"], "'c', '1.200' may have decimals or thousands"),
+    ],
+)
+def test_an_ambiguous_column_is_named(values, message):
+    with pytest.raises(ValueError, match=message):
+        read(column(*values))
+
+
+def test_distinct_codes_stay_distinct():
+    assert len(set(read(column("01", "1", "001")).codes[:, 0])) == 3
+    assert len(set(read(column("1" * 19 + "2", "1" * 20)).codes[:, 0])) == 2
+    cased = read(column("a", "A", "b"), y=Y[:30] + 20 * (np.arange(30) % 3))
+    assert len(set(cased.codes[:, 0])) == 3
+
+
+def test_a_code_whose_zeros_a_reader_dropped_is_found():
+    fitted = column("01234", "90210")
+    np.testing.assert_array_equal(read(fitted, column(1234, 90210)).codes, read(fitted).codes)
+
+
+def test_a_dates_parts():
+    parts = read(column("2021-03-01 18:00", "2023-03-01 06:00", "9999-12-31")).numbers[:3, 1:]
+    np.testing.assert_array_equal(parts[:, :2], [[18687, 0], [19417, 0], [np.nan, 1]])
+    assert parts[:2, 2:9].argmax(1).tolist() == [0, 2]  # A Monday and a Wednesday.
+    np.testing.assert_allclose(parts[:2, [9, 12]], [[0.75, 2 / 12], [0.25, 2 / 12]])
+
+
+def test_times_are_read_on_the_fitted_zones_clock():
+    local = pd.DataFrame({"at": TIMES.tz_localize("UTC").tz_convert("America/New_York")})
+    naive = local.assign(at=local["at"].dt.tz_localize(None))
+    in_utc = local.assign(at=local["at"].dt.tz_convert("UTC"))
+    for found in (read(local), read(local, in_utc), read(local.astype(str)), read(local, naive)):
+        np.testing.assert_array_equal(found.numbers, read(naive).numbers)
+    with pytest.raises(ValueError, match="'at' has times with a zone"):
+        read(naive, local)
+
+
+def test_an_identifier_is_named_and_ignored():
+    with pytest.warns(UserWarning, match="'id' has a new value in every row"):
+        found = read(CLEAN.assign(id=[f"r{row}" for row in range(200)]))
+    np.testing.assert_array_equal(found.codes, read(CLEAN).codes)

@@ -184,12 +184,13 @@ class TableEstimator(BaseEstimator):
         The dark band spans the components. A regressor's light one is the rows' mean 90% interval.
         """
         frame = self._as_fitted(X)
-        if column not in frame:
-            raise ValueError(f"X has no column {column!r}. It has {self._names[:10]}.")
-        kind = self._reader.columns.get(column, Numbers())
+        kinds = {self._reader.exposure: Numbers(), **self._reader.columns}
+        if column is None or column not in kinds:
+            used = list(self._reader.columns)[:10]
+            raise ValueError(f"The fit uses no column {column!r}. It uses {used}.")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Every value of the column")
-            return plot_effect(frame, frame[column], kind, self._curves, ax)
+            return plot_effect(frame, frame[column], kinds[column], self._curves, ax)
 
     def _as_fitted(self, X: Data) -> pd.DataFrame:
         """``X`` with the columns of ``fit``, in their order."""

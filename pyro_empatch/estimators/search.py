@@ -23,7 +23,7 @@ from .optimiser import Soap
 from .rows import Rows
 
 Pair = tuple[LiftedModel, EnsemblePatchGuide]
-_WARM_UP, _USUAL_MOST, _FEW_ROWS = 0.05, 1600, 2000
+_WARM_UP, _USUAL_MOST, _FEW_ROWS, _MANY_ROWS = 0.05, 1600, 2000, 5000
 _TOLERANCE, _PRICE = 0.02, 0.2
 _ENOUGH = 190
 
@@ -32,14 +32,18 @@ class Candidate(NamedTuple):
     """A network to try, with its prior and its training."""
 
     embedded: bool
+    soap: bool
     prior_scale: float
     fewest_steps: int
     rate: float
     batch_size: int
 
 
-DETAILED, SMOOTH = Candidate(True, 5.0, 45, 0.015, 512), Candidate(False, 1.0, 22, 0.01, 256)
-"""A detailed network suits precise or large tables, and a smooth one suits noisy or small ones."""
+DETAILED = Candidate(True, True, 5.0, 45, 0.015, 512)
+SPARSE = Candidate(True, False, 0.3, 90, 0.015, 512)
+SMOOTH = Candidate(False, False, 1.0, 22, 0.01, 256)
+"""Where the detailed network overfits, a strong prior can switch inputs off, or on few rows a
+smooth network can win. SOAP learns fine detail as soon as coarse, so those two keep to Adam."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +90,10 @@ class Search:
         train, held = next(splits)
         self.bar.total = 3 * self.most
         best = self._climb(DETAILED, train, held, self.most)
-        # The smooth network can only win where the detailed one soon overfits.
-        few = len(train.y) < _FEW_ROWS
-        if best.steps < _USUAL_MOST / 2 if few else best.steps in self._ladder(DETAILED)[:2]:
-            smooth = self._climb(SMOOTH, train, held, self.most // 4 if few else 2 * best.steps)
-            best = min(best, smooth, key=lambda rung: rung.nll)
+        few, rank = len(train.y) < _FEW_ROWS, self._ladder(DETAILED).index(best.steps)
+        if rank < (4 if few else 3 if len(train.y) < _MANY_ROWS else 2):
+            other = self._climb(SMOOTH if few else SPARSE, train, held, self.most // 4)
+            best = min(best, other, key=lambda rung: rung.nll)
         self.bar.total = self.bar.n + best.steps
         self._train(best.before, rows, best.candidate, best.steps)
         best.before[0].likelihood = best.after[0].likelihood
@@ -142,13 +145,12 @@ class Search:
         pair[0].num_data = count = len(rows.y)
         batches = max(round(count / size), 1)
         epochs = max(round(steps / batches), 1)
-        # SOAP learns fine detail as soon as coarse, so the smooth network keeps to plain Adam.
         layers = [layer for layer in pair[0].net.modules() if isinstance(layer, nn.Linear)]
 
         def optimiser(groups: list[dict[str, object]]) -> Soap:
             made = Soap(
                 groups,
-                [layer.weight for layer in layers[:-1] if candidate.embedded],
+                [layer.weight for layer in layers[:-1] if candidate.soap],
                 candidate.rate,
             )
             made.register_step_post_hook(lambda *_: self.bar.update() and None)

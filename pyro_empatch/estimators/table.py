@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from .columns import UNSEEN, Categories, Dates, categories_of, column_of, numbers
+from .columns import UNSEEN, Categories, Column, Dates, Numbers, categories_of, column_of, numbers
 from .frames import require_present
 
 _DAY, _YEAR = 86_400, 365.2425 * 86_400
@@ -41,22 +41,24 @@ class Reader:
         _require_column(frame, exposure, "exposure")
         score = pd.Series(y).rank(pct=True).to_numpy()
         self.exposure, self.spans = exposure, dict[Hashable, float]()
-        self.columns = {
-            name: (categories_of if _numbers_groups(column, groups) else column_of)(column, score)
-            for name, column in frame.items()
-            if name != exposure
-        }
-        for name, kind in list(self.columns.items()):
+        self.columns: dict[Hashable, Column] = {}
+        for name, column in frame.items():
+            if name == exposure or column.isna().all():
+                continue
+            kind = column_of(column, score)
+            if isinstance(kind, Numbers) and _numbers_groups(column, groups):
+                kind = categories_of(column, score)
             if isinstance(kind, Categories) and len(kind.levels) == len(frame) >= _FEWEST_NAMED:
                 warnings.warn(
                     f"The column {name!r} has a new value in every row, as an identifier or free "
                     "text has, so it is ignored. Drop it, or derive columns whose values repeat.",
-                    stacklevel=5,
+                    stacklevel=4,
                 )
-                del self.columns[name]
-            elif isinstance(kind, Dates):
-                seconds = pd.Series(closed(kind.read(frame[name])))
+                continue
+            if isinstance(kind, Dates):
+                seconds = pd.Series(closed(kind.read(column)))
                 self.spans[name] = seconds.max() - seconds.min()
+            self.columns[name] = kind
         self.levels = {
             name: list(kind.levels)
             for name, kind in self.columns.items()
@@ -118,7 +120,7 @@ def _require_column(frame: pd.DataFrame, name: Hashable | None, option: str) -> 
 
 
 def _numbers_groups(column: pd.Series, groups: np.ndarray | None) -> bool:
-    """Whether a column has a whole number or a text of its own for each group."""
+    """Whether a column has a whole number of its own for each group."""
     if groups is None or types.infer_dtype(column) not in ("integer", "string"):
         return False
     pairs = pd.DataFrame({"group": groups, "value": column.to_numpy()}).drop_duplicates()

@@ -120,6 +120,11 @@ def test_times_are_read_on_the_fitted_zones_clock():
         read(naive, local)
 
 
+def test_a_column_that_was_empty_is_ignored_whatever_it_holds_later():
+    found = read(CLEAN.assign(notes=None), CLEAN.assign(notes="damp"))
+    np.testing.assert_array_equal(found.numbers, read(CLEAN).numbers)
+
+
 def test_an_identifier_is_named_and_ignored():
     with pytest.warns(UserWarning, match="'id' has a new value in every row"):
         found = read(CLEAN.assign(id=[f"r{row}" for row in range(200)]))

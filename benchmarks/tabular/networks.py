@@ -1,4 +1,4 @@
-"""A deep ensemble and MC dropout in plain torch, with the estimators' networks and schedule."""
+"""A deep ensemble and MC dropout in plain torch, with networks like the estimators', and Adam."""
 
 import copy
 import math
@@ -75,7 +75,7 @@ RECIPES = Recipe(False, 1.0, 0.25, 0.01, 256), Recipe(True, 5.0, 1.0, 0.015, 512
 
 
 def _train(net: Networks, recipe: Recipe, floor: float, steps: int, data: Pair) -> Predictor:
-    """A single network takes the estimators' batches, and each member of an ensemble about 256."""
+    """A single network takes up to 1,024 rows a step, and each member of an ensemble about 256."""
     x, y = data
     size = 256 if net.count > 1 else min(max(len(y) / 4, recipe.batch_size), 1024)
     size = math.ceil(len(y) / max(round(len(y) / size), 1))

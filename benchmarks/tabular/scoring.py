@@ -1,4 +1,4 @@
-"""Every baseline's calibration, which is the estimators': a factor on the scale, and t tails."""
+"""Every baseline's calibration, as in the estimators: a factor on the scale, and t tails."""
 
 import math
 from collections.abc import Callable

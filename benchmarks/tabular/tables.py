@@ -2,24 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import log10
 from statistics import fmean
 
 from scipy.stats import rankdata
 
-from ..results import Results, column, runs, table
+from ..results import Results, column, mean_and_error, runs, table
+from . import mixed_data
 from .data import CLASSIFICATION, REGRESSION
 
 OURS, BOOSTING = "Ours", "Calibrated gradient boosting"
 REGRESSORS = (OURS, "Ensemble of 5", "MC dropout", "Gaussian process", "NGBoost")
 CLASSIFIERS = (OURS, BOOSTING, "Logistic regression")
-SIZES = (100, 1000, 10_000, 100_000)
+_TREES = ("CatBoost", "HistGradientBoosting", "HistGradientBoosting, told")
+_RIVALS = ("NGBoost", "Quantile boosting")
 
 
 def scores(
     methods: Sequence[str], names: Sequence[str], metric: str, digits: int, ranked: bool = False
 ) -> str:
     results = Results("tabular").read()
-    found = [[runs(results, f"{name}/{method}") for name in names] for method in methods]
+    # Every method is scored on the splits that we have run.
+    found = [
+        [
+            runs(results, f"{name}/{method}")[: len(runs(results, f"{name}/{OURS}"))]
+            for name in names
+        ]
+        for method in methods
+    ]
     rows = [
         [method, *(column(own, metric, digits=digits) for own in each)]
         for method, each in zip(methods, found, strict=True)
@@ -33,14 +43,60 @@ def scores(
     )
 
 
+def mixed(metric: str, rivals: Sequence[str]) -> str:
+    """Each method's score, and ours over that of the rival with the best mean, split by split."""
+    results, rows = Results("tabular-mixed").read(), []
+    for name, source in mixed_data.TABLES.items():
+        # Classes have no CRPS, so their log loss stands in.
+        key = "error" if source.kind == "classes" else metric
+        found = {
+            method: [run[key] for run in runs(results, f"{name}/{method}")]
+            for method in (OURS, "Ours, untold", *rivals)
+        }
+        best = min((found[method] for method in rivals if found[method]), key=fmean)
+        cells = [
+            f"{fmean(own):,.{max(3 - int(log10(fmean(own))), 0)}f}" if own else ""
+            for own in found.values()
+        ]
+        ratios = [
+            mean_and_error([a / b for a, b in zip(own, best, strict=False)]) if own else ""
+            for own in (found[OURS], found["Ours, untold"])
+        ]
+        rows.append([name, cells[0], *cells[2:], *ratios])
+    return table(["", OURS, *rivals, "Ours over the best", "The same, untold"], rows)
+
+
+def mixed_coverage() -> str:
+    results, rows, methods = Results("tabular-mixed").read(), [], (OURS, "Ours, untold", *_RIVALS)
+    for name, source in mixed_data.TABLES.items():
+        found = (runs(results, f"{name}/{method}") for method in methods)
+        cells = [
+            column(own, "coverage") if own and source.kind != "classes" else "" for own in found
+        ]
+        ours, theirs = (
+            fmean(run["seconds"] for run in runs(results, f"{name}/{method}"))
+            for method in (OURS, "CatBoost")
+        )
+        rows.append([name, *cells, f"{ours:.0f}", f"{ours / theirs:.1f}"])
+    return table(["", *methods, "Our seconds", "Over CatBoost's"], rows)
+
+
 def times() -> str:
-    found = [Results("tabular").read()[f"time/{rows}"] for rows in SIZES]
-    seconds, coverage = ([own[key] for own in found] for key in ("seconds", "coverage"))
+    found = [run for key, run in Results("tabular").read().items() if key.startswith("time/")]
     rows = [
-        ["Seconds", *(f"{s:.0f}" for s in seconds)],
-        ["Coverage", *(f"{c:.3f}" for c in coverage)],
+        [
+            run["table"],
+            *(f"{run[key]:,}" for key in ("rows", "columns", "levels")),
+            *(f"{run[key]:,.0f}" for key in ("seconds", "megabytes")),
+            *(f"{run[key]:.3f}" for key in ("r2", "coverage")),
+            f"{run['catboost']['seconds']:.1f} s, R² {run['catboost']['r2']:.3f}"
+            if "catboost" in run
+            else "",
+        ]
+        for run in sorted(found, key=lambda run: (run["table"], run["rows"], run["columns"]))
     ]
-    return table(["Rows", *(f"{rows:,}" for rows in SIZES)], rows)
+    header = ["", "Rows", "Columns", "Levels", "Seconds", "Peak MB", "R²", "Coverage", "CatBoost"]
+    return table(header, rows)
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -49,4 +105,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "tabular-coverage": partial(scores, REGRESSORS, REGRESSION, "coverage", 3),
     "tabular-log-loss": partial(scores, CLASSIFIERS, CLASSIFICATION, "log_loss", 3),
     "tabular-time": times,
+    "tabular-mixed-error": partial(mixed, "error", _TREES),
+    "tabular-mixed-crps": partial(mixed, "crps", _RIVALS),
+    "tabular-mixed-coverage": mixed_coverage,
 }

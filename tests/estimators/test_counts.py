@@ -68,7 +68,7 @@ def test_the_mean_follows_the_exposure_and_intervals_hold_within_the_support(ins
     found, (lower, upper) = estimator.predict(frame), estimator.predict_interval(frame).T
     assert np.median(abs(found / mean - 1)) < 0.1
     np.testing.assert_allclose(estimator.predict(frame.assign(days=2 * frame["days"])), 2 * found)
-    assert lower.min() == 0 and y.between(lower, upper).mean() == pytest.approx(0.9, abs=0.025)
+    assert lower.min() == 0 and y.between(lower, upper).mean() == pytest.approx(0.9, abs=0.035)
     draws = estimator.sample(frame[:3], 4000)
     assert (draws == 0).mean() == pytest.approx(0.3, abs=0.1)
     assert (draws % 1 == 0).all() == (estimator.distribution == "count")

@@ -276,7 +276,7 @@ def _require_count(name: str, value: object) -> None:
 
 def _on_cpu() -> AbstractContextManager[object]:
     """A device's context slows every operation, so it is entered only where it is needed."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
 
 
 @contextmanager

@@ -41,27 +41,39 @@ def chains() -> str:
 
 
 def times() -> str:
-    rows, shares = [], dict[bool, list[list[float]]]()
+    rows, shares = [], dict[bool, list[float]]()
     for name in analysis_cases():
-        found, rivals = (
+        found, nuts, pie = (
             runs(section("quick"), name),
-            [section(k)[name] for k in ("numpyro", "nutpie")],
+            section("numpyro")[name],
+            section("nutpie").get(name),
         )
-        ratios = [fmean(run["seconds"] for run in found) / each["seconds"] for each in rivals]
-        shares.setdefault(name in TUNED_ON, []).append(ratios)
+        ratio = fmean(run["seconds"] for run in found) / nuts["seconds"]
+        shares.setdefault(name in TUNED_ON, []).append(ratio)
         ours = column(found, "seconds", digits=1) + " ‡" * any(
             not run["converged"] for run in found
         )
-        theirs = (
-            "over " * (not each.get("reached", True)) + f"{each['seconds']:.1f}" for each in rivals
-        )
-        rows.append([marked(name), ours, *theirs, *(f"{ratio:.2f}" for ratio in ratios)])
-    for tuned, ratios in shares.items():
-        medians = (f"{median(each):.2f}" for each in zip(*ratios, strict=True))
+        theirs = "over " * (not nuts["reached"]) + f"{nuts['seconds']:.1f}"
         rows.append(
-            ["Median of those marked †" if tuned else "Median of the others", "", "", "", *medians]
+            [
+                marked(name),
+                ours,
+                theirs,
+                f"{pie['seconds']:.1f}" if pie else "not run",
+                f"{ratio:.2f}",
+            ]
         )
-    return table(["Seconds", "Ours", "NumPyro", "nutpie", "Ours over NumPyro", "Over nutpie"], rows)
+    for tuned, ratios in shares.items():
+        rows.append(
+            [
+                "Median of those marked †" if tuned else "Median of the others",
+                "",
+                "",
+                "",
+                f"{median(ratios):.2f}",
+            ]
+        )
+    return table(["Seconds", "Ours", "NumPyro", "nutpie", "Ours over NumPyro"], rows)
 
 
 def usual() -> str:

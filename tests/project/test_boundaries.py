@@ -65,9 +65,9 @@ def imported_by(path):
     for node in nodes([path]):
         if isinstance(node, ast.ImportFrom) and node.level:
             assert not any(is_private(alias.name) for alias in node.names), path
-            found.add(
-                path.parents[node.level - 1].joinpath(*node.module.split(".")).with_suffix(".py")
-            )
+            target = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            if target != PACKAGE:
+                found.add(target / "__init__.py" if target.is_dir() else target.with_suffix(".py"))
         elif isinstance(node, ast.ImportFrom):
             assert node.module.partition(".")[0] not in ("models", "benchmarks", "pyro_empatch")
     return found

@@ -7,7 +7,7 @@ from .network import lift
 from .prediction import evaluate, predict
 from .sampling import sample
 from .storage import load, save
-from .training import fit
+from .training import fit, retrofit
 
 __version__ = "0.1.0"
 
@@ -19,6 +19,7 @@ __all__ = [
     "lift",
     "load",
     "predict",
+    "retrofit",
     "sample",
     "save",
     "to_arviz",

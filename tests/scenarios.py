@@ -19,6 +19,7 @@ from pyro_empatch import EnsemblePatchGuide, lift, predict
 ROOT = Path(__file__).parent.parent
 COUPLINGS = ["joint", "layer", "unit", "element"]
 fit = functools.partial(pyro_empatch.fit, progress=False)
+retrofit = functools.partial(pyro_empatch.retrofit, progress=False)
 plain_fit = functools.partial(fit, holdout=None, average=False)
 """The steps alone, with no trial runs and nothing chosen at the end."""
 
@@ -31,6 +32,24 @@ def classes(rows=40, features=4, count=3):
 def line(rows=40, features=3, noise=0.5):
     x = torch.randn(rows, features)
     return x, x @ torch.linspace(-1, 1, features) + noise * torch.randn(rows)
+
+
+def two_clusters(rows):
+    """A curve with noise of 0.1, at inputs between 1 and 2 away from zero."""
+    x = (1 + torch.rand(rows)) * (torch.arange(rows) % 2 * 2 - 1)
+    return x[:, None], (2 * x).sin() + 0.3 * x + 0.1 * torch.randn(rows)
+
+
+def trained(net, x, y, steps, likelihood="categorical"):
+    """The network after so many steps of plain torch."""
+    loss = {"categorical": nn.CrossEntropyLoss(), "bernoulli": nn.BCEWithLogitsLoss()}
+    optimizer = torch.optim.Adam(net.parameters(), 0.02, weight_decay=1e-4, fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 0.02 * min(1, 3 - 3 * step / steps)
+        loss.get(likelihood, nn.MSELoss())(net(x).squeeze(1), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return net.eval()
 
 
 def small_net(norm=nn.BatchNorm1d, features=4, outputs=3):

@@ -1,67 +1,102 @@
 # %% [markdown]
-# # Retrofit: patch a network that is already trained
+# # Retrofit: doubt for a network that is already trained
 #
-# An ImageNet ResNet-18 is fine-tuned on Fashion-MNIST as a point estimate, which leaves it
-# overconfident. Three epochs on its patch, with everything else frozen, then make it an ensemble.
+# One call gives a trained network bands that widen away from its data, and a score for inputs
+# that are unlike them. It needs no epochs, rate or prior, and changes no weight.
 #
-# Run it with `python -m tutorials.retrofit`. It downloads `timm/resnet18.a1_in1k` from
-# huggingface.co, and reads Debian's `dataset-fashion-mnist`, or the folder in `FASHION_MNIST`.
+# Run it with `python -m tutorials.retrofit`.
 
 # %%
-import os
 from pathlib import Path
 
-import pandas as pd
-import timm
+import matplotlib.pyplot as plt
 import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.nn import functional
 
-from benchmarks.deep.corruptions import corrupt
-from benchmarks.deep.images import FASHION_MNIST, fashion_mnist
-from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift, save
-from pyro_empatch.prediction import calibrate
+from pyro_empatch import EnsemblePatchGuide, evaluate, export, lift, load, predict, retrofit, save
 
 torch.manual_seed(0)
-torch.set_flush_denormal(True)
-folder = Path(os.environ.get("FASHION_MNIST", FASHION_MNIST))
-(x, y), (x_test, y_test) = fashion_mnist(folder)
-train, held_out = (x[:3000], y[:3000]), (x[-1000:], y[-1000:])
-test = x_test[:2000], y_test[:2000]
-noisy = corrupt(test[0][:500], "gaussian_noise", 2), test[1][:500]
+Path("output").mkdir(exist_ok=True)
 
 
-def scores(model, guide):
-    clean = evaluate(model, guide, test)
-    return clean | {"noisy nll": evaluate(model, guide, noisy)["nll"]}
+def train(net, loss, x, y, steps):
+    """Plain torch, standing in for however you trained your network."""
+    optimizer = torch.optim.Adam(net.parameters(), 0.01, weight_decay=1e-4)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(net(x), y).backward()
+        optimizer.step()
+        schedule.step()
+    return net.eval()
 
 
 # %% [markdown]
-# The point estimate, standing in for a network that you have trained already, and the usual
-# remedy of a fitted temperature.
+# ## A curve
+#
+# The data lie in two clusters. The network is wrong between and beyond them, and cannot say so.
+
 
 # %%
-net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10, in_chans=1)
-model = lift(net, "categorical", num_data=3000)
-point = EnsemblePatchGuide.map(model)
-fit(model, point, train, epochs=6, lr=2e-3, batch_size=64)
-table = {"point estimate": scores(model, point)}
-calibrate(model, point, held_out)
-table["with a temperature"] = scores(model, point)
+def curve(x):
+    return (2 * x).sin() + 0.3 * x
+
+
+x = torch.cat([-1 - torch.rand(50, 1), 1 + torch.rand(50, 1)])
+y = curve(x) + 0.1 * torch.randn(100, 1)
+net = nn.Sequential(nn.Linear(1, 50), nn.GELU(), nn.Linear(50, 50), nn.GELU(), nn.Linear(50, 1))
+train(net, functional.mse_loss, x, y, 1000)
+
+model, guide = retrofit(net, "normal", (x, y))
+grid = torch.linspace(-3.2, 3.2, 300)[:, None]
+prediction = predict(model, guide, grid)
+
+figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
+axes.fill_between(grid[:, 0], *prediction.interval(0.9), alpha=0.25, lw=0, label="90% band")
+axes.plot(grid, prediction.mean, label="the trained network")
+axes.plot(grid, curve(grid), "k--", lw=1, label="the truth")
+axes.plot(x, y, "k.", ms=3, label="the data")
+axes.set(xlim=(-3.2, 3.2), ylim=(-4, 4))
+figure.legend(loc="outside upper center", ncols=4, frameon=False)
+figure.savefig("output/band.png", dpi=100)
 
 # %% [markdown]
-# The retrofit. A frozen network stays exactly as it is, and the guide learns copies of its patch.
-# The network has seen every training row, so other rows have to set the temperature.
+# ## A classifier
+#
+# This one knows the digits 0 to 6. Rows that it was not trained on set its temperature, and say
+# what is familiar: 5% of such rows have an `unfamiliarity` above 0.95.
 
 # %%
-model = lift(net.requires_grad_(False), "categorical", num_data=3000)
-guide = EnsemblePatchGuide(model)
-fit(model, guide, train, epochs=3, holdout=held_out)
-table["retrofit"] = scores(model, guide)
-print(pd.DataFrame(table).T.round(3))
+images, digits = map(torch.tensor, load_digits(return_X_y=True))
+order = torch.randperm(len(digits))
+images, digits = images[order].float() / 16, digits[order]
+x, y, strangers = images[digits < 7], digits[digits < 7], images[digits >= 7]
+rows, held_out, test = (x[:600], y[:600]), (x[600:900], y[600:900]), (x[900:], y[900:])
+
+
+def network():
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 7))
+
+
+net = train(network(), functional.cross_entropy, *rows, 200)
+model, guide = retrofit(net, "categorical", rows, holdout=held_out)
+print(evaluate(model, guide, test))
+for name, inputs in (("known digits", test[0]), ("sevens, eights and nines", strangers)):
+    flagged = predict(model, guide, inputs).unfamiliarity > 0.95
+    print(f"Flagged {flagged.float().mean():.0%} of {name}")
 
 # %% [markdown]
-# The patch is a small file, tied to its backbone by a fingerprint.
+# ## Keeping and serving it
+#
+# The file opens in any pair that is built on the same network, without data. The exported module
+# is plain torch.
 
 # %%
-path = Path("output/resnet18-patch.safetensors")
-save(path, model, guide, patch_only=True)
-print(f"{path}: {path.stat().st_size / 1e6:.1f} MB")
+save("output/retrofit.safetensors", model, guide)
+fresh = lift(network(), "categorical", num_data=600)
+load("output/retrofit.safetensors", fresh, fresh_guide := EnsemblePatchGuide(fresh))
+served = export(fresh, fresh_guide, unfamiliarity=True)
+probabilities, uncertainty, disagreement, unfamiliarity = served(strangers[:3])
+print(unfamiliarity)

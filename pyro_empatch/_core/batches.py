@@ -84,6 +84,16 @@ class TensorBatches:
                 args = map_tensors(partial(take_rows, rows), self.args)
                 yield Batch(args, count, chunk.shape[0] / size, rows)
 
+    def some(self, count: int) -> Iterator[Batch]:
+        """So many of the rows at random, the same each time and in every process."""
+        args = map_tensors(partial(take_rows, _some(self.num_rows or 0, count)), self.args)
+        return TensorBatches(args, self._sizes[0], shuffle=False, shard=Shard()).epoch()
+
+
+def _some(total: int, count: int) -> Tensor:
+    order = torch.randperm(total, generator=torch.Generator().manual_seed(0), device="cpu")
+    return order[:count].sort().values
+
 
 def take_rows(rows: Tensor, tensor: Tensor) -> Tensor:
     if not tensor.dim():
@@ -138,6 +148,21 @@ class LoaderBatches:
                 "The data gave no batch: they are empty, or an iterator that is exhausted. "
                 "Pass a DataLoader or a list of batches, which can be read more than once."
             )
+
+    def some(self, count: int) -> Iterator[Batch]:
+        """About so many rows: at random if the loader can be indexed, and else its first."""
+        loader: Data = self.loader
+        if self.num_rows is not None and is_plain_loader(loader):
+            rows = getattr(sampler_of(loader), "indices", range(self.num_rows))
+            part = loading.Subset(loader.dataset, [int(rows[i]) for i in _some(len(rows), count)])
+            alike = {"batch_size": loader.batch_sampler.batch_size, "collate_fn": loader.collate_fn}
+            loader = rebuild_loader(loader, part, **alike)
+        elif isinstance(loader, list):
+            loader = [loader[i] for i in _some(len(loader), -(-count // self.first().size))]
+        for batch in LoaderBatches(loader, self._arrange, numbered=self._numbered).epoch():
+            yield batch
+            if (count := count - batch.size) <= 0:
+                return
 
 
 def _count(args: Arguments) -> int:

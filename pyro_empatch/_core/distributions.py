@@ -13,6 +13,7 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Normal, St
 from .processes import seeded
 from .targets import leading, read_targets
 from .tensors import Data, Placement
+from .widening import added_variance
 
 _SIMULATIONS = 4000
 LOG_TEMPERATURES = np.sinh(np.linspace(-2.63, 2.63, 45))
@@ -77,12 +78,16 @@ def per_row(log_prob: Tensor, row_dim: int = 0) -> Tensor:
 
 
 def mixture_moments(
-    weights: Tensor, means: Tensor, variances: Tensor
+    weights: Tensor, means: Tensor, variances: Tensor, added: Tensor | float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, the mean of the variances and the variance of the means, over dimension 0."""
+    """The mean, the mean of the variances and the variance of the means, over dimension 0.
+
+    What widening has ``added`` to the variances counts with the last.
+    """
     weights = leading(weights.to(means), means)
     mean = (weights * means).sum(0)
-    return mean, (weights * variances).sum(0), (weights * (means - mean).square()).sum(0)
+    noise, apart = ((weights * each).sum(0) for each in (variances, (means - mean).square()))
+    return mean, (noise - added).clamp_min(0), apart + added
 
 
 def _stacked(distributions: Sequence[Distribution]) -> Normal | StudentT | None:
@@ -92,6 +97,12 @@ def _stacked(distributions: Sequence[Distribution]) -> Normal | StudentT | None:
             parts = (torch.stack([getattr(d, name) for d in distributions]) for name in names)
             return kind(*parts, validate_args=False)  # type: ignore[arg-type, misc]
     return None
+
+
+def _unstacked(stack: Normal | StudentT | None) -> list[Distribution]:
+    assert stack is not None
+    parts = (getattr(stack, name) for name in ("df", "loc", "scale") if hasattr(stack, name))
+    return [type(stack)(*each, validate_args=False) for each in zip(*parts, strict=True)]  # type: ignore[misc]
 
 
 class Chunk:
@@ -106,6 +117,8 @@ class Chunk:
         self.shape = self.first.batch_shape + self.first.event_shape
         self._exact = _stacked(distributions)
         self._others = distributions if self._exact is None else ()
+        added = zip(weights.tolist(), map(added_variance, distributions), strict=True)
+        self._added = sum(weight * each for weight, each in added if each is not None)
 
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the mean of the variances, and the variance of the means."""
@@ -113,7 +126,18 @@ class Chunk:
             means, variances = self._each(lambda d: d.mean), self._each(lambda d: d.variance)
         except NotImplementedError:
             variances, means = torch.var_mean(self._simulate(), 1)
-        return mixture_moments(self.weights, means, variances)
+        return mixture_moments(self.weights, means, variances, self._added)
+
+    def sample(self, count: int) -> Tensor:
+        """New targets [count, rows, ...]. Each row takes its own draw."""
+        picks = torch.multinomial(self.weights, count * self.shape[0], replacement=True)
+        picks, found = picks.view(count, -1), None
+        for number, each in enumerate(self._others or _unstacked(self._exact)):
+            values = each.sample((count,))
+            mine = leading((picks == number).to(values.device), values)
+            found = values if found is None else values.where(mine, found)
+        assert found is not None
+        return found
 
     def log_prob(self, y: Tensor) -> Tensor:
         each = per_row(self._each(read_targets(y, self.first).log_prob), 1)

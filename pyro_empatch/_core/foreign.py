@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -43,6 +44,26 @@ def buffer_table(module: nn.Module) -> Table:
 def has_hooks(module: nn.Module) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+@contextmanager
+def forward_hooks(module: nn.Module, hook: Callable[..., Tensor | None]) -> Iterator[None]:
+    """A forward hook, ahead of the others. Dynamo cannot follow ``register_forward_hook``."""
+    kept = module._forward_hooks
+    module._forward_hooks = OrderedDict([(-1 - len(kept), hook), *kept.items()])
+    try:
+        yield
+    finally:
+        module._forward_hooks = kept
+
+
+def graph_of(function: Callable[..., Sequence[Tensor]], example: object) -> nn.Module:
+    """The function as torch's core operations, backward passes included, for inputs of any size."""
+    from torch._decomp import core_aten_decompositions
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    table = dict(core_aten_decompositions())
+    return make_fx(function, table, "symbolic", _allow_non_fake_inputs=True)(example)
 
 
 def plain_attributes(module: nn.Module) -> list[object]:

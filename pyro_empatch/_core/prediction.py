@@ -24,6 +24,11 @@ from .targets import (
 from .tensors import Data, Placement, as_tensors, check_finite
 
 _FOLDED = 2**16
+NO_REFERENCE = (
+    "This fit has no reference rows, or has been trained since it got them, so nothing says what "
+    "is familiar. For a model made by lift, call pyro_empatch.training.measure_doubt(model, guide, "
+    "data, holdout), or fit it again with held-out rows. retrofit does this too."
+)
 
 
 class Prediction:
@@ -43,6 +48,20 @@ class Prediction:
     _caveat: str | None = None
     _columns: Columns | None = None
     _ignore: int | None = IGNORED
+    _unfamiliarity: Tensor | None = None
+    _reference_caveat: str | None = None
+
+    @property
+    def unfamiliarity(self) -> Tensor:
+        """For each row, the share of familiar inputs that are less unusual, from 0 to 1.
+
+        It is uniform on inputs like the held-out rows, of which 5% exceed 0.95.
+        """
+        if self._unfamiliarity is None:
+            raise ValueError(NO_REFERENCE)
+        if self._reference_caveat is not None:
+            warnings.warn(self._reference_caveat, stacklevel=2)
+        return self._unfamiliarity
 
     @property
     def uncertainty(self) -> Tensor:
@@ -72,6 +91,10 @@ class Prediction:
     def cdf(self, y: Data) -> Tensor:
         """The predictive distribution function at ``y``: its probability integral transform."""
         raise TypeError("Classes have no distribution function. Use a reliability diagram.")
+
+    def sample(self, count: int = 1) -> Tensor:
+        """New targets or labels [count, rows, ...], drawn independently for each row."""
+        raise NotImplementedError
 
     def _quantiles(self, levels: list[float]) -> Tensor:
         raise NotImplementedError
@@ -155,6 +178,12 @@ class ClassPrediction(Prediction):
             terms = self.log_probs.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
         return terms if targets.seen is None else terms.where(targets.seen, 0)
 
+    def sample(self, count: int = 1) -> Tensor:
+        labels = Categorical(logits=self.log_probs.nan_to_num(), validate_args=False).sample(
+            (count,)
+        )
+        return labels.masked_fill(self.noise.isnan(), IGNORED)
+
     def _laid_out(self, probs: Tensor) -> Tensor:
         return probs[..., 1] if self._class_dim is None else probs.movedim(-1, self._class_dim)
 
@@ -183,6 +212,9 @@ class DensityPrediction(Prediction):
 
     def cdf(self, y: Data) -> Tensor:
         return padded([chunk.cdf(part) for chunk, part in self._split(y)])
+
+    def sample(self, count: int = 1) -> Tensor:
+        return padded([chunk.sample(count) for chunk in self._chunks], 1)
 
     def _split(self, y: Data) -> Iterator[tuple[Chunk, Tensor]]:
         parts = self.read(y).marked().split([chunk.shape[0] for chunk in self._chunks])
@@ -262,7 +294,15 @@ class Averager:
             total, noise = self._sums[0].logaddexp(total), self._sums[1] + noise
         self._sums, self._waiting = (total, noise), []
 
-    def prediction(self) -> Prediction:
+    def prediction(
+        self, unfamiliarity: Tensor | None = None, caveat: str | None = None
+    ) -> Prediction:
+        """The average, with the rows' ``unfamiliarity`` and any ``caveat`` on that."""
+        found = self._average()
+        found._unfamiliarity, found._reference_caveat = unfamiliarity, caveat
+        return found
+
+    def _average(self) -> Prediction:
         if self._waiting:
             self._fold()
         weights = torch.tensor(self._weights, dtype=torch.float64, device="cpu")
@@ -289,6 +329,11 @@ def concatenate(
 ) -> Prediction:
     """One prediction for all the batches, whose intervals warn with ``caveat``."""
     whole = _joined(parts)
+    if scored := [part._unfamiliarity for part in parts if part._unfamiliarity is not None]:
+        whole._unfamiliarity, whole._reference_caveat = (
+            torch.cat(scored),
+            parts[0]._reference_caveat,
+        )
     whole._caveat, whole._columns, whole._ignore = caveat, columns, ignore
     if not isinstance(whole, ClassPrediction) or whole.is_binary:
         whole.output_axis = axis_of(whole.mean.shape)

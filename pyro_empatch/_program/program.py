@@ -56,7 +56,9 @@ class Sample:
     """One draw of the latents. ``seed`` serves any randomness left in the model.
 
     ``varying`` names the values that differ between draws. With ``is_point``, the components
-    ``index`` decide the draw, but for negligible noise. ``stats`` are a sampler's own.
+    ``index`` decide the draw, but for negligible noise. ``stats`` are a sampler's own. One that
+    ``is_marginal`` has a retrofit's mean weights, and stands for all: the program adds their spread
+    to the outputs, for classes at the standard ``normal`` draw.
     """
 
     program: "Program"
@@ -70,6 +72,8 @@ class Sample:
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
     member: int | None = None
     stats: Mapping[str, Tensor] = field(default_factory=dict)
+    is_marginal: bool = False
+    normal: Tensor | None = None
 
 
 def program_of(model: Model, record: FitRecord | None = None) -> "Program":
@@ -86,12 +90,17 @@ class Program:
     """
 
     is_direct = False
+    caveat: str | None = None
 
     def __init__(self, model: Model, record: FitRecord | None) -> None:
         self.model, self.place, self._record = model, placement_of(model), record
         self.params = StoredParams() if record is None else record.params
         self.drew_from_prior = False
         self._new_rows: tuple[Arguments | None, Sequence[str]] = None, ()
+
+    def unfamiliarity(self) -> Tensor | None:
+        """That of the last batch's rows, if it was measured."""
+        return None
 
     def loss(
         self,
@@ -254,15 +263,23 @@ class DirectProgram(Program):
 
     def parts(self, sample: Sample, args: Arguments, raw: bool = False) -> Data:
         """Each head's part of one pass; or, ``raw``, the network's output."""
-        run, head = self.evaluation, cast(Likelihood, self.evaluation.head)
+        head = self.head
         if self._batch[0] is not args:  # Every draw meets the same objects, which the run knows.
             y = self.place.precise(args[1:] or (None,))[0]
             self._batch = args, self.place(head.inputs(args[0], y)), y
         _, x, y = self._batch
-        varying, read = (*sample.varying, *sample.statistics), None if raw else head.tensor_of
-        with run.running():
-            output = run(self.values(sample), x, varying, read)
+        output = self.output(sample, x, raw)
         return output if raw else head.parts(output, y)
+
+    @property
+    def head(self) -> Likelihood:
+        return cast(Likelihood, self.evaluation.head)
+
+    def output(self, sample: Sample, x: Data, raw: bool) -> Data:
+        """The network's output under the draw: ``raw``, or as the likelihood takes it."""
+        varying, read = (*sample.varying, *sample.statistics), None if raw else self.head.tensor_of
+        with self.evaluation.running():
+            return self.evaluation(self.values(sample), x, varying, read)
 
     def values(self, sample: Sample) -> dict[str, Tensor]:
         """The draw's weights and statistics, checked, and as the network takes them."""

@@ -1,5 +1,6 @@
 """The mixture's mean network, for those who cannot afford a pass for each draw."""
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -9,13 +10,17 @@ import torch
 from .._core.batches import Batches
 from .._core.processes import GLOBAL_STATE
 from .._core.tensors import Data
+from .._program.linearised import LinearisedProgram
 from ..guide.guide import EnsemblePatchGuide
+from ..network.doubt import stamp_of
 from ..network.layers import copy_of, module_mode, remeasure
 from ..network.lifted import LiftedModel
 from ..prediction.batches import batches_for
 from ..prediction.calibration import Calibrator
 from ..prediction.fit import Source
 from ..prediction.kinds import resolve
+from ..training.doubt.measuring import MOST_HELD
+from ..training.doubt.passes import rank_reference
 from ..training.holdout import active_heads
 
 _BATCHES, _WORST_GAP = 32, 0.3
@@ -28,7 +33,8 @@ def one_pass(
     """A new model and guide, which predict with one pass of the network at the mixture's mean.
 
     Held-out ``data`` set its temperature. They also give BatchNorm statistics without the draws'
-    noise, which are kept if they predict better. Its ``disagreement`` is zero.
+    noise, which are kept if they predict better. Its ``disagreement`` is zero, but for the widening
+    of a regression's bands, which it keeps along with the ``unfamiliarity``.
     """
     fit = resolve(model, guide)
     fit.require_direct("one_pass")
@@ -40,12 +46,21 @@ def one_pass(
     with GLOBAL_STATE:
         single = copy_of(fit.lifted)
     network, runner = single.site_map, single.bind(follow=True)
+    doubt, single.doubt = copy.deepcopy(fit.doubt(unfamiliarity=True)), None
+    anchor = {name: table[key].clone() for name, ((table, key), *_) in runner.places.items()}
     single.prior.keep_centres(runner)
     runner.hold(means)
     network.factors = {}
     for head in single.likelihood.heads().values():
         head.temperature = head.temperature.new_ones(())
     point = EnsemblePatchGuide.map(single)
+
+    if doubt is not None and fit.is_retrofit:  # Its anchor is this very network.
+        doubt.heads = {site: each for site, each in doubt.heads.items() if not each.classes}
+        doubt.is_retrofit = doubt.is_linear = False
+    if doubt is not None and doubt.heads:
+        doubt.values = {} if fit.is_retrofit else anchor | doubt.values
+        doubt.stamp, single.doubt = stamp_of(runner), doubt
 
     def cooled() -> dict[str, tuple[float, float]]:
         """For each head, the best temperature and the NLL there."""
@@ -67,6 +82,13 @@ def one_pass(
             runner.hold(kept)
     for site, (temperature, _) in best.items():
         single.likelihood.heads()[site].temperature.fill_(temperature)
+    if doubt is not None and not doubt.heads:  # Ranks among its own features need no other pass.
+        doubt.values, doubt.stamp, doubt.caveat, single.doubt = {}, stamp_of(runner), None, doubt
+        rank_reference(
+            LinearisedProgram(single, resolve(single, point).record, doubt),
+            batches.some(MOST_HELD),
+            False,
+        )
     for site in active_heads(fit, batches):
         pair = (Calibrator(each, batches, None, site) for each in (resolve(single, point), fit))
         alone, mixed = (each.score(tempered=True) for each in pair)

@@ -25,7 +25,7 @@ from ..prediction.plan import Plan
 if TYPE_CHECKING:
     import pandas
 
-Uncertainty = Literal["uncertainty", "noise", "disagreement"]
+Uncertainty = Literal["uncertainty", "noise", "disagreement", "unfamiliarity"]
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """What a guide holds besides its distribution: its set-up, and what goes with its means."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -17,6 +17,7 @@ from .._core.processes import GLOBAL_STATE, seeded, shared_seed
 from .._core.tensors import Data, json_of, json_tensor, tensors_in
 from .._family.components import Components, Resampled, unescape
 from .._family.mixture import Mixture
+from .._family.scales import Scale, ScaledComponents, scale_of
 from .._family.site import Site, factor_site
 from .._family.whitened import WhitenedComponents
 from .._family.whitening import PREFIX
@@ -30,7 +31,7 @@ from .inspection import InitLoc, Inspection, describe, inspect_model
 from .posterior.solve import start_narrow, start_quickly
 from .start import Start, check_init_names, prior_scales, size_of, start_value
 
-POINT_SIGMA = 1e-6
+POINT_SIGMA, SCALE = 1e-6, "scale."
 USUAL_COMPONENTS = {False: 5, True: 64}
 """By whether the guide is a posterior."""
 _MOST_LATENTS, _MOST_COMPONENTS = 100_000, 512
@@ -110,6 +111,16 @@ class GuideState:
             )
             self.start = Start("all", init, 0.0, coupling="joint")
         guide.prototype_trace = None
+
+    def take_scale(self, guide: AutoGuide, scale: Scale, blocks: Sequence[Sequence[str]]) -> None:
+        """Become one Gaussian with that ``scale``, around a lifted network's own weights."""
+        self.become(guide, False, 1)
+        runner, self.is_automatic = guide.model.bind(), False
+        family = parameter_table(guide), Mixture(1, None, 1.0), "joint", "mixture", False, False
+        self.components = ScaledComponents(*family, scale=scale, blocks=blocks)  # type: ignore[arg-type]
+        own = {name: runner.weight(name).value[None] for name in guide.model.site_names}
+        self.components.adopt(runner.placement.precise(own), list(own))
+        self.set_up(guide, (None,), {})
 
     def caveat(self) -> str | None:
         """Why the guide's spread should not be read as a posterior's, if that is known."""
@@ -194,6 +205,8 @@ class GuideState:
                 found[name] = tensor.clone()
         if isinstance(self.components, WhitenedComponents):
             found |= self.components.folded()
+        if isinstance(self.components, ScaledComponents):
+            found |= self.components.scale.state_dict(prefix=SCALE)
         record = record_of(guide)
         if record.columns.known or record.rows.local:
             found["data"] = json_tensor([record.columns.known, asdict(record.rows)])
@@ -217,6 +230,9 @@ class GuideState:
             components.adopt(means, whole)
         if means and isinstance(components, WhitenedComponents):  # Their shapes depend on the fit.
             components.whiten({key: t for key, t in state.items() if key.startswith(PREFIX)})
+        scale = {key.removeprefix(SCALE): state[key] for key in state if key.startswith(SCALE)}
+        if isinstance(components, ScaledComponents) and scale:
+            components.scale = scale_of(scale)
         if "weights" in state:
             components.mixture = Mixture(mixture.num_components, state["weights"], mixture.sigma)
         tables = [key for key in state if key.startswith("statistics.")]
@@ -236,6 +252,7 @@ class GuideState:
         return [
             *tables,
             *sigmas,
+            *(SCALE + key for key in scale if isinstance(components, ScaledComponents)),
             *state.keys() & {"weights", "data", "resampling", *_SPREAD_TENSORS},
         ]
 

@@ -4,12 +4,24 @@ import html
 import math
 
 from .._family.components import Components
+from .._family.scales import ScaledComponents
 from .._family.whitened import WhitenedComponents
 from .._program.calling import Model
 from ..network.lifted import LiftedModel
 
 
 def summarise_guide(components: Components, model: Model) -> str:
+    if isinstance(components, ScaledComponents):
+        doubt, shapes = (
+            getattr(model, "doubt", None),
+            {k: s.shape for k, s in components.sites.items()},
+        )
+        return "\n".join(
+            [
+                f"EnsemblePatchGuide: {doubt.summary if doubt else 'a retrofit'}",
+                *_site_lines(shapes),
+            ]
+        )
     if isinstance(components, WhitenedComponents):
         state = (
             "converged"

@@ -18,6 +18,7 @@ from .layers import module_mode
 from .rules import DENSE_LAYERS
 from .runner import Runner, SiteMap, swapped
 
+_NOTHING = nullcontext()
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
@@ -52,10 +53,12 @@ class Evaluation:
         x: Data,
         varying: Collection[str],
         read: Callable[[Data], Data] | None,
+        around: AbstractContextManager[object] = _NOTHING,
     ) -> Data:
         """``read(output)``. The backbone runs once for ``x``, if only the last layer varies.
 
         That the layer really is last is seen on the first draw: the network returns its output.
+        The context ``around`` is entered for a whole pass.
         """
         runner, read = self.runner, read or (lambda output: output)
         if self._known is not None and self._known[0] is x:
@@ -66,9 +69,10 @@ class Evaluation:
                 return last(*inputs).view(shape)
         layer = self._only_layer_of(varying)
         if layer is None or is_traced():
-            return read(runner(values, x))
+            with around:
+                return read(runner(values, x))
         calls = []
-        with layer.register_forward_hook(lambda _, i, o: calls.append((i, o, o.clone()))):
+        with layer.register_forward_hook(lambda _, i, o: calls.append((i, o, o.clone()))), around:
             output = read(runner(values, x))
         if len(calls) == 1 and isinstance(output, Tensor) and calls[0][0]:
             inputs, made, untouched = calls[0]

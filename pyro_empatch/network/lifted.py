@@ -1,7 +1,8 @@
 """A network and a likelihood as a Pyro model."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 
 import pyro
 import torch
@@ -16,13 +17,15 @@ from .._core.frames import Columns
 from .._core.targets import IGNORED, Weighted
 from .._core.tensors import Data, as_tensors, check_finite, count_rows
 from .._family.draw import Draw, RowDraws
+from .doubt import DOUBT, Doubt
 from .inputs import by_name, language_pair, network_inputs
+from .jacobians import linearised
 from .likelihood import OBSERVED, Likelihood, Part
 from .loss import Loss, Outputs
 from .particles import Particles, Scored, split_particles
 from .prior import Prior
 from .runner import Runner, SiteMap
-from .selection import Weight
+from .selection import Weight, list_weights
 from .settings import CENTRE, SETTINGS, adopt_state, check_state, state_of
 from .store import declare, unique_name
 from .tenancy import Tenancy, follow_guides
@@ -56,6 +59,7 @@ class LiftedModel(nn.Module):
         self.num_data, self.training = num_data, net.training
         self.site_map = SiteMap([weights[name] for name in site_names], output_layers, is_usual)
         self.columns = Columns()
+        self.doubt: Doubt | None = None
         self.prior = prior or Prior(prior_scale, set(), {})
         self._prefix = unique_name("LiftedModel")
         self.bind(follow=True)
@@ -70,8 +74,22 @@ class LiftedModel(nn.Module):
     def prior_scale(self, scale: float) -> None:
         self.prior.scale = scale
 
+    def forget_calibration(self) -> None:
+        """Drop what was measured on the last fit's weights: the temperature, and the doubt."""
+        self.likelihood.reset_temperature()
+        self.doubt, self.prior.scales = None, {}
+
+    def set_sites(self, names: Collection[str]) -> None:
+        """Make these weights the sites, in place of those that ``lift`` chose."""
+        layers = self.site_map.output_layers
+        chosen = [each for name, each in list_weights(self.net, layers).items() if name in names]
+        self.site_names, self.site_map = (
+            tuple(w.name for w in chosen),
+            SiteMap(chosen, layers, False),
+        )
+
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"doubt": None} | state)
         self._prefix = unique_name("LiftedModel")
 
     def forward(self, x: Data, y: Data = None) -> Tensor | dict[str, Tensor] | None:
@@ -109,7 +127,10 @@ class LiftedModel(nn.Module):
             if by_row := runner.rows_of(draw, x, y):
                 rows |= dict.fromkeys(names, by_row)
         particles, draws = split_particles(values, shapes)
-        outputs = (runner({**draw, **statistics}, likelihood.inputs(x, y), rows) for draw in draws)
+        run = partial(runner, rows=rows)
+        if self.doubt is not None and self.doubt.is_retrofit:
+            run = partial(linearised, runner, linear=self.doubt.is_linear)
+        outputs = (run({**draw, **statistics}, likelihood.inputs(x, y)) for draw in draws)
         each = [likelihood.parts(likelihood.tensor_of(output), y) for output in outputs]
         points = runner.trainable_points()
         if y is not None and points and am_i_wrapped() and poutine.get_mask() is not False:
@@ -140,15 +161,18 @@ class LiftedModel(nn.Module):
 
 def _add_settings(model: LiftedModel, state: Table, prefix: str, _: object) -> None:
     found = state_of(model.bind(), model.likelihood, model.prior, model.columns)
+    found |= {} if model.doubt is None else model.doubt.state()
     state.update({prefix + key: value for key, value in found.items()})
 
 
 def _take_settings(model: LiftedModel, state: Table, prefix: str, *_: object) -> None:
-    keys = [key for key in state if key.startswith((prefix + SETTINGS, prefix + CENTRE))]
+    starts = tuple(prefix + start for start in (SETTINGS, CENTRE, DOUBT))
+    keys = [key for key in state if key.startswith(starts)]
     if prefix + SETTINGS in keys:
         entries = {key.removeprefix(prefix): state.pop(key) for key in keys}
         check_state(entries, model.net, model.likelihood, model.prior)
         adopt_state(entries, model.likelihood, model.prior, model.columns)
+        model.doubt = Doubt.of(entries)
 
 
 def read_pair(

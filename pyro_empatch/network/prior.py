@@ -29,13 +29,15 @@ class Prior:
     """N(0, scale²), but for weights that are ``centred`` on their start, or ``custom``.
 
     A start is the network's own weight until it has been copied to ``starts``: a point estimate's
-    when it is first trained, and a site's before the network is given its fitted mean.
+    when it is first trained, and a site's before the network is given its fitted mean. The sites
+    of a retrofit have ``scales`` of their own.
     """
 
     scale: float
     centred: set[str]
     custom: dict[str, Distribution]
     starts: dict[str, Tensor] = field(default_factory=dict)
+    scales: dict[str, float] = field(default_factory=dict)
 
     def of_site(self, name: str, shape: torch.Size, runner: Runner) -> dist.TorchDistribution:
         if name in self.custom:
@@ -44,7 +46,7 @@ class Prior:
         if name in self.centred:
             centre = self.centre_of(name, runner)
             return dist.Normal(centre, self.scale, validate_args=False).to_event()
-        return _standard(shape, place, self.scale)
+        return _standard(shape, place, self.scales.get(name, self.scale))
 
     def custom_of(self, name: str, runner: Runner) -> Distribution:
         """A user's prior, which follows the network's device and type as no distribution does."""

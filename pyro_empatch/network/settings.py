@@ -16,6 +16,7 @@ from .._core.foreign import Table
 from .._core.frames import Columns
 from .._core.processes import randomness_kept
 from .._core.tensors import json_of, json_tensor
+from .doubt import DOUBT
 from .likelihood import OPTIONAL_BUFFERS, Likelihood
 from .prior import Prior
 from .runner import Runner
@@ -39,6 +40,7 @@ def state_of(runner: Runner, likelihood: Likelihood, prior: Prior, columns: Colu
     settings = {
         "heads": heads,
         "prior_scale": prior.scale,
+        "prior_scales": prior.scales,
         "centred": sorted(prior.centred),
         "priors": prior.fingerprints(),
         "activations": _activations(runner.net),
@@ -87,6 +89,7 @@ def adopt_state(state: Table, likelihood: Likelihood, prior: Prior, columns: Col
             if name != "fingerprint":
                 setattr(head, name, value)
     prior.scale, prior.centred = saved["prior_scale"], set(saved["centred"])
+    prior.scales = saved.get("prior_scales", {})
     starts = (key for key in state if key.startswith(CENTRE))
     prior.starts = {key.removeprefix(CENTRE): state[key].clone() for key in starts}
     columns.known = saved["columns"]
@@ -96,7 +99,12 @@ def has_free_shape(key: str) -> bool:
     """Whether a ``state_dict``'s entry may have any shape, or be absent."""
     owner, _, name = f".{key}".rpartition(".")
     calibrated = ".likelihood" in owner and name in ("temperature", *OPTIONAL_BUFFERS)
-    return calibrated or name == SETTINGS or f".{CENTRE}" in f".{key}"
+    return (
+        calibrated
+        or name == SETTINGS
+        or f".{CENTRE}" in f".{key}"
+        or key.partition(".")[0] == DOUBT
+    )
 
 
 def _fingerprint(head: Likelihood, shape: Sequence[int] | None) -> list[float]:

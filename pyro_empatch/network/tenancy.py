@@ -44,6 +44,8 @@ def occupy(model: nn.Module, tenancy: Tenancy | None) -> None:
         with suppress(TypeError, RuntimeError, pickle.PicklingError), torch.inference_mode(False):
             twin = copy_of(theirs, [p for p in net.parameters() if not p.requires_grad])
             last.kept = None if reaches_into(twin, theirs) else twin
+        if last.kept is not None or theirs is model:
+            vars(theirs)["doubt"] = None  # It was that guide's.
     _tenants.pop(net, None)
     if tenancy is not None:
         if tenancy.kept is not None:

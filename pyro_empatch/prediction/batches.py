@@ -60,6 +60,7 @@ class BatchPredictor:
         for number, (sample, distribution, y) in enumerate(self.distributions(args, site)):
             if number == 0:  # A mixture of few points has fewer draws than were asked for.
                 draws, targets = min(self.count, math.ceil(1 / (sample.weight or 1))), y
+                first = sample.program
                 require_memory(
                     batches * bytes_kept(distribution, draws, keep_draws),
                     f"The prediction of {draws:,} draws",
@@ -67,7 +68,7 @@ class BatchPredictor:
                     self._place.device,
                 )
             averager.add(sample.weight, distribution)
-        prediction = averager.prediction()
+        prediction = averager.prediction(first.unfamiliarity(), first.caveat)
         if (head is None or head.tempers) and prediction.mean.isnan().any():
             check_finite(args[:1] if head else args)
             if head is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -19,10 +20,12 @@ from .._core.tensors import Data, lengths_in
 from .._family.components import Adaptive, Components
 from .._family.whitened import WhitenedComponents
 from .._program.calling import Model, lifted_in
+from .._program.linearised import LinearisedProgram
 from .._program.program import Program, Sample, program_of
 from .._program.record import record_of
 from .._program.traces import sample_nodes
 from ..guide.guide import EnsemblePatchGuide
+from ..network.doubt import Doubt
 from ..network.layers import has_own_sites, module_mode
 from ..network.lifted import LiftedModel
 from ..network.likelihood import Likelihood
@@ -114,8 +117,27 @@ class Fit:
     def set_spread(self, spread: float) -> None:
         """Scale the noise and the offsets of the gains, where there are any."""
 
-    def program(self) -> Program:
-        return program_of(self.model, self.record)
+    @property
+    def is_retrofit(self) -> bool:
+        return False
+
+    def doubt(self, unfamiliarity: bool = False) -> Doubt | None:
+        """What applies to this guide of the model's doubt, with or without its familiarity."""
+        if self.lifted is None or (doubt := self.lifted.doubt) is None:
+            return None
+        if doubt.is_retrofit:  # Another guide's draws go through the same linear model.
+            return Doubt(is_retrofit=True, is_linear=True) if doubt.is_linear else None
+        if doubt.heads and (self.components is None or self.posterior is not None):
+            return None
+        doubt = doubt if unfamiliarity else replace(doubt, familiarity=None)
+        wanted = doubt.heads or doubt.familiarity is not None
+        return doubt if wanted and doubt.is_current(self.lifted.net) else None
+
+    def program(self, unfamiliarity: bool = False) -> Program:
+        plain = program_of(self.model, self.record)
+        if self.lifted is None or not plain.is_direct or not (doubt := self.doubt(unfamiliarity)):
+            return plain
+        return LinearisedProgram(self.lifted, self.record, doubt)
 
     def require_direct(self, purpose: str) -> None:
         if not all(member.program().is_direct for member in self.members):
@@ -178,7 +200,7 @@ class Fit:
     def stream(self, plan: Plan) -> Stream:
         if isinstance(self.guide, nn.Module):
             self.record.warn_if_refitted(self.model, self.guide)
-        return partial(self.samples, plan, self.program())
+        return partial(self.samples, plan, self.program(plan.unfamiliarity))
 
     def samples(
         self, plan: Plan, program: Program, args: Arguments, kwargs: Data

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,19 +16,30 @@ from .._core.processes import GLOBAL_STATE, seeded
 from .._core.tensors import Data
 from .._family.components import Adaptive, Components, Noise, Resampled, escape
 from .._family.mixture import Mixture, stratified
+from .._family.scales import ScaledComponents
 from .._program.calling import Model, lifted_in
+from .._program.linearised import LinearisedProgram
 from .._program.program import Program, Sample
 from .._program.record import record_of
 from ..guide.ensemble import GuideEnsemble
 from ..guide.guide import EnsemblePatchGuide
 from ..guide.statements import Planned
+from ..network.doubt import Doubt
 from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel, declare_model, is_customised
 from ..network.rules import split_factor
 from ..network.store import loaded_entries
 from .fit import Fit, Settings, Source, Stream
-from .plan import Plan, balanced_gain_noise, direct_draws, planned_components
+from .plan import (
+    LOGIT_DRAWS,
+    Plan,
+    balanced_gain_noise,
+    direct_draws,
+    logit_normals,
+    planned_components,
+)
 
+RETROFIT = "EnsemblePatchGuide.retrofit"
 _CACHE_SIZE = 2**22
 _FEWEST_DRAWS = 5
 
@@ -257,6 +269,48 @@ class MixtureFit(Fit):
         self.state.restore_params(self.guide)
 
 
+class RetrofitFit(MixtureFit):
+    """A retrofit. Where any draws will do, its spread goes on the outputs and not the weights."""
+
+    @property
+    def is_retrofit(self) -> bool:
+        return True
+
+    @property
+    def is_reducible(self) -> bool:
+        return False
+
+    def doubt(self, unfamiliarity: bool = False) -> Doubt | None:
+        if self.lifted is None or (doubt := self.lifted.doubt) is None or not doubt.is_retrofit:
+            raise ValueError("A guide from retrofit needs the model that came with it.")
+        scale = cast(ScaledComponents, self.components).whitening()
+        heads = {site: replace(each, scale=scale) for site, each in doubt.heads.items()}
+        return replace(doubt, heads=heads, familiarity=doubt.familiarity if unfamiliarity else None)
+
+    def usual_draws(self, *, export: bool = False) -> int:
+        return 200 if export else LOGIT_DRAWS
+
+    def samples(
+        self, plan: Plan, program: Program, args: Arguments, kwargs: Data
+    ) -> Iterator[Sample]:
+        if not (plan.exact and isinstance(program, LinearisedProgram)):
+            yield from super().samples(plan, program, args, kwargs)
+            return
+        self.state.declare(self.guide)
+        values = {name: means.detach()[0] for name, means in self.components.means().items()}
+        (head,), like = program.doubt.heads.values(), self.components.like
+        mean = Sample(
+            program, values, 1.0, plan.seed, (), None, like.new_zeros(1), is_marginal=True
+        )
+        if not head.classes:
+            yield mean
+        for normal in logit_normals(plan.count * head.classes, head.width, plan.seed):
+            yield replace(mean, weight=1 / plan.count, normal=normal.to(like))
+
+    def settings(self) -> Settings:
+        return super().settings() | {"kind": RETROFIT}
+
+
 def resolve(model: Model | None, guide: Source, *, to_change: bool = False) -> Fit:
     """The fit of ``guide``, with its own model if none is given.
 
@@ -272,7 +326,8 @@ def resolve(model: Model | None, guide: Source, *, to_change: bool = False) -> F
         record_of(guide).take_network(model)
     model = record_of(guide).model_of(model, guide)
     if isinstance(guide, EnsemblePatchGuide):
-        return MixtureFit(model, guide)
+        scaled = isinstance(guide.state.components, ScaledComponents)
+        return (RetrofitFit if scaled else MixtureFit)(model, guide)
     stored = isinstance(guide, Mapping) or hasattr(guide, "get_samples")
     return StoredFit(model, guide) if stored else Fit(model, guide)
 

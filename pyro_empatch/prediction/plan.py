@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.tensors import is_count
+from .._core.tensors import default_device, is_count
 from .._family.components import Components, Noise
+from .._family.whitening import balanced_normals
 
 MOST_DRAWS = 1_000_000
 _PLAN_SIZE, _BLOCK_SIZE = 2**22, 2**20
-_BALANCED_DRAWS = 32
+_BALANCED_DRAWS = LOGIT_DRAWS = 32
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Plan:
 
     :param exact: allow fewer, unequally weighted draws where that is exact or better balanced.
     :param component: draw only this component; with ``centres``, once and without its noise.
+    :param unfamiliarity: let the program measure that too.
     """
 
     seed: int
@@ -30,6 +32,7 @@ class Plan:
     balanced: bool = True
     component: int | None = None
     centres: bool = False
+    unfamiliarity: bool = False
 
     def __post_init__(self) -> None:
         if not is_count(self.count):
@@ -54,6 +57,17 @@ def balanced_gain_noise(components: Components, plan: Plan) -> Iterator[dict[str
             normals = (normals - normals.mean(0)) * math.sqrt(count / (count - 1))
         for row in normals.to(components.like):
             yield dict(zip(names, row.split(sizes), strict=True))
+
+
+def logit_normals(count: int, width: int, seed: int) -> Iterator[Tensor]:
+    """Standard normal vectors in opposite pairs, but for a last zero if their ``count`` is odd."""
+    generator = torch.Generator().manual_seed(seed)
+    for start in range(0, count - 1, 1024):
+        with default_device(torch.device("cpu")):
+            normals = balanced_normals(min(count - start, 1024), width, generator)
+        yield from normals
+    if count % 2:
+        yield torch.zeros(width, dtype=torch.float64, device="cpu")
 
 
 def planned_components(

@@ -47,7 +47,7 @@ def predict(
     """Average the predictive distributions of ``num_samples`` draws.
 
     By default a lifted network's K equally likely components are each drawn once, in at least 5
-    draws. A posterior guide has 512, and anything else 30. Every batch meets the same draws. If the
+    draws. A posterior guide has 512, a retrofit 32 of its logits or else an exact widening, and anything else 30. Every batch meets the same draws. If the
     guide holds no more distinct networks than ``num_samples``, each runs once with its exact
     weight. Batches of shorter sequences are padded with NaN.
 
@@ -62,7 +62,9 @@ def predict(
         ``num_samples``.
     """
     fit = resolve(model, guide)
-    draws = BatchPredictor(fit, num_samples, Plan(_seed(seed, num_samples), balanced=balanced))
+    draws = BatchPredictor(
+        fit, num_samples, Plan(_seed(seed, num_samples), balanced=balanced, unfamiliarity=True)
+    )
     batches, head, parts = (
         batches_for(fit, x, batch_size, targets=False),
         draws.head(site),
@@ -163,6 +165,11 @@ def sample_network(model: LiftedModel, guide: Source, *, component: int | None =
     lifted = [member.lifted for member in fit.members if member.lifted is not None]
     if len(lifted) < len(fit.members):
         raise TypeError("sample_network needs a model made by lift.")
+    if component is None and any(m.doubt is not None and m.doubt.is_linear for m in lifted):
+        raise TypeError(
+            "A retrofit's draws of hidden weights act through its linearisation, and would make a "
+            "poor network. Use sample_outputs, or retrofit with sites='output'."
+        )
     count = 0 if fit.components is None else fit.components.mixture.num_components
     if component is not None and not 0 <= component < count:
         raise ValueError("component must be a number from 0 to K − 1, of an EnsemblePatchGuide.")

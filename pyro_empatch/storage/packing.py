@@ -7,17 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from .._core.tensors import fingerprint
+from .._family.scales import scale_of
 from .._program.calling import Model
 from .._program.record import Provenance
+from ..guide.state import SCALE
 from ..network.lifted import LiftedModel
 from ..network.rules import split_factor
 from ..network.settings import CENTRE, SETTINGS, check_state, has_free_shape
 from ..prediction.fit import Fit, Settings, Source
-from ..prediction.kinds import resolve
+from ..prediction.kinds import RETROFIT, resolve
 from .file import VERSION, Location, read, write
 
 Tensors = dict[str, Tensor]
 _WRAPPED = "likelihood.function."
+_OTHER_BACKBONE = (
+    "it holds a patch alone, and the network's other weights are not those it was trained on (the "
+    "backbone's fingerprint differs). Load those weights into the network first."
+)
 _FIXED = ["kind", "likelihood", "class_dim", "sites"]
 
 
@@ -31,7 +37,7 @@ def pack(fit: Fit, *, patch_only: bool = False) -> tuple[Tensors, Settings]:
             raise ValueError(
                 "The guide has no state yet. Train it, or call it once, before saving."
             )
-        backbone = _backbone_fingerprint(module) if patch_only else None
+        backbone = _backbone_fingerprint(module, member.is_retrofit) if patch_only else None
         data = {"columns": member.columns.known, "rows": asdict(member.record.rows)}
         fits.append(
             {"model": _model_settings(module), "guide": guide, "backbone": backbone, "data": data}
@@ -70,6 +76,8 @@ def unpack(path: Location, fit: Fit, tensors: Tensors, header: Settings) -> None
 
 def _prepare(fit: Fit, tensors: Tensors, settings: Settings, version: int) -> Callable[[], None]:
     """Check everything, change nothing, and return the function that loads."""
+    if settings["guide"]["kind"] == RETROFIT:
+        return _prepare_retrofit(fit, tensors, settings)
     module, built, patch_only = fit.module, fit.settings(), settings["backbone"] is not None
     built = fit.comparable(built, settings["guide"])
     state, guide_state, params = (_section(tensors, f"{s}/") for s in ("model", "guide", "params"))
@@ -91,10 +99,7 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings, version: int) -> Ca
     if isinstance(module, LiftedModel) and SETTINGS in state:
         check_state(state, module.net, module.likelihood, module.prior)
     if patch_only and settings["backbone"] != _backbone_fingerprint(module):
-        raise ValueError(
-            "it holds a patch alone, and the network's other weights are not those it was trained "
-            "on (the backbone's fingerprint differs). Load those weights into the network first."
-        )
+        raise ValueError(_OTHER_BACKBONE)
 
     def restore() -> None:
         if isinstance(module, LiftedModel) and SETTINGS not in state:
@@ -112,12 +117,40 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings, version: int) -> Ca
     return restore
 
 
+def _prepare_retrofit(fit: Fit, tensors: Tensors, settings: Settings) -> Callable[[], None]:
+    """The same for a retrofit, whose file decides on the sites and on the kind of guide."""
+    if (model := fit.lifted) is None or fit.components is None:
+        raise ValueError(
+            "it holds a retrofit. Load it into a lifted model and an EnsemblePatchGuide."
+        )
+    state, guide_state = (_section(tensors, f"{s}/") for s in ("model", "guide"))
+    _same("model", _model_settings(model), settings["model"], _FIXED[:-1])
+    _same_shapes("model", _model_state(model, settings["backbone"] is not None), state)
+    check_state(state, model.net, model.likelihood, model.prior)
+    if settings["backbone"] not in (
+        None,
+        settings["backbone"] and _backbone_fingerprint(model, True),
+    ):
+        raise ValueError(_OTHER_BACKBONE)
+
+    def restore() -> None:
+        model.set_sites(settings["model"]["sites"])
+        model.load_state_dict(state, strict=False)
+        assert model.doubt is not None
+        (head,) = model.doubt.heads.values()
+        fit.guide.state.take_scale(fit.guide, scale_of(_section(guide_state, SCALE)), head.blocks)
+        fit.guide.load_state_dict(guide_state)
+        fit.mark_fitted()
+
+    return restore
+
+
 def _adopt_older_settings(model: LiftedModel, saved: Settings, starts: Tensors) -> None:
     """Take the few settings that a header held before version 3. The rest stay the model's."""
     for head in model.likelihood.heads().values():
         head.offset = head.shift = head.stretch = None  # type: ignore[assignment]
         head.takes_probabilities = saved.get("probabilities", False)
-    prior = model.prior
+    prior, model.doubt = model.prior, None
     prior.scale, prior.starts = saved.get("prior_scale", prior.scale), starts
     prior.centred = set(saved.get("centred", ())) - prior.custom.keys()
 
@@ -166,10 +199,10 @@ def _model_state(module: nn.Module | None, patch_only: bool) -> Tensors:
     return state
 
 
-def _backbone_fingerprint(module: nn.Module | None) -> str:
+def _backbone_fingerprint(module: nn.Module | None, whole: bool = False) -> str:
     if not isinstance(module, LiftedModel):
         raise TypeError("patch_only=True needs a model made by lift.")
-    return fingerprint(module.bind().points)
+    return fingerprint(dict(module.net.named_parameters()) if whole else module.bind().points)
 
 
 def _model_settings(module: nn.Module | None) -> Settings:

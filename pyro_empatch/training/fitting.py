@@ -56,6 +56,7 @@ def fit(
     compile: bool = False,
     checkpoint: Location | None = None,
     checkpoint_every: int = 1,
+    doubt: bool = True,
     distributed: bool = True,
     progress: bool = True,
 ) -> History:
@@ -105,16 +106,24 @@ def fit(
     :param compile: pass the direct objective through ``torch.compile``.
     :param checkpoint: a file that is written every ``checkpoint_every`` epochs, and from which
         the run resumes if it exists.
+    :param doubt: end with ``measure_doubt``, which widens a regression's bands away from the data
+        and gives ``Prediction.unfamiliarity``. That is for a lifted network's mixture, and for any
+        other of its guides that has held-out rows.
     :param distributed: under ``torchrun``, train on all processes together.
     """
     values, pair = locals(), resolve(model, guide, to_change=True)
     options = Options(**{field.name: values[field.name] for field in fields(Options)})
+    if pair.is_retrofit:
+        raise TypeError(
+            "A guide from retrofit is fitted already. To train the network further, lift it and "
+            "fit a new guide; or train it yourself, and call retrofit again."
+        )
     if isinstance(guide, EnsemblePatchGuide) and guide.state.is_automatic:
         set_up(pair, data, batch_size)
     if pair.posterior is not None:
         defaults = signature(fit).parameters
         given = {k for k, v in vars(options).items() if v is not defaults[k].default}
-        looped = given - {"epochs", "batch_size", "distributed", "progress"}
+        looped = given - {"epochs", "batch_size", "distributed", "progress", "doubt"}
         if epochs is None and looped:
             raise ValueError(
                 f"Without epochs, a posterior is solved for on all the data, which takes no "

@@ -121,6 +121,7 @@ class Options:
     checkpoint: Location | None
     checkpoint_every: int
     distributed: bool
+    doubt: bool
     progress: bool
 
     def __post_init__(self) -> None:
@@ -139,7 +140,7 @@ class Options:
                 raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
             if isinstance(value, np.generic):
                 object.__setattr__(self, name, value := value.item())
-            if name in ("bootstrap", "anchor", "compile", "distributed") and value not in (
+            if name in ("bootstrap", "anchor", "compile", "distributed", "doubt") and value not in (
                 True,
                 False,
             ):

@@ -63,7 +63,7 @@ def fit_posterior(
             fit.record.params.take(state.param_names)
         with fit.program().log_joint(components, batches) as joint:
             if fit.lifted is not None:  # Only now that the data have been accepted.
-                fit.lifted.likelihood.reset_temperature()
+                fit.lifted.forget_calibration()
             stages = solve(joint, components, seed, steps=steps, effort=effort)
     if fit.module is not None:
         claim_entries(fit.module)

@@ -20,11 +20,15 @@ from ..network.layers import module_mode
 from ..prediction.fit import Settings
 from .checkpoint import Backup, Checkpoint
 from .choice import Choice, pool_choices, summarise_fit
+from .doubt.measuring import MOST_ROWS, measure_fit
 from .holdout import Split
 from .options import Epoch, History
 from .run import Run, mean_spreads
 from .steps import Stepper
 from .units import Measured, Units
+
+_FEWEST_ROWS, _DOUBT_SHARE = 512, 20
+"""The doubt is measured on a twentieth of the rows that training went through, within limits."""
 
 
 class Training:
@@ -91,6 +95,7 @@ class Training:
                     self._choice = self._rehearse(len(history), bar.update)[0]
                 self._finish()
             self.fit.write_mean()
+            self._measure_doubt()
             self._write()  # So that loading it gives the fit that is returned.
         return history
 
@@ -122,7 +127,7 @@ class Training:
     def _begin(self, advance: Callable[[int], object]) -> None:
         """Reset the temperature, take up the targets' units, and make any trial runs."""
         if self.fit.lifted is not None:
-            self.fit.lifted.likelihood.reset_temperature()
+            self.fit.lifted.forget_calibration()
         for measured in self._measured:
             measured.adopt()
         if self.split.folds and self._choice is None:
@@ -137,6 +142,23 @@ class Training:
         history.held_out = 0 if held is None else held.num_rows or 0
         history.folds, history.averaged = len(self.split.folds), choice.averaged
         history.summary = summarise_fit(self.fit, self.split, history, choice)
+
+    def _measure_doubt(self) -> None:
+        """Measure it on a few of the rows. Without it, the run is still worth keeping."""
+        fit, rows, held = self.fit, self.split.train, self.split.held
+        wanted = self.options.doubt and (fit.is_mixture or held is not None)
+        if not wanted or rows.is_one_shot or not fit.program().is_direct:
+            return
+        assert fit.lifted is not None
+        count = len(self.run.history) * fit.lifted.num_data // _DOUBT_SHARE
+        try:
+            measure_fit(fit, rows, held, min(max(count, _FEWEST_ROWS), MOST_ROWS))
+        except (RuntimeError, ValueError, FloatingPointError, MemoryError) as error:
+            warnings.warn(
+                f"The fit is whole, but its doubt could not be measured ({error}), so its bands do "
+                "not widen and it has no unfamiliarity. doubt=False silences this.",
+                stacklevel=4,
+            )
 
     def _rehearse(
         self, epochs: int | None, advance: Callable[[int], object]

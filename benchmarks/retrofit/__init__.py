@@ -1,0 +1,1 @@
+"""``retrofit`` beside laplace-torch, ensembles and the usual scores of unfamiliar inputs."""

@@ -1,6 +1,7 @@
 """The log joint of a hand-written or lifted model, on all of its data."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import cast
@@ -24,12 +25,11 @@ from torch.distributions import (
 )
 
 from .._core.batches import Arguments
-from .._core.foreign import mask_of
+from .._core.foreign import mask_of, without_handlers
 from .._core.targets import Targets, unwrap
-from .._core.tensors import Data, count_rows
+from .._core.tensors import Data, count_rows, default_device
 from .._family.components import Components
 from .._family.site import Site, flatten, support_of
-from .._family.whitening import MOST_DENSE
 from ..network.evaluation import Evaluation
 from ..network.lifted import LiftedModel
 from ..network.likelihood import Likelihood
@@ -39,6 +39,7 @@ from .traces import (
     FillMasked,
     is_data,
     is_enumerated,
+    is_factor,
     parameters_of,
     plate_depth,
     row_distribution,
@@ -113,6 +114,10 @@ class TracedDensity:
                 raise ValueError(f"The data hold only some of the rows of {name!r}. Pass them all.")
         self._check(nodes := sample_nodes(trace := self._trace(start)), start)
         self.angles = [name for name in sites if isinstance(unwrap(nodes[name]["fn"]), VonMises)]
+        observes = any(is_data(node) or is_factor(node) for node in nodes.values())
+        scales = {float(torch.as_tensor(nodes[name]["scale"]).mean()) for name in sites}
+        self.weight = scales.pop() if len(scales) == 1 else 1.0
+        self.is_partial = not observes and without_handlers(model) is not model
         fixed = set() if lifted is None else set(lifted.net.parameters())
         self.parameters = [p for p in parameters_of(trace, model) if p not in fixed]
         if any(map(is_enumerated, nodes.values())):
@@ -130,6 +135,7 @@ class TracedDensity:
         """Once the density is seen to depend on the latents alone, and their supports on none."""
         parts = self.sites, components.learned(), self.parameters, start
         joint = LogJoint(self, self.nodes, *parts, self.angles)
+        joint.prior_weight, joint.is_partial = self.weight, self.is_partial
         with torch.no_grad():
             if not torch.allclose(self(values)[0], self(values)[0], equal_nan=True):
                 raise ValueError(
@@ -137,7 +143,12 @@ class TracedDensity:
                     "the whole model, with no site hidden and with no other randomness."
                 )
             self.check_supports(joint.constrain(start + 0.37)[0])
-            joint.other_starts = self.prior_draws(values).to(start)
+
+        def other_starts() -> Tensor:
+            with default_device(joint.device):
+                return self.prior_draws(joint.deadline).to(start)
+
+        joint.other_starts = other_starts
         return joint
 
     def _check(self, nodes: Mapping[str, Message], start: Values) -> None:
@@ -190,12 +201,11 @@ class TracedDensity:
                     "sampling a fraction from Uniform(0, 1) and multiplying it by the bound."
                 )
 
-    def prior_draws(self, start: Values) -> Tensor:
+    @torch.no_grad()
+    def prior_draws(self, deadline: float) -> Tensor:
         """Unconstrained draws [n, D], as far as the priors can be sampled."""
         found = []
-        for _ in range(
-            _PRIOR_STARTS if sum(t.numel() for t in start.values()) <= MOST_DENSE else 0
-        ):
+        for _ in (each for each in range(_PRIOR_STARTS) if time.monotonic() < deadline):
             with suppress(RuntimeError, ValueError):
                 nodes = self._trace({}).nodes
                 free = {

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parent.parent
 COUPLINGS = ["joint", "layer", "unit", "element"]
 fit = functools.partial(pyro_empatch.fit, progress=False)
 retrofit = functools.partial(pyro_empatch.retrofit, progress=False)
-plain_fit = functools.partial(fit, holdout=None, average=False)
+plain_fit = functools.partial(fit, holdout=None, average=False, doubt=False)
 """The steps alone, with no trial runs and nothing chosen at the end."""
 
 
@@ -129,7 +129,9 @@ def resampling_seed(guide):
 
 
 def state_of(model, guide):
+    """What training changes. The doubt is measured afterwards."""
     model_state = model.state_dict() if isinstance(model, nn.Module) else {}
+    model_state = {k: v for k, v in model_state.items() if not k.startswith("doubt")}
     return copy.deepcopy({**model_state, **guide.state_dict()})
 
 

@@ -1,8 +1,10 @@
 """Each method's bands for a regression: on curves with a gap, and on UCI tables."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -33,8 +35,11 @@ def laplace(net: nn.Module, rows: Rows, structure: str) -> Callable[[Tensor], tu
     eigenvalues of its Hessian, which is quicker than its own gradient steps and as good.
     """
     from laplace import Laplace
+    from laplace.curvature import GGNInterface
 
-    fitted = Laplace(net, "regression", subset_of_weights="all", hessian_structure=structure)
+    fitted = Laplace(
+        net, "regression", "all", structure, backend=GGNInterface if structure == "full" else None
+    )
     fitted.fit(loader(rows))
     if structure == "full":
         values = torch.linalg.eigvalsh(fitted.H)
@@ -47,8 +52,12 @@ def laplace(net: nn.Module, rows: Rows, structure: str) -> Callable[[Tensor], tu
     fitted.sigma_noise, fitted.prior_precision = noise[best].sqrt(), ratios[best] / noise[best]
 
     def moments(x: Tensor) -> tuple[Tensor, ...]:
-        mean, variance = fitted(x)  # Each call inverts the Hessian again.
-        return mean[:, 0], noise[best].expand(len(x)), variance.flatten().clamp_min(0)
+        if structure == "full":  # As its own call does, without inverting the Hessian each time.
+            each = torch.cat([fitted.backend.jacobians(part)[0] for part in x.split(32)])
+            variance = (each[:, 0] @ fitted.posterior_scale).square().sum(1)
+        else:
+            variance = torch.cat([fitted(part)[1].flatten() for part in x.split(32)])
+        return run(net, x)[:, 0], noise[best].expand(len(x)), variance.clamp_min(0)
 
     return moments
 
@@ -63,6 +72,13 @@ def fitted(
     return model, guide
 
 
+@cache
+def _fitted_curve(curve: str, activation: str, seed: int) -> tuple[nn.Module, nn.Module]:
+    rows = curve_task(curve, activation, seed)[1]
+    torch.manual_seed(seed)
+    return fitted(curve_network(activation), rows, 400, doubt=False)
+
+
 def curve_band(method: str, curve: str, activation: str, seed: int) -> tuple[Band, Rows]:
     net, rows, test = curve_task(curve, activation, seed)
     torch.manual_seed(seed)
@@ -75,8 +91,10 @@ def curve_band(method: str, curve: str, activation: str, seed: int) -> tuple[Ban
             return mean - reach, mean + reach
 
         return band, test
-    if method.startswith("fit"):
-        pair = fitted(curve_network(activation), rows, 400, doubt=method == "fit")
+    if method.startswith("fit"):  # The same training serves with and without its last pass.
+        pair = copy.deepcopy(_fitted_curve(curve, activation, seed))
+        if method == "fit":
+            ep.training.measure_doubt(*pair, rows)
     else:
         options = {"sites": "output"} if method.endswith("output") else {}
         options |= {"scale": "kronecker"} if method.endswith("kronecker") else {}

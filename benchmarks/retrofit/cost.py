@@ -55,6 +55,7 @@ def _case(name: str, folder: Path) -> tuple[nn.Module, Rows, Rows]:
 def costs(name: str, folder: Path) -> dict[str, float]:
     """In plain passes over the same rows. laplace-torch is timed up to its first prediction."""
     from laplace import Laplace
+    from laplace.curvature import GGNInterface
 
     (net, rows, held), kind = _case(name, folder), CASES[name]
     regression, pairs = rows[1].is_floating_point(), []
@@ -70,6 +71,7 @@ def costs(name: str, folder: Path) -> dict[str, float]:
             "regression" if regression else "classification",
             "last_layer" if kind == "output" else "all",
             "full" if kind == "low_rank" else "kron",
+            backend=GGNInterface if kind == "low_rank" else None,  # Its quickest for each.
         )
         fitted.fit(loader(rows))
         if kind != "low_rank":

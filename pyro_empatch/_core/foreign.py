@@ -59,10 +59,9 @@ def forward_hooks(module: nn.Module, hook: Callable[..., Tensor | None]) -> Iter
 
 def graph_of(function: Callable[..., Sequence[Tensor]], example: object) -> nn.Module:
     """The function as torch's core operations, backward passes included, for inputs of any size."""
-    from torch._decomp import core_aten_decompositions
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    table = dict(core_aten_decompositions())
+    table = dict(torch._decomp.core_aten_decompositions())
     return make_fx(function, table, "symbolic", _allow_non_fake_inputs=True)(example)
 
 

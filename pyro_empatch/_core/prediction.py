@@ -329,7 +329,8 @@ def concatenate(
 ) -> Prediction:
     """One prediction for all the batches, whose intervals warn with ``caveat``."""
     whole = _joined(parts)
-    if scored := [part._unfamiliarity for part in parts if part._unfamiliarity is not None]:
+    scored = [part._unfamiliarity for part in parts if part._unfamiliarity is not None]
+    if len(scored) == len(parts):
         whole._unfamiliarity, whole._reference_caveat = (
             torch.cat(scored),
             parts[0]._reference_caveat,

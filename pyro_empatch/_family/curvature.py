@@ -4,6 +4,7 @@ Every Jacobian comes multiplied by the root of its targets' Fisher information. 
 on the CPU in double precision, in units of each block's typical weight.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from .scales import Factors, Kronecker, LowRank, Scale
 
 _FEWEST_MERGED, _NEGLIGIBLE = 64, 0.01
+_HALVINGS, _WIDER = 5, 1.05
 
 
 class Curvature:
@@ -31,6 +33,10 @@ class Curvature:
         """The posterior's scale, for a prior of that ``precision`` in these units."""
         raise NotImplementedError
 
+    def weakened(self, precision: float) -> float:
+        """A smaller precision, if that is known to leave the bands on the data as they are."""
+        return precision
+
     def _prior(self, precision: float) -> dict[str, Tensor]:
         priors = torch.tensor(self.units, dtype=torch.float64, device="cpu") / precision**0.5
         return {"size": priors.new_ones(()), "priors": priors}
@@ -42,6 +48,7 @@ class Sketch(Curvature):
     def __init__(self, units: Sequence[float], rank: int) -> None:
         super().__init__(units)
         self.rank, self._kept, self._waiting = rank, list[Tensor](), list[Tensor]()
+        self._latest: tuple[Tensor, Tensor] | None = None
 
     def add(self, factors: Sequence[Factors]) -> None:
         parts = [each.jacobian() * unit for each, unit in zip(factors, self.units, strict=True)]
@@ -55,12 +62,23 @@ class Sketch(Curvature):
         rows = torch.cat(self._kept + self._waiting)
         values, vectors = torch.linalg.eigh(rows @ rows.T)
         count = min(max(int((values > 1e-13 * values[-1]).sum()), 1), self.rank)
+        new = sum(map(len, self._waiting))
+        if self._latest is None or 2 * new >= _FEWEST_MERGED:
+            self._latest = values.clamp_min(0), vectors[-new:][rows[-new:].any(1)].square()
         self._kept, self._waiting = [vectors[:, -count:].T @ rows], []
 
     def eigenvalues(self) -> Tensor:
         if self._waiting:
             self._merge()
         return self._kept[0].square().sum(1)
+
+    def weakened(self, precision: float) -> float:
+        """Judged by the band that each of the latest rows would have, had it been left out."""
+        assert self._latest is not None
+        values, shares = self._latest
+        options = precision / 2.0 ** torch.arange(_HALVINGS + 1, device="cpu")
+        widths = (shares @ (options / (values[:, None] + options))).rsqrt().mean(0)
+        return float(options[max(int((widths <= _WIDER * widths[0]).sum()) - 1, 0)])
 
     def scale(self, precision: float) -> Scale:
         values = self.eigenvalues()
@@ -103,15 +121,17 @@ class Products(Curvature):
         return Kronecker(self._prior(precision) | self._axes)
 
 
-def best_precision(values: Tensor, weights: int) -> float:
+def best_precision(values: Tensor, weights: int, targets: float = math.inf) -> float:
     """The prior's precision λ that maximises the evidence, for a curvature of these eigenvalues.
 
-    It solves λ ‖θ‖² = γ (MacKay, 1992). In a block's own units, ‖θ‖² counts the ``weights``.
+    It solves λ ‖θ‖² = γ (MacKay, 1992). In a block's own units, ‖θ‖² counts the ``weights``. Noise
+    that was fitted to so many training ``targets`` is too small by the share that γ takes of them.
     """
     values, low, high = values.float(), -30.0, 10.0
     for _ in range(12):
         precision = 2.0 ** (middle := (low + high) / 2)
-        weak = precision * weights < effective_parameters(values, precision)
+        used = effective_parameters(values, precision)
+        weak = precision * weights * max(1 - used / targets, 0.1) < used
         low, high = (middle, high) if weak else (low, middle)
     return precision
 

@@ -92,6 +92,6 @@ class LinearisedProgram(DirectProgram):
         return self.doubt.heads[site].applied(spread, distribution, part.head, normal), y
 
     def unfamiliarity(self) -> Tensor | None:
-        if self._seen is None or self.doubt.familiarity is None:
+        if self._seen is None or self.doubt.familiarity is None or not self._seen[1].features:
             return None
         return self.doubt.familiarity(self._seen[1].features, self._seen[2].doubt)

@@ -223,7 +223,9 @@ class Doubt:
                 shares = tape.gradients(part.output.sum(), differentiable)[layer_of(block)]
                 inputs = shares.mean(2)[:, None] @ inputs
             factors[site] = [Factors(inputs, inputs[None, :, :, :0])]
-        return Look(output, factors, [features[name] for name in names])
+        # These inputs may have taken another way through the network than those that were ranked.
+        whole = len(features) == len(names)
+        return Look(output, factors, [features[name] for name in names] if whole else [])
 
     def reading(self, look: Look, likelihood: Likelihood) -> Reading:
         spreads, doubt = {}, None

@@ -80,7 +80,7 @@ def retrofit(
     assert rows is not None
     program = LinearisedProgram(model, fit.record, doubt := Doubt(is_retrofit=True))
     with randomness_kept(rows.generator, seed=0):
-        survey = surveyed(program, rows.first().args)
+        survey = surveyed(program, rows.first())
         site, plan = _plan(survey, sites)
         curvature = survey.curvature(site, plan, scale, _BUDGET)
         _fit_noise(program, site, held or rows)

@@ -153,7 +153,7 @@ class Training:
         count = len(self.run.history) * fit.lifted.num_data // _DOUBT_SHARE
         try:
             measure_fit(fit, rows, held, min(max(count, _FEWEST_ROWS), MOST_ROWS))
-        except (RuntimeError, ValueError, FloatingPointError, MemoryError) as error:
+        except (RuntimeError, ValueError, LookupError, ArithmeticError, MemoryError) as error:
             warnings.warn(
                 f"The fit is whole, but its doubt could not be measured ({error}), so its bands do "
                 "not widen and it has no unfamiliarity. doubt=False silences this.",

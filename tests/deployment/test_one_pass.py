@@ -66,9 +66,8 @@ def test_the_noise_takes_in_the_disagreement():
     fit(model, guide, line(200), epochs=20)
     x, y = line(2000)
     prediction = predict(*one_pass(model, guide, (x, y)), x)
-    assert float(prediction.uncertainty.mean()) == pytest.approx(
-        float((prediction.mean - y).square().mean()), 0.02
-    )
+    squares = (prediction.mean - y).square() / prediction.uncertainty
+    assert float(squares.mean()) == pytest.approx(1, 0.02)
 
 
 def test_a_mean_network_that_predicts_badly_is_refused():

@@ -64,7 +64,10 @@ def everything(model, guide):
     store = pyro.get_param_store().get_state()["params"]
     tensors = {**model.state_dict(keep_vars=True), **dict(guide.named_parameters()), **store}
     modes = [module.training for module in (*model.modules(), *guide.modules())]
-    return {name: (name == "settings" or id(t), t.tolist()) for name, t in tensors.items()}, modes
+    return {
+        name: (name.startswith(("settings", "doubt")) or id(t), t.tolist())
+        for name, t in tensors.items()
+    }, modes
 
 
 @pytest.mark.parametrize("kind", PAIRS)

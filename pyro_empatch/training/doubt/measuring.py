@@ -78,11 +78,13 @@ def measure_fit(fit: Fit, rows: Batches, held: Batches | None, count: int) -> No
 
 def _measured(fit: Fit, rows: Batches, held: Batches | None, count: int) -> Doubt:
     assert fit.lifted is not None
-    draws, first = BatchPredictor(fit, None, Plan(0)), rows.first().args
+    draws, first = BatchPredictor(fit, None, Plan(0)), rows.first()
     program = LinearisedProgram(fit.lifted, fit.record, Doubt())
     widens = fit.is_mixture and fit.posterior is None
     if fit.components is not None and fit.posterior is None:  # Else the mean is in the network.
-        values = {k: v.clone() for k, v in program.apart(next(draws.stream(first, {}))).items()}
+        values = {
+            k: v.clone() for k, v in program.apart(next(draws.stream(first.args, {}))).items()
+        }
         program = LinearisedProgram(fit.lifted, fit.record, Doubt(values=values))
     survey, doubt = surveyed(program, first), program.doubt
     plans = {
@@ -107,11 +109,11 @@ def _measured(fit: Fit, rows: Batches, held: Batches | None, count: int) -> Doub
     return doubt
 
 
-def surveyed(program: LinearisedProgram, args: Arguments) -> Survey:
+def surveyed(program: LinearisedProgram, batch: Batch) -> Survey:
     """A survey of these rows, once the program's doubt knows what its network and inputs are."""
-    x = program.place(program.head.inputs(args[0], program.place.precise(args[1])))
+    x = program.place(program.head.inputs(batch.args[0], program.place.precise(batch.args[1])))
     program.doubt.stamp, program.doubt.example = stamp_of(program.model.bind()), example_of(x)
-    return Survey(program, x)
+    return Survey(program, x, batch.size)
 
 
 def watch(survey: Survey) -> int:
@@ -128,7 +130,7 @@ def settle(
 
     A fit that has ``draws`` of its own is calibrated already, so its noise only makes room.
     """
-    program, used = sums.program, sums.finish(budget.axes)
+    program, used = sums.program, sums.finish(budget.axes, seen)
     doubt, heads = program.doubt, program.model.likelihood.heads()
     tunings, classes = {site: Tuning(bool(heads[site].tempers)) for site in doubt.heads}, []
 
@@ -138,8 +140,7 @@ def settle(
             each = [(1.0, read[site][0])]
             if draws is not None and not seen:
                 each = [(sample.weight, d) for sample, d, _ in draws.distributions(args, site)]
-            if not (seen and has_classes(each[0][1])):
-                tuning.add(each, read[site][1], spreads[site])
+            tuning.add(each, read[site][1], spreads[site])
 
     if rank_reference(program, reference, seen, keep) < _FEWEST_REFERENCE:
         doubt.familiarity = None
@@ -150,7 +151,9 @@ def settle(
         if not seen:
             factor, size = tuning.best()
             factor /= 1.0 if draws is None else tuning.best(spread=False)[0]
-        elif tuning.batches:
+        elif tuning.classes:
+            size = tuning.harmless()
+        else:
             exact = isinstance(sums.curvatures[site], Sketch) or plan.route != "backward"
             share = min(used[site] / sums.targets[site], 0.9 if exact else 0.25)
             factor, size = tuning.as_before(share)

@@ -1,5 +1,6 @@
 """The two passes: sums over the training rows, and then the scores of the reference rows."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -70,7 +71,7 @@ class Sums:
                     classes = Moments(distribution.logits.shape[1])
                     self.moments.setdefault("_classes", classes).add(rows, labels)
 
-    def finish(self, axes: int) -> dict[str, float]:
+    def finish(self, axes: int, seen: bool) -> dict[str, float]:
         """Give the doubt its scales and metrics. Returns each head's effective parameters."""
         doubt, used = self.program.doubt, {}
         for site, curvature in self.curvatures.items():
@@ -78,7 +79,13 @@ class Sums:
                 raise ValueError("Every target is missing, so the data decide nothing.")
             values, plan = curvature.eigenvalues(), doubt.heads[site]
             weights = (self.program.model.net.get_parameter(n) for b in plan.blocks for n in b)
-            precision = best_precision(values, sum(weight.numel() for weight in weights))
+            optimistic = seen and doubt.is_retrofit and self.program.head.tempers == "scale"
+            targets = self.targets[site] if optimistic else math.inf
+            precision = best_precision(values, sum(weight.numel() for weight in weights), targets)
+            if (
+                not doubt.is_retrofit
+            ):  # Weight decay has made the weights, and so this prior, small.
+                precision = curvature.weakened(precision)
             plan.scale, used[site] = (
                 curvature.scale(precision),
                 effective_parameters(values, precision),

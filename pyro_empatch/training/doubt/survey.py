@@ -22,8 +22,8 @@ from ...network.selection import Sites, list_weights, select_sites
 
 Kind = Literal["auto", "low_rank", "kronecker"]
 MOST_BACKWARD, MOST_OUTPUTS, MOST_INPUTS = 16, 4096, 8192
-_ALL_PRODUCTS, _PATCH_PRODUCTS = 2**23, 2**28
-"""Multiplications in the dense layers for one row, times the outputs."""
+_ALL_PRODUCTS, _PATCH_PRODUCTS = {True: 2**19, False: 2**22}, 2**28
+"""Multiplications in the dense layers for one row, times the outputs; by whether it has classes."""
 _WIDEST, _MOST_WATCHED, _LEAST_RANK, _FEW_WEIGHTS = 2048, 5, 32, 512
 
 
@@ -37,14 +37,14 @@ class Budget:
 
 
 class Survey:
-    """What two small passes of the ``program``'s anchor show of the inputs ``x``.
+    """What two small passes of the ``program``'s anchor show of ``size`` rows of inputs ``x``.
 
     ``calls`` has the last input and output of each known layer that treats the rows apart.
     """
 
-    def __init__(self, program: LinearisedProgram, x: Data) -> None:
+    def __init__(self, program: LinearisedProgram, x: Data, size: int) -> None:
         self.program, self.runner = program, program.evaluation.runner
-        modules, rows = self.runner.modules, common_rows(x)
+        modules, rows = self.runner.modules, common_rows(x) == size
         known = {n: m for n, m in modules.items() if is_dense(m) or type(m) in NORMS}
         self.weights = list_weights(program.model.net, self.runner.site_map.output_layers)
         odd: set[str] = set()
@@ -57,6 +57,7 @@ class Survey:
                 self.parts = program.head.parts(output, None)
                 self.each = {s: unwrap(p.head(p.output)) for s, p in self.parts.items()}
             shape = next(iter(self.each.values())).batch_shape
+            odd |= {name for name, a, _ in seen if not a.is_floating_point()}
             odd |= {name for name, a, _ in seen if a.shape[:1] != shape[:1] or a.dim() < 2}
         self.calls = {name: (a, b) for name, a, b in seen if name not in odd}
         self.products = sum(
@@ -91,7 +92,7 @@ class Survey:
             cost, sites = width * self.products, "output"
             if few and not head.takes_probabilities and (plain or not portable):
                 narrow = all(self._shape(block)[1] <= _WIDEST for block in self._blocks("all"))
-                if cost <= _ALL_PRODUCTS and narrow:
+                if cost <= _ALL_PRODUCTS[has_classes(distribution)] and narrow:
                     sites = "all"
                 elif cost <= _PATCH_PRODUCTS and not has_classes(distribution):
                     sites = "patch"

@@ -16,7 +16,7 @@ from ...network.doubt import Spread
 from ...prediction.plan import LOGIT_DRAWS, logit_normals
 
 Draws = Sequence[tuple[float, Distribution]]
-_MOST_SCALARS = 2**25
+_MOST_SCALARS, _HARMLESS = 2**25, 0.01
 _SIZES = {True: (0.05, 2.0), False: (0.25, 3.0)}
 """The range of the spread's size, by whether there are classes. A band has to go on widening."""
 
@@ -100,6 +100,21 @@ class Tuning:
         bounds = [(-7.0 * self.tempers, 7.0 * self.tempers), (low, high)]
         factor, size = map(math.exp, minimise(loss, [0.0, -0.7 * self.classes], bounds))
         return factor, size
+
+    def harmless(self) -> float:
+        """The largest size, up to 1, that costs the training rows' labels next to nothing.
+
+        The evidence's own size leaves a classifier that fits them closely far too unsure.
+        """
+        count, one = sum(float(each.sum()) for each in self._counts()), torch.ones((), device="cpu")
+        allowed, low, high = self._nll(one, 0 * one) + _HARMLESS * count, math.log(0.02), 0.0
+        if self._nll(one, one) <= allowed:
+            return 1.0
+        for _ in range(5):
+            middle = (low + high) / 2
+            fits = self._nll(one, math.exp(middle) * one) <= allowed
+            low, high = (middle, high) if fits else (low, middle)
+        return math.exp(low)
 
     def as_before(self, share: float) -> tuple[float, float]:
         """The factor and the size that leave a familiar row's variance as it is, on average.

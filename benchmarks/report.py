@@ -10,11 +10,12 @@ from pathlib import Path
 from . import tables
 from .deep import tables as deep_tables
 from .posteriors import tables as posterior_tables
+from .retrofit import tables as retrofit_tables
 from .tabular import tables as tabular_tables
 
 ROOT = Path(__file__).parent.parent
 TABLES = tables.TABLES | deep_tables.TABLES | posterior_tables.TABLES
-TABLES |= tabular_tables.TABLES
+TABLES |= tabular_tables.TABLES | retrofit_tables.TABLES
 MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 

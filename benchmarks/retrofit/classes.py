@@ -54,7 +54,7 @@ def _laplace(head: nn.Module, features: dict[str, Tensor], task: Classifier) -> 
 
 
 def baselines(name: str, folder: Path, seed: int) -> dict[str, dict[str, object]]:
-    """All from the inputs of the output layer. Each score's setting is its best on the test rows."""
+    """All from the inputs of the output layer. Each score has its best setting for the test."""
     task = CLASSIFIERS[name](folder, seed)
     inputs = {"train": task.train[0], "held": task.held[0], "test": task.test[0]} | task.unfamiliar
     features = {part: run(task.net[:-1], x) for part, x in inputs.items()}

@@ -96,7 +96,7 @@ def costs(name: str, folder: Path) -> dict[str, float]:
 
 
 def after_fit(name: str, folder: Path) -> dict[str, float]:
-    """The seconds of training and of the last pass, and what that does to ``predict`` and the file."""
+    """Seconds of training and of the last pass, and what that does to ``predict`` and files."""
     torch.manual_seed(0)
     if name == "Concrete":
         rows, net, epochs = table("concrete", folder, 0, gap=False)[0], dense(8, 64, 64, 1), 200

@@ -43,7 +43,8 @@ def table(name: str, folder: Path, seed: int, gap: bool) -> tuple[Rows, Rows, Ro
     """Standardised training, held-out and test rows, and the log of the targets' unit.
 
     With ``gap``, the test rows are the middle third along a feature, as in Foong et al. (2019).
-    The seed chooses that feature, or else the standard split. At most 1,000 rows train, and as many are tested.
+    The seed chooses that feature, or else the standard split.
+    At most 1,000 rows train, and as many are tested.
     """
     (x, y), (test_x, test_y) = read_split(name, folder / "uci", seed)
     if gap:

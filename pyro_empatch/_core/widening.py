@@ -1,5 +1,7 @@
 """A distribution whose centre is itself normally distributed."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch import distributions as dist
@@ -72,7 +74,8 @@ def widened(distribution: Distribution, variance: Tensor) -> Distribution:
             share = (1 - 2 / distribution.df).clamp_min(0.1)  # type: ignore[assignment]
         scale = (distribution.scale.square() + share * variance).sqrt()
         freedom = [distribution.df] if isinstance(distribution, dist.StudentT) else []
-        wide = type(distribution)(*freedom, distribution.loc, scale, validate_args=False)
+        kind: Callable[..., Distribution] = type(distribution)
+        wide = kind(*freedom, distribution.loc, scale, validate_args=False)
         setattr(wide, _ADDED, variance)
         return wide
     mean, variance = distribution.mean, variance.clamp(1e-9, _MOST_LOG_VARIANCE)

@@ -140,7 +140,7 @@ class Member(nn.Module):
                 parts = mean_of(base), variance_of(base), added_variance(base)
             if self.normals is None:
                 parts = tuple(t if t is None else t.reshape(count, -1, *t.shape[1:]) for t in parts)
-            found.append(Moments(*parts, isinstance(base, Bernoulli)))
+            found.append(Moments(parts[0], parts[1], parts[2], isinstance(base, Bernoulli)))
         return found, unfamiliarity
 
     def _distribution(self, output: Data) -> Distribution:

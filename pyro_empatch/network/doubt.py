@@ -56,7 +56,8 @@ class Spread(NamedTuple):
 class Linearisation:
     """One head's centre as a linear function of the weights in ``blocks``, with ``width`` outputs.
 
-    ``classes`` have draws of their logits. Another spread follows the noise when that is calibrated, away from its ``temperature`` now.
+    ``classes`` have draws of their logits. Any other spread follows the noise when that is
+    calibrated, away from its ``temperature`` now.
     """
 
     blocks: list[list[str]]

@@ -6,6 +6,7 @@ the share of reference rows that exceed it. The weighted sum of those is ranked 
 """
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ _OUTPUT_WEIGHT = 2.0
 
 
 def pooled(layer: nn.Module, inputs: Tensor, x: Data) -> Tensor:
-    """A layer's ``inputs`` as one vector a row, whatever padding the network's inputs ``x`` have."""
+    """A layer's ``inputs`` as one vector a row, whatever padding the network's ``x`` has."""
     each = tokens(layer, inputs)
     if inputs.dim() == 3 and isinstance(layer, nn.Linear):
         mask = x.get("attention_mask") if isinstance(x, Mapping) else None
@@ -34,20 +35,21 @@ class Moments:
     """The means of vectors in each of so many ``groups``, and their covariance about those."""
 
     def __init__(self, groups: int = 1) -> None:
-        self.groups, self._origin = groups, None
+        self.groups = groups
+        self._origin: Tensor | None = None
 
     def add(self, rows: Tensor, labels: Tensor | None = None) -> None:
         if self._origin is None:  # Sums about a typical row lose no digits.
-            self._origin = rows.mean(0)  # type: ignore[assignment]
+            self._origin = rows.mean(0)
             self._products = rows.new_zeros(rows.shape[1], rows.shape[1])
             self._sums = rows.new_zeros(self.groups, rows.shape[1] + 1)
         rows = rows - self._origin
         labels = rows.new_zeros(len(rows), dtype=torch.long) if labels is None else labels
         self._products.addmm_(rows.T, rows)
-        self._sums.index_add_(0, labels, functional.pad(rows, (0, 1), value=1.0), alpha=1)
+        self._sums.index_add_(0, labels, functional.pad(rows, (0, 1), value=1.0))
 
     def metric(self, rank: int) -> dict[str, Tensor]:
-        """The ``means``, the leading ``axes``, and the ``precisions`` along and then beside them."""
+        """The ``means``, the leading ``axes``, and the ``precisions`` along and beside them."""
         sums = self._sums.cpu()
         sums, counts = sums[sums[:, -1] > 0].tensor_split([-1], 1)
         means, count = sums / counts, counts.sum()
@@ -55,7 +57,7 @@ class Moments:
         values, rank = values.clamp_min(0), min(rank, len(values), int(count))
         rest = values[: max(len(values) - rank, 1)].mean()
         values = torch.cat([values[-rank:], rest[None]]) + _RIDGE * values.mean() + 1e-12
-        means = means + self._origin.cpu()  # type: ignore[attr-defined]
+        means = means + cast(Tensor, self._origin).cpu()
         found = {"means": means, "axes": axes[:, -rank:].contiguous(), "precisions": 1 / values}
         return found | {"count": count / len(means)}
 

@@ -29,7 +29,7 @@ def layer_of(block: Sequence[str]) -> str:
 def is_dense(layer: nn.Module) -> bool:
     """Whether the layer is a matrix times each of its ``patches``, plus any bias."""
     if type(layer).forward in (nn.Conv1d.forward, nn.Conv2d.forward):
-        return layer.groups == 1 and layer.padding_mode == "zeros"
+        return (layer.groups, layer.padding_mode) == (1, "zeros")
     return type(layer).forward is nn.Linear.forward
 
 
@@ -103,8 +103,9 @@ class Tape:
     def gradients(self, total: Tensor, differentiable: bool = False) -> dict[str, Tensor]:
         """The gradient of ``total`` at each layer's outputs, as [N, T, O]."""
         probes = [call[2] for calls in self.calls.values() for call in calls]
-        options = {"retain_graph": True, "create_graph": differentiable, "allow_unused": True}
-        found = torch.autograd.grad(total, probes, **options)  # type: ignore[arg-type]
+        found = torch.autograd.grad(
+            total, probes, retain_graph=True, create_graph=differentiable, allow_unused=True
+        )
         each = (torch.zeros_like(p) if g is None else g for p, g in zip(probes, found, strict=True))
         return {
             name: precise(torch.cat([tokens(self.layers[name], next(each)) for _ in calls], 1))

@@ -47,9 +47,10 @@ def predict(
     """Average the predictive distributions of ``num_samples`` draws.
 
     By default a lifted network's K equally likely components are each drawn once, in at least 5
-    draws. A posterior guide has 512, a retrofit 32 of its logits or else an exact widening, and anything else 30. Every batch meets the same draws. If the
-    guide holds no more distinct networks than ``num_samples``, each runs once with its exact
-    weight. Batches of shorter sequences are padded with NaN.
+    draws. A posterior guide has 512, a retrofit 32 of its logits or one exact widening, and
+    anything else 30. Every batch meets the same draws. If the guide holds no more distinct networks
+    than ``num_samples``, each runs once with its exact weight. Batches of shorter sequences are
+    padded with NaN.
 
     :param guide: any Pyro guide, an ensemble from ``gather``, or an ``MCMC`` run.
     :param x: the inputs, or a ``DataLoader``. A hand-written model gets a tuple as its arguments,

@@ -152,11 +152,9 @@ def _fit_noise(program: LinearisedProgram, site: str, rows: Batches) -> None:
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = (
-            sum((now - start).square().sum() for now, start in zip(parameters, starts, strict=True))
-            / 8
-        )
-        total = (total - sum(y.counted(y.log_prob(head(out))).sum() for out, y in pairs)) / size
+        moves = torch.cat([(a - b).flatten() for a, b in zip(parameters, starts, strict=True)])
+        terms = (y.counted(y.log_prob(head(output))).sum() for output, y in pairs)
+        total = (moves.square().sum() / 8 - sum(terms)) / size  # A weak prior keeps them finite.
         total.backward()
         return total.detach()
 

@@ -132,7 +132,7 @@ def settle(
     """
     program, used = sums.program, sums.finish(budget.axes, seen)
     doubt, heads = program.doubt, program.model.likelihood.heads()
-    tunings, classes = {site: Tuning(bool(heads[site].tempers)) for site in doubt.heads}, []
+    tunings, classes = {site: Tuning(bool(heads[site].tempers)) for site in doubt.heads}, [False]
 
     def keep(args: Arguments, read: Read, spreads: dict[str, Spread]) -> None:
         classes[:] = [has_classes(next(iter(read.values()))[0])]

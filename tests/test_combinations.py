@@ -29,8 +29,9 @@ from pyro_empatch.deployment import one_pass
 from pyro_empatch.guide import gather
 from pyro_empatch.network import Weighted, init_to_network
 from pyro_empatch.prediction import Conformal, calibrate
+from pyro_empatch.training import measure_doubt
 
-from .scenarios import fit
+from .scenarios import fit, retrofit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS, DRAWS = 60, 100
@@ -41,6 +42,7 @@ GUIDES = {
     "AutoNormal": partial(AutoNormal, init_loc_fn=init_to_network, init_scale=0.02),
     "posterior": partial(EnsemblePatchGuide.posterior, num_components=4),
     "ensemble": EnsemblePatchGuide.map,
+    "retrofit": None,
 }
 LIKELIHOODS = ["categorical", "normal", "loss", "heads", "hand-written"]
 FORMS = ["tensors", "mapping", "loader", "frame", "mask", "weights", "float64"]
@@ -92,10 +94,10 @@ class Cell:
         self.counts = counts.get(self.form, torch.ones(ROWS)).float()
         self.site = {"site": "value"} if self.likelihood == "heads" else {}
         self.pair = self.build()
-        for member in self.members(self.pair):
-            fit(
-                *member, self.data(), **{} if self.kind == "posterior" else {"epochs": 5, "lr": 0.1}
-            )
+        # The reference knows a mixture's draws, and not what widens them: see check_doubt.
+        options = {} if self.kind == "posterior" else {"epochs": 5, "lr": 0.1, "doubt": False}
+        for member in self.members(self.pair) * (self.kind != "retrofit"):
+            fit(*member, self.data(), **options)
 
     def build(self):
         def member():
@@ -107,6 +109,11 @@ class Cell:
                     "heads": {"value": "normal", "label": "categorical"},
                 }
                 likelihood = named.get(self.likelihood, self.likelihood)
+                if self.kind == "retrofit":
+                    net = Net(self.likelihood)
+                    model = ep.lift(net, likelihood, num_data=ROWS, sites="head", output="head")
+                    fit(model, EnsemblePatchGuide.map(model), self.data(), epochs=30, lr=0.1)
+                    return retrofit(net, likelihood, self.data(), sites="head", output="head")
                 model = ep.lift(
                     Net(self.likelihood), likelihood, num_data=ROWS, sites="head", output="head"
                 )
@@ -278,12 +285,29 @@ def check_one_pass(cell, _):
     assert_close(found, means_of(cell.reference(at_mean=means))[0], atol=1e-4, rtol=1e-4)
 
 
+def check_doubt(cell, folder):
+    """It moves no mean, ranks its reference rows evenly, and travels."""
+    before = cell.predict()
+    if cell.kind != "retrofit":
+        measure_doubt(*cell.pair, cell.data(later=True), cell.data(later=True))
+    found = cell.predict()
+    assert_close(found.mean, before.mean)
+    assert_close(found.unfamiliarity.sort().values, torch.linspace(0, 1, ROWS), atol=0.2, rtol=0)
+    served = ep.export(*cell.pair, num_samples=DRAWS, unfamiliarity=True, **cell.site)
+    expected = found.uncertainty, found.disagreement, found.unfamiliarity
+    assert_close(served(cell.x)[1:], expected, atol=0.01, rtol=0.01)
+    check_save(cell, folder)
+
+
 OPERATIONS = {name[6:]: check for name, check in list(globals().items()) if name[:6] == "check_"}
 REFUSALS = [
     ({"hand-written", "weights"}, "Weighted"),
     ({"hand-written", "calibrate"}, "needs a lifted model"),
     ({"hand-written", "export"}, "made by lift"),
     ({"hand-written", "one_pass"}, "made by lift"),
+    ({"hand-written", "doubt"}, "made by lift"),
+    ({"retrofit", "loss"}, "one head"),
+    ({"retrofit", "heads"}, "one head"),
     ({"loss", "calibrate"}, "tempers"),
     ({"weights", "conformal"}, "weights"),
     ({"AutoNormal", "one_pass"}, "EnsemblePatchGuide"),
@@ -294,6 +318,7 @@ REFUSALS = [
 def pairwise(*axes):
     """Cells in which every value of each axis meets every value of each other."""
     cells, chosen, seen = list(itertools.product(*axes)), [], set()
+    cells = [cell for cell in cells if not {"retrofit", "hand-written"} <= set(cell)]
     random.Random(0).shuffle(cells)
     # A refusal says nothing about the cell's other pairs, so those need cells of their own.
     refused = {cell: [names for names, _ in REFUSALS if names <= set(cell)] for cell in cells}

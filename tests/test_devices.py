@@ -17,7 +17,7 @@ from pyro_empatch.network import Weighted
 from pyro_empatch.prediction import Conformal, calibrate
 
 from .accelerator import DEVICE, Accelerator, Generator
-from .scenarios import classes, fit, small_net
+from .scenarios import classes, fit, retrofit, small_net
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CUDA = pytest.param(
@@ -67,7 +67,7 @@ def test_a_fit_on_the_device_predicts_as_its_file_does_on_the_cpu(case, accelera
         if case != "loss":
             calibrate(*pair, (x, y))
         prediction = predict(*pair, x)
-        assert prediction.mean.device.type == device.type
+        assert prediction.mean.device.type == prediction.unfamiliarity.device.type == device.type
         assert_close(
             export(*pair)(x.to(device))[0].cpu(), prediction.mean.cpu(), atol=1e-3, rtol=1e-3
         )
@@ -93,6 +93,23 @@ def test_a_step_neither_transfers_nor_waits(case, monkeypatch):
         fit(*pair, data, epochs=2, batch_size=10, holdout=None, callbacks=[watch], **options)
     assert len(marks) == 6 and mode.waits
     assert not (waits := set(mode.waits[marks[0] : marks[-1]])), str(waits)
+
+
+@pytest.mark.parametrize("sites", ["all", "output"])
+@pytest.mark.parametrize("case", ["default", "units"])
+def test_a_retrofit_on_the_device_predicts_as_its_file_does(case, sites, accelerator, tmp_path):
+    context, device = accelerator
+    with context:
+        (model, _), x, y, _ = problem(case, device)
+        pair = retrofit(model.net, CASES[case][0], (x, y), (x[:30], y[:30]), sites=sites)
+        found = predict(*pair, x)
+        assert found.unfamiliarity.device.type == found.mean.device.type == device.type
+        served = export(*pair, unfamiliarity=True)(x.to(device))
+        found = [each.cpu() for each in (found.uncertainty, found.unfamiliarity, *served[1::2])]
+        save(tmp_path / "fit", *pair)
+    load(tmp_path / "fit", *(on_cpu := problem(case, "cpu")[0]))
+    expected = predict(*on_cpu, x)
+    assert_close(found, [expected.uncertainty, expected.unfamiliarity] * 2, atol=0.01, rtol=0.01)
 
 
 def test_the_pretence_can_fail():

@@ -33,8 +33,19 @@ class Curvature:
         """The posterior's scale, for a prior of that ``precision`` in these units."""
         raise NotImplementedError
 
+    def left_out(self, precision: float) -> Tensor | None:
+        """Some rows' variance over their noise's, had each been left out of the sum; if known."""
+        return None
+
     def weakened(self, precision: float) -> float:
-        """A smaller precision, if that is known to leave the bands on the data as they are."""
+        """A smaller precision, as far as that is known to leave the bands on the data alone."""
+        if (usual := self.left_out(precision)) is None:
+            return precision
+        for _ in range(_HALVINGS):
+            wider = self.left_out(precision / 2)
+            if wider is None or not (1 + wider).sqrt().mean() <= _WIDER * (1 + usual).sqrt().mean():
+                break
+            precision /= 2
         return precision
 
     def _prior(self, precision: float) -> dict[str, Tensor]:
@@ -72,13 +83,10 @@ class Sketch(Curvature):
             self._merge()
         return self._kept[0].square().sum(1)
 
-    def weakened(self, precision: float) -> float:
-        """Judged by the band that each of the latest rows would have, had it been left out."""
+    def left_out(self, precision: float) -> Tensor:
         assert self._latest is not None
         values, shares = self._latest
-        options = precision / 2.0 ** torch.arange(_HALVINGS + 1, device="cpu")
-        widths = (shares @ (options / (values[:, None] + options))).rsqrt().mean(0)
-        return float(options[max(int((widths <= _WIDER * widths[0]).sum()) - 1, 0)])
+        return (1 / (shares @ (precision / (values + precision))).clamp_min(1e-12) - 1).clamp_min(0)
 
     def scale(self, precision: float) -> Scale:
         values = self.eigenvalues()

@@ -414,8 +414,16 @@ class EnsembleFit(Fit):
                 )
             counts = picks.bincount(minlength=len(weights)).tolist()
             weights = [count / plan.count for count in counts]
+        first = next(i for i, count in enumerate(counts) if count)  # It says what is familiar.
         streams = {
-            i: member.stream(replace(plan, count=counts[i], seed=plan.seed + (i + 1) * plan.count))
+            i: member.stream(
+                replace(
+                    plan,
+                    count=counts[i],
+                    seed=plan.seed + (i + 1) * plan.count,
+                    unfamiliarity=plan.unfamiliarity and i == first,
+                )
+            )
             for i, member in enumerate(self.members)
             if counts[i]
         }

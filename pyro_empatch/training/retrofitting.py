@@ -28,7 +28,7 @@ from .doubt.measuring import MOST_HELD, MOST_ROWS, opened, settle, surveyed, wat
 from .doubt.passes import Sums, look_at
 from .doubt.survey import MOST_BACKWARD, MOST_INPUTS, MOST_OUTPUTS, Budget, Kind, Survey
 
-_BUDGET = Budget(rank=512, scalars=2**24, axes=256)
+_BUDGET = Budget(rank=512, scalars=2**22, most_scalars=2**24, axes=256)
 _MOST_SKETCHED, _NOISE_ROWS = 2**14, 512
 _LIFT_OPTIONS = ("output", "class_dim", "ignore_index")
 
@@ -83,7 +83,7 @@ def retrofit(
         survey = surveyed(program, rows.first())
         site, plan = _plan(survey, sites)
         curvature = survey.curvature(site, plan, scale, _BUDGET)
-        _fit_noise(program, site, held or rows)
+        _fit_noise(program, site, rows if held is None else held)
         program = LinearisedProgram(model, fit.record, doubt)
         watch(survey)
         doubt.heads, sums, count = {site: plan}, Sums(program, {site: curvature}), rows.num_rows

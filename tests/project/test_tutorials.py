@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
         ("own_loop", "Lightning learned.*Trainer learned", ["trainer/fit.safetensors"]),
         ("segmentation", "For each pixel", ["segmentation.png"]),
         ("penguins", "intervals hold", ["penguins.png"]),
+        ("retrofit", r"Flagged \d% of known", ["band.png", "retrofit.safetensors"]),
         ("abstain", "Answered", ["abstain.png"]),
         ("language_model", r"(own loss: (\S+).*same weights: \2.*){2}", []),
     ],

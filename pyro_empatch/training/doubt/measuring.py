@@ -22,7 +22,7 @@ from .survey import Budget, Survey, example_of
 from .tuning import Tuning
 
 MOST_ROWS, MOST_HELD = 2048, 8192
-_RANK, _SCALARS = 256, 2**22
+_RANK, _SCALARS, _MOST_SCALARS = 256, 2**20, 2**22
 _AXES_SHARE, _FEWEST_AXES = 0.03, 16
 _FEWEST_REFERENCE = 2
 _SEEN = (
@@ -96,7 +96,10 @@ def _measured(fit: Fit, rows: Batches, held: Batches | None, count: int) -> Doub
     watched = watch(survey)
     weights = sum(each.numel() for each in fit.lifted.net.parameters())
     budget = Budget(
-        _RANK, _SCALARS, max(int(_AXES_SHARE * weights / max(watched, 1)), _FEWEST_AXES)
+        _RANK,
+        _SCALARS,
+        _MOST_SCALARS,
+        max(int(_AXES_SHARE * weights / max(watched, 1)), _FEWEST_AXES),
     )
     sums = Sums(
         program, {s: survey.curvature(s, p, "auto", budget) for s, p in doubt.heads.items()}
@@ -156,7 +159,7 @@ def settle(
         else:
             exact = isinstance(sums.curvatures[site], Sketch) or plan.route != "backward"
             share = min(used[site] / sums.targets[site], 0.9 if exact else 0.25)
-            factor, size = tuning.as_before(share)
+            factor, size = tuning.as_before(share, sums.left_out.get(site))
             if draws is None and head.tempers:  # Generalised cross-validation.
                 factor *= tuning.best(spread=False)[0] / (1 - share)
         head.temperature = head.temperature * factor

@@ -40,6 +40,7 @@ class Sums:
     curvatures: dict[str, Curvature]
     targets: dict[str, float] = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
+    left_out: dict[str, Tensor | None] = field(default_factory=dict)
     rows: int = 0
 
     def add(self, batches: Iterable[Batch], weight: float = 1.0) -> None:
@@ -82,10 +83,9 @@ class Sums:
             optimistic = seen and doubt.is_retrofit and self.program.head.tempers == "scale"
             targets = self.targets[site] if optimistic else math.inf
             precision = best_precision(values, sum(weight.numel() for weight in weights), targets)
-            if (
-                not doubt.is_retrofit
-            ):  # Weight decay has made the weights, and so this prior, small.
+            if not doubt.is_retrofit:  # Weight decay has made the weights, and this prior, small.
                 precision = curvature.weakened(precision)
+                self.left_out[site] = curvature.left_out(precision)
             plan.scale, used[site] = (
                 curvature.scale(precision),
                 effective_parameters(values, precision),

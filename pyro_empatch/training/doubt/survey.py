@@ -29,10 +29,11 @@ _WIDEST, _MOST_WATCHED, _LEAST_RANK, _FEW_WEIGHTS = 2048, 5, 32, 512
 
 @dataclass(frozen=True)
 class Budget:
-    """A low-rank scale's largest rank and size, and the most axes of a watched layer."""
+    """A low-rank scale's largest rank, its usual and largest size, and a watched layer's axes."""
 
     rank: int
     scalars: int
+    most_scalars: int
     axes: int
 
 
@@ -177,7 +178,9 @@ class Survey:
         values = (self.weights[block[0]].value.detach().float() for block in plan.blocks)
         units = [float(value.square().mean().sqrt()) or 0.1 for value in values]
         size = sum(rows * columns for rows, columns in map(self._shape, plan.blocks))
-        rank = min(budget.rank, budget.scalars // size)
+        rank = min(
+            max(budget.scalars // size, _LEAST_RANK), budget.rank, budget.most_scalars // size
+        )
         if kind == "low_rank" and plan.width <= MOST_BACKWARD and rank:
             plan.route = "backward" if centre_of(self.each[site]).dim() <= 2 else plan.route
         suits = rank >= _LEAST_RANK and (size <= _FEW_WEIGHTS or not has_classes(self.each[site]))
@@ -185,7 +188,7 @@ class Survey:
             return Sketch(units, min(rank, size))
         if kind == "low_rank":
             raise ValueError(
-                f"A low-rank scale takes at most {MOST_BACKWARD} outputs and {budget.scalars:,} "
+                f"A low-rank scale takes at most {MOST_BACKWARD} outputs and {budget.most_scalars:,} "
                 "weights. Pass scale='kronecker'."
             )
         if any(self._shape(block)[1] > MOST_INPUTS + 1 for block in plan.blocks):

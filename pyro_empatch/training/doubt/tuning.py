@@ -17,6 +17,9 @@ from ...prediction.plan import LOGIT_DRAWS, logit_normals
 
 Draws = Sequence[tuple[float, Distribution]]
 _MOST_SCALARS, _HARMLESS = 2**25, 0.01
+_RISK, _TYPICAL = 0.05, 0.3
+"""Of a widening that no held-out row has checked: the most nats that it may cost a familiar row, and
+the most variance that it may give a typical one, over the noise's."""
 _SIZES = {True: (0.05, 2.0), False: (0.25, 3.0)}
 """The range of the spread's size, by whether there are classes. A band has to go on widening."""
 
@@ -116,15 +119,26 @@ class Tuning:
             low, high = (middle, high) if fits else (low, middle)
         return math.exp(low)
 
-    def as_before(self, share: float) -> tuple[float, float]:
+    def as_before(self, share: float, left_out: Tensor | None) -> tuple[float, float]:
         """The factor and the size that leave a familiar row's variance as it is, on average.
 
-        The rows are training rows. Their mean leverage should be the ``share`` of effective
-        parameters for each target, and a new row's is larger.
+        The rows are training rows, whose mean leverage should be the ``share`` of effective
+        parameters for each target. A new row's is larger, as those of rows ``left_out`` show. If
+        they are given, the size is also kept so small that it would cost little to be wrong.
         """
         counts = torch.cat([each.flatten() for each in self._counts()])
         ratios = torch.cat([(v * information_of(d[0][1])).flatten() for d, _, v in self.batches])
         counts = counts / counts.sum()
-        variance = min(1.0, share / max(float(counts @ ratios), 1e-30))
-        kept = float(counts @ (1 / (1 + variance * ratios / (1 - share))))
+        if left_out is None or not len(left_out):
+            variance = min(1.0, share / max(float(counts @ ratios), 1e-30))
+            ratios = ratios / (1 - share)
+        else:
+            usual = max(float(ratios[counts > 0].median()), float(left_out.median()), 1e-30)
+            ratios = left_out * (usual / max(float(left_out.median()), 1e-30))
+            counts = torch.ones_like(ratios) / len(ratios)
+            variance = min(1.0, (_TYPICAL if self.tempers else share) / usual)
+            # Twice the log-likelihood that is lost if the errors do not grow with the leverage.
+            while counts @ (w := 1 + variance * ratios).log() + (counts @ w**-1).log() > 2 * _RISK:
+                variance /= 2**0.5
+        kept = float(counts @ (1 / (1 + variance * ratios)))
         return math.sqrt(kept) if self.tempers else 1.0, math.sqrt(variance)

@@ -63,11 +63,12 @@ def test_a_fit_on_the_device_predicts_as_its_file_does_on_the_cpu(case, accelera
     with context:
         pair, x, y, options = problem(case, device)
         fit(*pair, (x, y), epochs=2, holdout=0.3, checkpoint=tmp_path / "run", **options)
+        assert predict(*pair, x).unfamiliarity.device.type == device.type
         SVI(*pair, Adam({"lr": 1e-3}), Trace_ELBO()).step(x, y)
         if case != "loss":
             calibrate(*pair, (x, y))
         prediction = predict(*pair, x)
-        assert prediction.mean.device.type == prediction.unfamiliarity.device.type == device.type
+        assert prediction.mean.device.type == device.type
         assert_close(
             export(*pair)(x.to(device))[0].cpu(), prediction.mean.cpu(), atol=1e-3, rtol=1e-3
         )

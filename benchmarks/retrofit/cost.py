@@ -46,10 +46,10 @@ def _case(name: str, folder: Path) -> tuple[nn.Module, Rows, Rows]:
         text = pretrained_text(folder)
         return text.build().eval(), text.train, (text.validation[0][::3], text.validation[1][::3])
     task = (fashion if name.startswith("Four") else cifar)(folder, 0)
-    net, count = task.net, 5000 if name.startswith("Four") else 1280
+    net, count = task.net, 5000 if name.startswith("Four") else 768
     if "1,000" in name:
         net = torchvision_resnet(18, 1000).eval()
-    return net, *((x[:n], y[:n]) for (x, y), n in ((task.train, count), (task.held, count // 5)))
+    return net, *((x[:n].contiguous(), y[:n]) for (x, y), n in ((task.train, count), (task.held, count // 5)))
 
 
 def costs(name: str, folder: Path) -> dict[str, float]:
@@ -84,7 +84,7 @@ def costs(name: str, folder: Path) -> dict[str, float]:
     ours(*((x[:8], y[:8]) for x, y in (rows, held)))  # Late imports are no part of it.
     whole = seconds(lambda: (run(net, rows[0]), run(net, held[0])), repeats)
     found = {"pass": whole, "retrofit": seconds(ours, repeats) / whole}
-    new = rows[0][:512]
+    new = rows[0][:256]
     times = [
         (seconds(lambda: ep.predict(*pairs[-1], new)), seconds(lambda: run(net, new)))
         for _ in range(3)

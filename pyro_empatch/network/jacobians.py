@@ -62,6 +62,10 @@ def _padding(layer: nn.Conv1d | nn.Conv2d) -> list[int]:
     return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
 
 
+def _joined(calls: Sequence[Tensor]) -> Tensor:
+    return calls[0] if len(calls) == 1 else torch.cat(calls, 1)
+
+
 def precise(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
@@ -98,7 +102,7 @@ class Tape:
     def inputs(self, block: Sequence[str]) -> Tensor:
         """A dense block's ``patches``, of all its calls."""
         layer, calls = self.layers[layer_of(block)], self.calls[layer_of(block)]
-        return torch.cat([patches(layer, x, len(block) > 1) for x, _, _ in calls], 1)
+        return _joined([patches(layer, x, len(block) > 1) for x, _, _ in calls])
 
     def gradients(self, total: Tensor, differentiable: bool = False) -> dict[str, Tensor]:
         """The gradient of ``total`` at each layer's outputs, as [N, T, O]."""
@@ -108,7 +112,7 @@ class Tape:
         )
         each = (torch.zeros_like(p) if g is None else g for p, g in zip(probes, found, strict=True))
         return {
-            name: precise(torch.cat([tokens(self.layers[name], next(each)) for _ in calls], 1))
+            name: precise(_joined([tokens(self.layers[name], next(each)) for _ in calls]))
             for name, calls in self.calls.items()
         }
 
@@ -118,18 +122,19 @@ class Tape:
         found = []
         for block in self.blocks:
             name = layer_of(block)
-            layer, gradients = self.layers[name], torch.stack([one[name] for one in each])
+            layer, parts = self.layers[name], [one[name] for one in each]
             is_weight = block[0].endswith("weight")
             if is_weight and is_dense(layer):
-                found.append(Factors(self.inputs(block), gradients))
+                found.append(Factors(self.inputs(block), torch.stack(parts)))
                 continue
             if is_weight:  # A norm's gain multiplies what is left without it and the shift.
-                made = torch.cat([tokens(layer, call[1]) for call in self.calls[name]], 1)
+                made = _joined([tokens(layer, call[1]) for call in self.calls[name]])
                 gain, shift = (parameter_table(layer).get(key) for key in ("weight", "bias"))
                 assert gain is not None
                 made = made if shift is None else made - shift
-                gradients = gradients * made / gain.where(gain != 0, 1)
-            gradients = gradients.sum(2, keepdim=True)
+                made = made / gain.where(gain != 0, 1)
+                parts = [part * made for part in parts]
+            gradients = torch.stack([part.sum(1, keepdim=True) for part in parts])
             found.append(Factors(torch.ones_like(gradients[0, :, :, :1]), gradients))
         return found
 

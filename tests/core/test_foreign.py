@@ -45,6 +45,25 @@ def test_hooks_are_seen(kind):
     assert not foreign.has_hooks(layer)
 
 
+def test_a_hook_goes_first_and_leaves_no_trace():
+    layer = nn.Identity()
+    with layer.register_forward_hook(lambda *call: 2 * call[2]):
+        with foreign.forward_hooks(layer, lambda *call: call[2] + 1):
+            assert layer(torch.ones(())) == 4
+        assert layer(torch.ones(())) == 2
+    assert not foreign.has_hooks(layer)
+
+
+def test_a_graph_holds_a_backward_pass_for_any_number_of_rows():
+    def slope(x):
+        probe = torch.zeros_like(x, requires_grad=True)
+        return torch.autograd.grad((x + probe).tanh().sum(), probe)
+
+    graph, x = foreign.graph_of(slope, torch.ones(5, 2)), torch.randn(3, 2)
+    torch.testing.assert_close(graph(x)[0], 1 - x.tanh().square())
+    assert "backward" not in graph.code
+
+
 def test_a_shell_shares_tensors_and_nothing_else():
     norm = nn.BatchNorm1d(2)
     net = nn.Sequential(norm, norm)

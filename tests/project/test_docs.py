@@ -15,6 +15,7 @@ STARTS = {
     "pyro-model.md": "3.5 < posterior.mean()['mu'] < 5.5",  # NUTS gives 4.4.
     "autonormal.md": "abs(again.mean(heights)['mean'] - heights.mean()) < 0.25",
     "network.md": "(probabilities.argmax(1) == y[1400:]).float().mean() > 0.85",
+    "retrofit.md": "prediction.unfamiliarity[-1] > 0.95",
     "tables.md": "((lower < price) & (price < upper)).mean() > 0.75",
 }
 

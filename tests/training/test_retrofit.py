@@ -162,11 +162,14 @@ def test_a_classifiers_few_draws_agree_with_many_of_the_weights(likelihood, site
     x, y = classes(80)
     y = y if likelihood == "categorical" else (x[:, :3] > 0).float()
     net = trained(small_net(nn.LayerNorm), x, y, 60, likelihood)
-    pair, new = retrofit(net, likelihood, (x, y), sites=sites), 2 * torch.randn(8, 4)
+    pair, new = retrofit(net, likelihood, (x, y), sites=sites), 2 * torch.randn(30, 4)
     outputs = sample_outputs(*pair, new, num_samples=400)
     each = outputs.softmax(2) if likelihood == "categorical" else outputs.sigmoid()
-    assert_close(predict(*pair, new).mean, each.mean(0), atol=0.07, rtol=0)
-    assert each.std(0).max() > 0.1
+    found = predict(*pair, new, keep_draws=True)
+    assert_close(found.mean, each.mean(0), atol=0.07, rtol=0)
+    ends = each.quantile(torch.tensor([0.2, 0.8]), 0)
+    width = torch.sub(*found.interval(0.6)[::-1]).mean()
+    assert float(width) == pytest.approx(float(ends.diff(dim=0).mean()), rel=0.25) and width > 1e-3
 
 
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.GELU])
@@ -390,7 +393,7 @@ def test_libraries_models_go_in_as_they_are(name):
             torch.randint(1, 30, (24, 6)),
         )
         x = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        data = [x | {"labels": torch.randint(40, (24,))}]
+        data = [x | {"labels": torch.randint(4, (24,))}]
     else:
         import torchvision
 

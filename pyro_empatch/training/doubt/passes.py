@@ -115,8 +115,7 @@ def _add_curvature(
     if route == "backward":
         columns = each.reshape(len(each), -1).T[:, :, None, None]
         roots = (columns * counts[:, None, None] if labels else columns).sqrt()
-        centred = [(a, g - (columns * g).sum(0) if labels else g) for a, g in factors]
-        scaled = [Factors(a, g * roots) for a, g in centred]
+        scaled = [Factors(a, g * roots) for a, g in factors]  # Log probabilities' are centred.
         for part in [scaled] if isinstance(curvature, Products) else in_chunks(scaled):
             curvature.add(part)
         return

@@ -161,9 +161,10 @@ class Survey:
         made = tokens(layer, self.calls[layer_of(block)][1]).to(centre)
         if not (is_dense(layer) and block[0].endswith("weight")):
             return None
+        many = centre.dim() == 2 and centre.shape[1] == made.shape[2] > MOST_BACKWARD
+        otherwise: Route | None = "pooled" if many and has_classes(distribution) else None
         if made.numel() != centre.numel():
-            many = centre.dim() == 2 and centre.shape[1] == made.shape[2] > MOST_BACKWARD
-            return "pooled" if many else None
+            return otherwise
         if isinstance(distribution, Categorical):
             made, centre = (t.log_softmax(-1).clamp_min(-60) for t in (made, centre))
         options: dict[Route, Tensor] = {"direct": made, "transposed": made.mT}
@@ -171,7 +172,7 @@ class Survey:
         close = (
             r for r, t in options.items() if (t.reshape_as(centre) - centre).abs().max() < margin
         )
-        return next(close, None)
+        return next(close, otherwise)
 
     def curvature(self, site: str, plan: Linearisation, kind: Kind, budget: Budget) -> Curvature:
         """An empty sum for the blocks. A low rank suits regression, and a few weights."""

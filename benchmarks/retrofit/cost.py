@@ -49,7 +49,9 @@ def _case(name: str, folder: Path) -> tuple[nn.Module, Rows, Rows]:
     net, count = task.net, 5000 if name.startswith("Four") else 768
     if "1,000" in name:
         net = torchvision_resnet(18, 1000).eval()
-    return net, *((x[:n].contiguous(), y[:n]) for (x, y), n in ((task.train, count), (task.held, count // 5)))
+    return net, *(
+        (x[:n].contiguous(), y[:n]) for (x, y), n in ((task.train, count), (task.held, count // 5))
+    )
 
 
 def costs(name: str, folder: Path) -> dict[str, float]:

@@ -15,7 +15,8 @@ from ..network.lifted import LiftedModel
 from ..network.rules import split_factor
 from ..network.settings import CENTRE, SETTINGS, check_state, has_free_shape
 from ..prediction.fit import Fit, Settings, Source
-from ..prediction.kinds import RETROFIT, resolve
+from ..prediction.kinds import resolve
+from ..prediction.mixtures import RETROFIT
 from .file import VERSION, Location, read, write
 
 Tensors = dict[str, Tensor]

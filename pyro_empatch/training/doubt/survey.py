@@ -189,8 +189,8 @@ class Survey:
             return Sketch(units, min(rank, size))
         if kind == "low_rank":
             raise ValueError(
-                f"A low-rank scale takes at most {MOST_BACKWARD} outputs and {budget.most_scalars:,} "
-                "weights. Pass scale='kronecker'."
+                f"A low-rank scale takes at most {MOST_BACKWARD} outputs and "
+                f"{budget.most_scalars:,} weights. Pass scale='kronecker'."
             )
         if any(self._shape(block)[1] > MOST_INPUTS + 1 for block in plan.blocks):
             raise ValueError(f"A layer has more than {MOST_INPUTS:,} inputs. Pass other sites.")

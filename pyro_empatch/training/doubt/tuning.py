@@ -18,8 +18,8 @@ from ...prediction.plan import LOGIT_DRAWS, logit_normals
 Draws = Sequence[tuple[float, Distribution]]
 _MOST_SCALARS, _HARMLESS = 2**25, 0.01
 _RISK, _TYPICAL = 0.05, 0.3
-"""Of a widening that no held-out row has checked: the most nats that it may cost a familiar row, and
-the most variance that it may give a typical one, over the noise's."""
+"""Of a widening that no held-out row has checked: the most nats that it may cost a familiar row,
+and the most variance that it may give a typical one, over the noise's."""
 _SIZES = {True: (0.05, 2.0), False: (0.25, 3.0)}
 """The range of the spread's size, by whether there are classes. A band has to go on widening."""
 

@@ -20,7 +20,7 @@ from . import bands, classes, cost, decisions, tables
 from .regressions import ACTIVATIONS, CURVES
 from .tasks import CLASSIFIERS
 
-SEEDS, DECISION_SEEDS = range(3), range(5)
+SEEDS, ACTIVE_SEEDS = range(3), range(5)
 
 
 def jobs(folder: Path) -> dict[str, Callable[[], Any]]:
@@ -40,13 +40,13 @@ def jobs(folder: Path) -> dict[str, Callable[[], Any]]:
             found[f"classes/{method}/{name}/{seed}"] = partial(
                 classes.ours, name, folder, seed, held
             )
-    for seed in DECISION_SEEDS:
+    for seed in ACTIVE_SEEDS:
         for name, choice in itertools.product(tables.ACTIVE, tables.CHOICES):
             found[f"active/{choice}/{name}/{seed}"] = partial(
                 decisions.active, name, choice, folder, seed
             )
-        for name, choice in itertools.product(tables.BANDITS, tables.POLICIES):
-            found[f"bandit/{choice}/{name}/{seed}"] = partial(decisions.bandit, name, choice, seed)
+    for seed, name, choice in itertools.product(SEEDS, tables.BANDITS, tables.POLICIES):
+        found[f"bandit/{choice}/{name}/{seed}"] = partial(decisions.bandit, name, choice, seed)
     found |= {f"cost/{name}": partial(cost.costs, name, folder) for name in cost.CASES}
     return found | {f"after fit/{n}": partial(cost.after_fit, n, folder) for n in tables.FITTED}
 

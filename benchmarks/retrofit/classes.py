@@ -34,7 +34,7 @@ def _laplace(head: nn.Module, features: dict[str, Tensor], task: Classifier) -> 
     """The last layer with a Kronecker scale, and 100 draws. Held-out rows choose the prior."""
     from laplace import Laplace
 
-    fitted = Laplace(nn.Sequential(head), "classification", "last_layer", "kron")
+    fitted = Laplace(nn.Sequential(nn.Flatten(), head), "classification", "last_layer", "kron")
     fitted.fit(loader((features["train"], task.train[1])))
     both = torch.cat([features["held"], features["test"]])
 

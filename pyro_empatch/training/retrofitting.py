@@ -29,7 +29,7 @@ from .doubt.passes import Sums, look_at
 from .doubt.survey import MOST_BACKWARD, MOST_INPUTS, MOST_OUTPUTS, Budget, Kind, Survey
 
 _BUDGET = Budget(rank=512, scalars=2**22, most_scalars=2**24, axes=256)
-_MOST_SKETCHED, _NOISE_ROWS = 2**14, 512
+_MOST_SKETCHED, _NOISE_ROWS, _REACH = 2**14, 512, 7.0
 _LIFT_OPTIONS = ("output", "class_dim", "ignore_index")
 
 
@@ -146,7 +146,9 @@ def _fit_noise(program: LinearisedProgram, site: str, rows: Batches) -> None:
         errors = (
             y.counted((centre_of(d) - y.values).square()) for _, r in looks for d, y in [r[site]]
         )
-        head.start_noise(_by_output(head, list(errors)).sqrt().clamp_min(1e-12))
+        # A network may fit an output exactly, which would make its curvature infinite.
+        each = _by_output(head, list(errors)).sqrt()
+        head.start_noise(each.clamp_min(1e-6 * float(each.max()) or 1e-6))
     optimizer = torch.optim.LBFGS(parameters, max_iter=25, line_search_fn="strong_wolfe")
     starts, size = [each.clone() for each in parameters], sum(len(y.values) for _, y in pairs)
 
@@ -163,6 +165,8 @@ def _fit_noise(program: LinearisedProgram, site: str, rows: Batches) -> None:
     optimizer.step(loss)
     optimizer.zero_grad()
     head.train(training)
+    for now, start in zip(parameters, starts, strict=True):
+        now.copy_(now.where(now.isfinite(), start).clamp(start - _REACH, start + _REACH))
 
 
 def _by_output(head: Regression, parts: list[Tensor]) -> Tensor:

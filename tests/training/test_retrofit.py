@@ -232,6 +232,14 @@ def test_other_regressions_keep_their_mean_and_widen(likelihood):
     assert_close(ep.export(*pair)(new)[1], found.uncertainty)
 
 
+def test_a_network_that_fits_some_outputs_exactly_gets_finite_bands():
+    net, x = small_net(nn.Identity, 4, 3), torch.randn(40, 4)
+    y = net(x).detach() + torch.tensor([0, 0, 0.1]) * torch.randn(40, 3)
+    y[:, 0] = torch.nan
+    found = predict(*retrofit(net, "normal", (x, y)), 3 * x).uncertainty
+    assert found.isfinite().all() and (found > 0).all()
+
+
 def test_weights_and_gaps_count_as_repeated_and_absent_rows(double):
     (x, y), net = line(60), small_net(nn.Identity, 3, 1)
     counts = torch.arange(60) % 3

@@ -36,7 +36,7 @@ def train(net, loss, x, y, steps):
 # %% [markdown]
 # ## A curve
 #
-# The data lie in two clusters. The network is wrong between and beyond them, and cannot say so.
+# The data lie in two clusters. Between and beyond them the network guesses, and cannot say so.
 
 
 # %%

@@ -62,7 +62,7 @@ def _padding(layer: nn.Conv1d | nn.Conv2d) -> list[int]:
     return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
 
 
-def _joined(calls: Sequence[Tensor]) -> Tensor:
+def _joined(calls: list[Tensor]) -> Tensor:
     return calls[0] if len(calls) == 1 else torch.cat(calls, 1)
 
 

@@ -16,7 +16,7 @@ STARTS = {
     "autonormal.md": "abs(again.mean(heights)['mean'] - heights.mean()) < 0.25",
     "network.md": "(probabilities.argmax(1) == y[1400:]).float().mean() > 0.85",
     "retrofit.md": "prediction.unfamiliarity[-1] > 0.95",
-    "tables.md": "((lower < price) & (price < upper)).mean() > 0.75",
+    "tables.md": "future['Body Mass (g)'].between(lower, upper).mean() > 0.75",
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+import pyro
 import torch
 from torch import Tensor, nn
 
@@ -55,7 +56,7 @@ class Doubting(nn.Module):
                 example = _made_up(doubt.example, self.anchor.runner.placement)
                 self.layout = map_tensors(lambda t: t.new_empty(0), self._look(example, False))
                 self.names = list(example) if isinstance(example, Mapping) else None
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings(action="ignore"), pyro.validation_enabled(False):
                     self.graph = graph_of(lambda x: list(tensors_in(self._look(x, False))), example)
             except Exception as error:  # Eager calls need no graph.
                 self.problem = f"{type(error).__name__}: {error}"[:300]

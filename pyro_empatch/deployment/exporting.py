@@ -121,6 +121,12 @@ class Member(nn.Module):
 
     def forward(self, x: Data) -> tuple[list[Moments], Tensor | None]:
         """Each pass's moments, and any unfamiliarity."""
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            with GLOBAL_STATE, pyro.validation_enabled(False):  # It would read the values.
+                return self._moments(x)
+        return self._moments(x)
+
+    def _moments(self, x: Data) -> tuple[list[Moments], Tensor | None]:
         plan, unfamiliarity = None, None
         if (doubting := self.doubting) is not None:
             look, reading = doubting(x)
@@ -146,9 +152,6 @@ class Member(nn.Module):
     def _distribution(self, output: Data) -> Distribution:
         likelihood = self.likelihood
         head, output, *_ = likelihood.parts(likelihood.tensor_of(output), None)[self.site]
-        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
-            with GLOBAL_STATE, pyro.validation_enabled(False):  # It would read the values.
-                return unwrap(head(output))
         return unwrap(head(output))
 
 

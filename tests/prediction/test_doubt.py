@@ -137,6 +137,14 @@ def test_it_can_be_traced_compiled_and_run_as_onnx(kind):
             assert_close(tuple(run(some)), outputs(predict(*pair, some)), atol=3e-3, rtol=3e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_student_t_can_be_traced():
+    pair = retrofit(small_net(nn.Identity, 1, 1), "student_t", two_clusters(40))
+    program = torch.export.export(export(*pair), (FAR,))
+    assert_close(program.module()(FAR)[1], predict(*pair, FAR).uncertainty, rtol=1e-3, atol=0)
+
+
 def test_a_fit_without_reference_rows_says_what_to_call():
     pair, data = curve_pair(), two_clusters(100)
     fit(*pair, data, epochs=2, holdout=None, doubt=False)

@@ -90,6 +90,8 @@ class Doubting(nn.Module):
                 "fit with doubt=False."
             )
         else:
+            # The record assumes the strides of its made-up inputs.
+            x = map_tensors(lambda t: t.clone(memory_format=torch.contiguous_format), x)
             flat = iter(self.graph(x if self.names is None else {k: x[k] for k in self.names}))
             look = map_tensors(lambda _: next(flat), self.layout)
         return look, self.doubt.reading(look, self.likelihood)

@@ -46,7 +46,7 @@ def gap() -> dict[str, dict[str, float]]:
         guide = EnsemblePatchGuide(
             model, 20, sites="all", coupling="joint", init_loc_fn=init_to_sample
         )
-        fit(model, guide, (x, y), **options | {"epochs": 30_000}, **recipe)
+        fit(model, guide, (x, y), **options | {"epochs": 30_000}, doubt=False, **recipe)
         fits[name] = guide
     model = build()
     fits["AutoNormal"] = AutoNormal(model, init_loc_fn=init_to_network, init_scale=0.01)

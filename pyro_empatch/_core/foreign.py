@@ -339,6 +339,7 @@ def recording(function: Callable[[Tensor], T], example: Tensor) -> Callable[[Ten
     graph = make_fx(function, _error_on_data_dependent_ops=False)(example)
     graph.graph.eliminate_dead_code()
     graph.recompile()
-    with suppress(AttributeError), torch.no_grad():  # Torch means to remove its faster interpreter.
+    # The faster interpreter refuses some graphs, and torch means to remove it.
+    with suppress(AttributeError, RuntimeError), torch.no_grad():
         return torch.jit.trace(lambda x: graph.forward(x), example, check_trace=False)
     return graph

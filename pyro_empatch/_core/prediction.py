@@ -316,7 +316,7 @@ def bytes_kept(distribution: Distribution, draws: int, keep_draws: bool) -> int:
     """About the most memory that a prediction takes, for so many draws like this one."""
     log_probs = class_log_probs(distribution)
     if log_probs is None:
-        return 24 * draws * (distribution.batch_shape + distribution.event_shape).numel()
+        return draws * (2048 + 24 * (distribution.batch_shape + distribution.event_shape).numel())
     return log_probs.nbytes * (4 + 2 * draws * keep_draws)
 
 

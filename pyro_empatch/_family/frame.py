@@ -20,11 +20,8 @@ _USUAL_GRADIENT, _FORGETTING = 3.0, 0.2
 _PATIENCE, _GROWTH, _LONGEST_RUN = 10, 0.15, 150
 
 
-def frame_shapes(affine: Affine) -> dict[str, tuple[int, ...]]:
-    size = len(affine.loc)
-    return {SHIFT: (size,), STRETCH: (size,)} | (
-        {SHEAR: (size, size)} if affine.basis is None else {}
-    )
+def frame_shapes(size: int, dense: bool) -> dict[str, tuple[int, ...]]:
+    return {SHIFT: (size,), STRETCH: (size,)} | ({SHEAR: (size, size)} if dense else {})
 
 
 def moved_by(affine: Affine, frame: Mapping[str, Tensor], pace: Tensor) -> tuple[Affine, Tensor]:

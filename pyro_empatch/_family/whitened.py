@@ -1,5 +1,6 @@
 """The family in whitened coordinates, where it is a real posterior."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +14,7 @@ from .draw import Draw
 from .frame import SHEAR, SHIFT, STRETCH, frame_shapes, moved_by, next_pace
 from .mixture import log_mixture
 from .site import Marginal, Simulated, Site, flatten, unflatten
-from .whitening import PREFIX, Whitening, balanced_normals
+from .whitening import MOST_DENSE, PREFIX, Whitening, balanced_normals
 
 _MARGINAL_SCALARS = 2**24
 _PACE, _STEPS, _UNIT = (PREFIX + name for name in ("pace", "steps", "unit"))
@@ -49,6 +50,21 @@ class WhitenedComponents(Components):
         """The parameters through which gradients move T."""
         return {key: self.table[key] for key in (SHIFT, STRETCH, SHEAR) if key in self.table}
 
+    def describe(self, sites: dict[str, Site]) -> None:
+        super().describe(sites)
+        if not self.is_whitened:  # An optimiser may be given the parameters before the first step.
+            size = sum(math.prod(site.shape) for site in sites.values())
+            self._reset_frame(frame_shapes(size, size <= MOST_DENSE))
+
+    def _reset_frame(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for key, parameter in self.frame().items():
+            parameter.detach().zero_()
+            if parameter.shape != shapes.get(key):
+                del self.table[key]
+        with torch.inference_mode(False):
+            for key in (key for key in shapes if key not in self.table):
+                self.table[key] = nn.Parameter(self.like.new_zeros(shapes[key]))
+
     def whitening(self) -> Whitening:
         """T as it is now."""
         held, frame = Whitening.of(self.buffers), self.frame()
@@ -60,7 +76,7 @@ class WhitenedComponents(Components):
     @torch.no_grad()
     def folded(self) -> dict[str, Tensor]:
         """The buffers that stand for T when the frame is zero; none if it is."""
-        if not any(each.any() for each in self.frame().values()):
+        if not (self.is_whitened and any(each.any() for each in self.frame().values())):
             return {}
         pace, steps = next_pace(self.buffers[_PACE]), self.buffers[_STEPS] + 1
         return self.whitening().tensors() | {_PACE: pace, _STEPS: steps}
@@ -87,7 +103,11 @@ class WhitenedComponents(Components):
             {k: self.buffers.pop(k) for k in list(self.buffers) if k.startswith(PREFIX)},
             self.like,
         )
-        shapes = frame_shapes(Whitening.of(tensors).affine) if tensors else {}
+        shapes = (
+            frame_shapes(len(tensors[f"{PREFIX}loc"]), f"{PREFIX}basis" not in tensors)
+            if tensors
+            else {}
+        )
         fresh = (
             {_PACE: like.new_zeros(3, 2, *shapes[SHIFT]), _STEPS: torch.tensor(0)}
             if tensors
@@ -101,12 +121,8 @@ class WhitenedComponents(Components):
                 value = tensor.detach().to(like.device, dtype, copy=True)
                 fits = key in old and old[key].shape == value.shape  # An optimiser may hold these.
                 self.buffers[key] = old[key].copy_(value) if fits else value
-            for key, parameter in self.frame().items():
-                parameter.detach().zero_()
-                if parameter.shape != shapes.get(key):
-                    del self.table[key]
-            for key in (key for key in shapes if key not in self.table):
-                self.table[key] = nn.Parameter(like.new_zeros(shapes[key]))
+        if tensors:
+            self._reset_frame(shapes)
         if means is not None:
             self.adopt(self.unflatten(means * self.mixture.num_components), self.patch)
 

@@ -216,13 +216,7 @@ class TableEstimator(BaseEstimator):
         (x,) = self.encode(X)
         _require_count("n_samples", n_samples)
         with _seeded(self.random_state if random_state is None else random_state), torch.no_grad():
-            outputs = self._outputs(x)
-            counts = torch.randint(len(outputs), (n_samples,)).bincount(minlength=len(outputs))
-            pairs = zip(outputs, counts.tolist(), strict=True)
-            draws = torch.cat(
-                [self.model_.likelihood(output).sample((n,)) for output, n in pairs if n]
-            )
-            draws = draws[torch.randperm(n_samples)]
+            draws = self._predict(x).sample(n_samples)
         return draws.movedim(0, -1).reshape(len(x), self.n_outputs_, n_samples).numpy()
 
     def __sklearn_tags__(self) -> Tags:

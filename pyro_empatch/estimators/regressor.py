@@ -12,6 +12,7 @@ from sklearn.utils import Tags
 from torch import Tensor, nn
 
 from ..prediction import sample_outputs
+from ..training import measure_doubt
 from .base import BATCH_SIZE, RandomState, TableEstimator, Validation
 from .calibration import Calibration
 from .columns import numbers
@@ -200,6 +201,9 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     def _finish(self, table: Table, numbers: np.ndarray) -> None:
         noise = _noise_of((self.model_, self.guide_))
         noise.centre, noise.unit = self._noise.centre, self._noise.unit
+        if isinstance(noise, RealNoise):
+            x, y = map(torch.from_numpy, (self._features(table, self._pooled), numbers))
+            measure_doubt(self.model_, self.guide_, (x, y.squeeze(1)))
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
         means = _noise_of((self.model_, self.guide_)).each(self._outputs(*self.encode(frame))).mean

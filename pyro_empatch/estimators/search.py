@@ -165,6 +165,7 @@ class Search:
             scheduler=partial(LambdaLR, lr_lambda=partial(_factor, epochs * batches)),
             holdout=None,
             average=False,
+            doubt=False,
             distributed=False,
             progress=False,
         )

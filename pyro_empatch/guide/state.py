@@ -98,12 +98,10 @@ class GuideState:
                 f"A posterior takes at most {_MOST_COMPONENTS} components, not {count:,}."
             )
         table, buffers = parameter_table(guide), buffer_table(guide)
-        for key in self.components.keys.values():
+        for key in (*self.components.keys.values(), *self.components.frame()):
             del table[key]
-        if isinstance(self.components, WhitenedComponents) and self.components.is_whitened:
-            for key in self.components.frame():
-                del table[key]
-            buffers.clear()
+        for key in [key for key in buffers if key.startswith(PREFIX)]:
+            del buffers[key]
         self.components = Components(table, mixture, "layer", "component", False, None)
         if posterior:
             self.components = WhitenedComponents(

@@ -14,7 +14,7 @@ from .._core.tensors import Data
 from .likelihood import Likelihood
 from .output_layer import last_operation
 
-_SMALLEST_SCALE = 1e-4
+_SMALLEST_SCALE, _MOST_CLASSES = 1e-4, 1_000_000
 
 
 class Labels(Likelihood):
@@ -55,6 +55,11 @@ class Categorical(Labels):
                 "A single row needs a batch dimension, as in x[None]."
             )
         logits = output.movedim(self.class_dim, -1)
+        if logits.shape[-1] > _MOST_CLASSES:
+            raise ValueError(
+                f"There may be at most {_MOST_CLASSES:,} classes, and the output has shape "
+                f"{tuple(output.shape)}. Check class_dim, or train on a sampled loss of your own."
+            )
         if self.takes_probabilities:
             logits = logits.clamp_min(torch.finfo(logits.dtype).tiny).log()
         return dist.Categorical(logits=self.calibrated(logits), validate_args=False)

@@ -32,6 +32,8 @@ from .selection import Weight
 Place = tuple[Table, str]
 Swaps = Sequence[tuple[Place, Tensor]]
 _LARGE = 2**15
+_COMPILES_ROWS = torch.__version__ >= "2.13"
+"""Earlier compilers cannot follow a ``PerExample`` tensor."""
 
 
 @contextmanager
@@ -181,6 +183,8 @@ class Runner:
         Those are tracked only for weights that are being trained, so that set-up runs,
         ``evaluate_loss`` and ``Predictive`` leave them alone.
         """
+        if rows and not _COMPILES_ROWS and torch.compiler.is_compiling():
+            return torch.compiler.disable(self.__call__)(values, x, rows)
         if self.statistics and any(layer.training for layer in self.norms.values()):
             learning = not values or any(value.requires_grad for value in values.values())
             if not (learning and torch.is_grad_enabled()):

@@ -69,3 +69,9 @@ def test_heads_take_their_columns_of_a_frame():
     model = lift(Two(3, 2), {"a": "normal", "b": "normal"}, num_data=9)
     guide, frame = EnsemblePatchGuide.map(model), pd.DataFrame({k: v.numpy() for k, v in y.items()})
     assert evaluate(model, guide, (x, frame)) == evaluate(model, guide, (x, y))
+
+
+def test_too_many_classes_are_refused():
+    model = lift(nn.Linear(1, 10**6 + 1), "categorical", num_data=1)
+    with pytest.raises(ValueError, match="at most 1,000,000 classes"):
+        evaluate(model, EnsemblePatchGuide.map(model), (torch.ones(1, 1), torch.tensor([0])))

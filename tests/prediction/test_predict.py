@@ -65,7 +65,7 @@ def test_classes_average_probabilities_in_exactly_k_passes():
             "nll": metrics.log_loss(y, mean),
             "accuracy": correct.mean(),
             "ece": np.abs(gaps).sum() / 200,
-            "brier": metrics.brier_score_loss(y, mean),
+            "brier": np.square(np.asarray(mean) - np.eye(3)[y]).sum(1).mean(),
         },
         abs=1e-5,
     )

@@ -14,7 +14,7 @@ from pyro.optim import ClippedAdam
 from torch import nn
 from torch.testing import assert_close
 
-from pyro_empatch import EnsemblePatchGuide, evaluate, load, predict, save, to_arviz
+from pyro_empatch import EnsemblePatchGuide, evaluate, lift, load, predict, save, to_arviz
 
 from ...scenarios import exact_posterior, fit, line, linear_model, posterior
 
@@ -176,3 +176,11 @@ def test_too_many_latents_or_components_are_refused_at_once():
         posterior(lambda: pyro.sample("z", dist.Normal(0.0, 1.0).expand([10**6]).to_event(1)))
     with pytest.raises(ValueError, match="at most 512"):
         EnsemblePatchGuide.posterior(linear_model, 640)
+
+
+def test_an_optimiser_that_is_made_before_the_first_call_holds_the_coordinates():
+    model = lift(nn.Linear(3, 1), "normal", num_data=40)
+    guide = EnsemblePatchGuide.posterior(model)
+    before = set(guide.parameters())
+    guide(*line())
+    assert set(guide.parameters()) == before and guide.frame_shear in before

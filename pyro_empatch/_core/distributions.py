@@ -99,6 +99,20 @@ def _stacked(distributions: Sequence[Distribution]) -> Normal | StudentT | None:
     return None
 
 
+def pack_together(distributions: Sequence[Distribution]) -> None:
+    """Move like distributions' parameters into one block each.
+
+    Thousands of small tensors would each pin a freed activation's place in the heap.
+    """
+    for name, first in list(vars(distributions[0]).items()):
+        parts = [vars(each).get(name) for each in distributions]
+        if isinstance(first, Tensor) and all(
+            getattr(p, "shape", None) == first.shape for p in parts
+        ):
+            for each, row in zip(distributions, torch.stack(parts), strict=True):  # type: ignore[arg-type]
+                vars(each)[name] = row
+
+
 def _unstacked(stack: Normal | StudentT | None) -> list[Distribution]:
     assert stack is not None
     parts = (getattr(stack, name) for name in ("df", "loc", "scale") if hasattr(stack, name))

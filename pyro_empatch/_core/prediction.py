@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Normal
 from torch.nn import functional
 
-from .distributions import Chunk, weighted_quantiles
+from .distributions import Chunk, pack_together, weighted_quantiles
 from .frames import Columns
 from .targets import (
     IGNORED,
@@ -23,7 +23,7 @@ from .targets import (
 )
 from .tensors import Data, Placement, as_tensors, check_finite
 
-_FOLDED = 2**16
+_FOLDED, _PACKED = 2**16, 32
 NO_REFERENCE = (
     "This fit has no reference rows, or has been trained since it got them, so nothing says what "
     "is familiar. For a model made by lift, call pyro_empatch.training.measure_doubt(model, guide, "
@@ -280,7 +280,10 @@ class Averager:
     def add(self, weight: float, distribution: Distribution) -> None:
         self._weights.append(weight)
         if (log_probs := class_log_probs(distribution)) is None:
-            return self._densities.append(distribution)
+            self._densities.append(distribution)
+            if len(self._densities) % _PACKED == 0:
+                pack_together(self._densities[-_PACKED:])
+            return
         self._waiting.append(log_probs)
         self._class_dim = None if isinstance(distribution, Bernoulli) else self._class_dim
         if len(self._waiting) * log_probs.numel() > _FOLDED:
@@ -316,7 +319,7 @@ def bytes_kept(distribution: Distribution, draws: int, keep_draws: bool) -> int:
     """About the most memory that a prediction takes, for so many draws like this one."""
     log_probs = class_log_probs(distribution)
     if log_probs is None:
-        return draws * (2048 + 24 * (distribution.batch_shape + distribution.event_shape).numel())
+        return draws * (2048 + 40 * (distribution.batch_shape + distribution.event_shape).numel())
     return log_probs.nbytes * (4 + 2 * draws * keep_draws)
 
 

@@ -115,7 +115,9 @@ class TracedDensity:
         self._check(nodes := sample_nodes(trace := self._trace(start)), start)
         self.angles = [name for name in sites if isinstance(unwrap(nodes[name]["fn"]), VonMises)]
         observes = any(is_data(node) or is_factor(node) for node in nodes.values())
-        scales = {float(torch.as_tensor(nodes[name]["scale"]).mean()) for name in sites}
+        scales = {
+            float(torch.as_tensor(nodes[name]["scale"], device="cpu").mean()) for name in sites
+        }
         self.weight = scales.pop() if len(scales) == 1 else 1.0
         self.is_partial = not observes and without_handlers(model) is not model
         fixed = set() if lifted is None else set(lifted.net.parameters())

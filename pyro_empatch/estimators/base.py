@@ -123,7 +123,7 @@ class TableEstimator(BaseEstimator):
         (model, guide), self.n_steps_ = found.pair, found.steps
         # In single precision a row's prediction would depend a little on the rest of its batch.
         self.model_, self.guide_ = model.double().eval(), guide.double()
-        self._finish(table, numbers)
+        self._finish(table, numbers, grouped=groups is not None)
 
     def _rows(
         self,
@@ -251,7 +251,7 @@ class TableEstimator(BaseEstimator):
     def _carry_over(self, found: Found) -> None:
         """Adapt the calibration to the fit that has seen all rows."""
 
-    def _finish(self, table: Table, numbers: np.ndarray) -> None:
+    def _finish(self, table: Table, numbers: np.ndarray, *, grouped: bool) -> None:
         """The last step of ``fit``, on its rows. ``model_`` and ``guide_`` are set."""
 
     def _curves(self, frame: pd.DataFrame) -> Curves:

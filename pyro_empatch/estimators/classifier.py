@@ -98,7 +98,7 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
         counts = [len(classes) for classes in self._classes]
         return len(counts) * max(counts), "categorical", _Logits(counts)
 
-    def _finish(self, table: Table, numbers: np.ndarray) -> None:
+    def _finish(self, table: Table, numbers: np.ndarray, *, grouped: bool) -> None:
         """Set the doubt of an unseen level, by hiding those of the column that matters most."""
         if not table.codes.shape[1]:
             return

@@ -198,10 +198,11 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         grown = torch.stack(growth).mean(0).exp()
         noise.temperature, noise.usual = noise.temperature / grown, noise.usual * grown
 
-    def _finish(self, table: Table, numbers: np.ndarray) -> None:
+    def _finish(self, table: Table, numbers: np.ndarray, *, grouped: bool) -> None:
         noise = _noise_of((self.model_, self.guide_))
         noise.centre, noise.unit = self._noise.centre, self._noise.unit
-        if isinstance(noise, RealNoise):
+        # Noise that was calibrated on new groups holds their distance from the data already.
+        if isinstance(noise, RealNoise) and not grouped:
             x, y = map(torch.from_numpy, (self._features(table, self._pooled), numbers))
             measure_doubt(self.model_, self.guide_, (x, y.squeeze(1)))
 

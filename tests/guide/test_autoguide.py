@@ -165,7 +165,7 @@ def test_subsampled_local_latents_find_their_own_rows(own_plates, particles):
             z = pyro.sample("z", dist.Normal(0.0, 1.0))
             pyro.sample("obs", dist.Normal(z, 1.0), obs=y[rows])
 
-    guide = EnsemblePatchGuide(model, 3, create_plates=plate if own_plates else None)
+    guide = EnsemblePatchGuide(model, 3, sigma=1e-6, create_plates=plate if own_plates else None)
     elbo = Trace_ELBO(particles, vectorize_particles=True)
     svi = SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.99}), elbo)
     for _ in range(300):

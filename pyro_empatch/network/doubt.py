@@ -15,7 +15,7 @@ from .._core.targets import unwrap
 from .._core.tensors import Data, Placement, json_of, json_tensor, map_tensors, tensors_in
 from .._core.widening import centre_of, has_classes, lower_root, shifted, widened
 from .._family.scales import Factors, Kronecker, Scale, scale_of
-from .familiarity import Familiarity, pooled
+from .familiarity import Familiarity, row_features
 from .jacobians import Tape, layer_of, watched
 from .likelihood import Likelihood
 from .runner import Runner, swapped
@@ -200,7 +200,7 @@ class Doubt:
         names = [] if self.familiarity is None else self.familiarity.layers
 
         def note(name: str, inputs: Tensor, _: Tensor) -> None:
-            features[name] = pooled(runner.modules[name], inputs, x)
+            features[name] = row_features(runner.modules[name], inputs, x)
 
         tapes = {
             site: Tape(runner.modules, each.blocks, each.route in ("backward", "pooled"))

@@ -19,7 +19,7 @@ _RIDGE, _KNOTS, _TINY = 0.01, 128, 1e-30
 _OUTPUT_WEIGHT = 2.0
 
 
-def pooled(layer: nn.Module, inputs: Tensor, x: Data) -> Tensor:
+def row_features(layer: nn.Module, inputs: Tensor, x: Data) -> Tensor:
     """A layer's ``inputs`` as one vector a row, whatever padding the network's ``x`` has."""
     each = tokens(layer, inputs)
     if inputs.dim() == 3 and isinstance(layer, nn.Linear):
@@ -31,7 +31,7 @@ def pooled(layer: nn.Module, inputs: Tensor, x: Data) -> Tensor:
     return precise(each).mean(1)
 
 
-class Moments:
+class FeatureSums:
     """The means of vectors in each of so many ``groups``, and their covariance about those."""
 
     def __init__(self, groups: int = 1) -> None:
@@ -65,8 +65,8 @@ class Moments:
 class Familiarity(nn.Module):
     """Scores and ranks the pooled inputs of ``layers``.
 
-    Its buffers are ``Moments.metric``'s, numbered by layer or named ``…_classes``, and the tables
-    of ``rank``.
+    Its buffers are ``FeatureSums.metric``'s, numbered by layer or named ``…_classes``, and the
+    tables of ``rank``.
     """
 
     parts: Tensor

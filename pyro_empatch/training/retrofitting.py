@@ -24,7 +24,7 @@ from ..network.likelihoods import Regression
 from ..network.selection import Sites
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
-from .doubt.measuring import MOST_HELD, MOST_ROWS, opened, settle, surveyed, watch
+from .doubt.measuring import MOST_HELD, MOST_ROWS, finish_doubt, opened, surveyed, watch
 from .doubt.passes import Sums, look_at
 from .doubt.survey import MOST_BACKWARD, MOST_INPUTS, MOST_OUTPUTS, Budget, Kind, Survey
 
@@ -96,7 +96,7 @@ def retrofit(
             sums.add(
                 _counted(rows.some(count) if count and weight > 1 else rows.epoch(), bar), weight
             )
-            used = settle(
+            used = finish_doubt(
                 sums, _BUDGET, _counted(reference[0].some(reference[1]), bar), held is None, None
             )
             bar.total = bar.n

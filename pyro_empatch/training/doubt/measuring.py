@@ -108,7 +108,7 @@ def _measured(fit: Fit, rows: Batches, held: Batches | None, count: int) -> Doub
     count = max(count // widest, min(count, 256))
     sums.add(rows.some(count), max((rows.num_rows or fit.lifted.num_data) / count, 1))
     reference = rows.some(count) if held is None else held.some(MOST_HELD)
-    settle(sums, budget, reference, held is None, draws)
+    finish_doubt(sums, budget, reference, held is None, draws)
     return doubt
 
 
@@ -126,7 +126,7 @@ def watch(survey: Survey) -> int:
     return sum(map(survey.width, layers))
 
 
-def settle(
+def finish_doubt(
     sums: Sums, budget: Budget, reference: Iterable[Batch], seen: bool, draws: BatchPredictor | None
 ) -> dict[str, float]:
     """Finish the doubt on ``reference`` rows, and return each head's effective parameters.

@@ -15,7 +15,7 @@ from ..._family.curvature import Curvature, Products, best_precision, effective_
 from ..._family.scales import Factors
 from ..._program.linearised import LinearisedProgram
 from ...network.doubt import Look, Route, Spread, in_chunks
-from ...network.familiarity import Familiarity, Moments
+from ...network.familiarity import Familiarity, FeatureSums
 
 Read = dict[str, tuple[Distribution, Targets]]
 
@@ -39,7 +39,7 @@ class Sums:
     program: LinearisedProgram
     curvatures: dict[str, Curvature]
     targets: dict[str, float] = field(default_factory=dict)
-    moments: dict[str, Moments] = field(default_factory=dict)
+    moments: dict[str, FeatureSums] = field(default_factory=dict)
     left_out: dict[str, Tensor | None] = field(default_factory=dict)
     rows: int = 0
 
@@ -57,7 +57,7 @@ class Sums:
                 route = self.program.doubt.heads[site].route
                 _add_curvature(curvature, route, look.factors[site], distribution, counts)
             for i, rows in enumerate(look.features):
-                self.moments.setdefault(str(i), Moments()).add(rows)
+                self.moments.setdefault(str(i), FeatureSums()).add(rows)
             distribution, y = next(iter(read.values()))
             if (
                 look.features
@@ -69,7 +69,7 @@ class Sums:
                 if y.seen is not None:
                     rows, labels = rows[y.seen], labels[y.seen]
                 if len(rows):
-                    classes = Moments(distribution.logits.shape[1])
+                    classes = FeatureSums(distribution.logits.shape[1])
                     self.moments.setdefault("_classes", classes).add(rows, labels)
 
     def finish(self, axes: int, seen: bool) -> dict[str, float]:

@@ -19,8 +19,7 @@ from ..prediction.kinds import resolve
 from ..sampling.result import Chains
 from ..sampling.running import run_chains
 
-_DRAWS, _MOST_SCALARS = 16_000, 2**24
-_FEWEST_EFFECTIVE = 1000
+_DRAWS, _FEWEST_EFFECTIVE = 16_000, 1000
 
 
 class Evidence(NamedTuple):
@@ -50,9 +49,8 @@ def log_evidence(
     fit.guide.state.set_up(fit.guide, batches[0], {})
     fixed = seeded(shared_seed() if seed is None else seed_from(seed))
     with fixed, fit.program().log_joint(components, batches) as joint:
-        count = max(min(_DRAWS, _MOST_SCALARS // len(joint.start)), 200)
-        found = importance(joint, components, count, shared_seed())
-        ess, proposed = found.relative_ess, found.log_weights
+        found = importance(joint, components, _DRAWS, shared_seed())
+        ess, proposed, count = found.relative_ess, found.log_weights, len(found.points)
         if ess > 0.9 or (found.pareto_k < 0.5 and ess * count > _FEWEST_EFFECTIVE):
             error = _relative_error(proposed)
             return Evidence(float(proposed.logsumexp(0)) - math.log(count), error, "importance")

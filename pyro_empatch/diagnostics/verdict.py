@@ -16,7 +16,6 @@ from .._family.components import Components
 from .._family.site import flatten, unflatten
 from .._family.whitened import WhitenedComponents
 from .._program.calling import Model
-from .._program.joint import LogJoint
 from ..guide.guide import EnsemblePatchGuide
 from ..guide.posterior.gaussian import nearest_gaussian
 from ..guide.posterior.importance import importance
@@ -30,7 +29,7 @@ from ..sampling.sampler import shortfall
 
 Verdict = Literal["good", "resample", "poor"]
 
-_DRAWS, _MOST_SCALARS = 8000, 2**24
+_DRAWS = 8000
 _LARGEST_K, _NEARLY_EQUAL = 0.7, 0.25
 _CLEARLY_CLOSE, _FURTHEST = 0.06, 0.15
 _CHAIN_ESS, _CHAIN_DRAWS = 1600, 24_000
@@ -71,7 +70,7 @@ def check_posterior(
     """
     fit.guide.state.set_up(fit.guide, batches[0], {})
     with fit.program().log_joint(components, batches) as joint, seeded(shared_seed()):
-        found = importance(joint, components, _affordable(joint, count or _DRAWS), shared_seed())
+        found = importance(joint, components, count or _DRAWS, shared_seed())
         k, ess, points = found.pareto_k, found.relative_ess, _scalars(components, found.points)
         equal = torch.full_like(found.weights, 1 / len(points))
         shifts = weighted = distances(points, equal, points, found.weights)
@@ -124,17 +123,13 @@ def distances(
     return (gaps / spread).nan_to_num(math.inf).where(gaps > 0, 0)
 
 
-def _affordable(joint: LogJoint, count: int) -> int:
-    return max(min(count, _MOST_SCALARS // len(joint.start)), 200)
-
-
 def resampled(fit: Fit, batches: list[Arguments], kwargs: Data, count: int) -> dict[str, Tensor]:
     """``count`` draws, picked by their smoothed importance weights from ten times as many."""
     if (components := fit.posterior) is None:
         raise TypeError("Importance resampling needs a guide from EnsemblePatchGuide.posterior.")
     fit.guide.state.set_up(fit.guide, batches[0], kwargs)
     with fit.program().log_joint(components, batches, kwargs) as joint:
-        found = importance(joint, components, _affordable(joint, 10 * count), shared_seed())
+        found = importance(joint, components, 10 * count, shared_seed())
     if found.pareto_k > _LARGEST_K and found.relative_ess < _NEARLY_EQUAL:
         warnings.warn(
             f"The importance weights are too uneven to resample by: k̂ is {found.pareto_k:.2f}, and "

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..._family.whitened import WhitenedComponents
 from ..._program.joint import LogJoint
 
+_MOST_SCALARS, _FEWEST_DRAWS = 2**24, 200
+
 
 @dataclass(frozen=True)
 class Importance:
@@ -33,7 +35,11 @@ class Importance:
 def importance(
     joint: LogJoint, components: WhitenedComponents, count: int, seed: int
 ) -> Importance:
-    """Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024)."""
+    """Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024).
+
+    It makes ``count`` draws, or fewer of a model with many latents.
+    """
+    count = max(min(count, _MOST_SCALARS // len(joint.start)), _FEWEST_DRAWS)
     points, log_q = components.simulate(count, seed)
     log_weights = joint(points, grad=False).log_prob - log_q
     possible = log_weights.isfinite()

@@ -68,12 +68,7 @@ def solve(
         steps or (_ROUGH_STEPS if rough else MOST_STEPS),
         size <= MOST_DENSE,
     )
-    if dense and not rough:
-        draws = fitting_draws(joint, generator)
-    else:
-        draws = balanced_normals(
-            max(2 * size + 8, 32) if dense else LOW_RANK_DRAWS, size, generator
-        )
+    draws = fitting_draws(joint, generator) if dense and not rough else _few_draws(size, generator)
     usual = min(max(2**28 // joint.bytes_a_point, 128), 512 if rough else 2048, 2**22 // size)
 
     def assess(target: Target, each: Approximation | Affine, trials: int = usual) -> _Candidate:
@@ -176,19 +171,22 @@ def start_quickly(joint: LogJoint, components: WhitenedComponents, seed: int) ->
     joint.parameters, joint.allowance = [], _START_WORK
     joint.deadline = time.monotonic() + _START_SECONDS
     first = narrow(joint.start, dense=size <= MOST_DENSE)
+    draws = _few_draws(size, generator)
     if size <= MOST_DENSE:
-        fitted = ascend(
-            joint, first, balanced_normals(max(2 * size + 8, 32), size, generator), _ROUGH_STEPS
-        )
+        fitted = ascend(joint, first, draws, _ROUGH_STEPS)
     else:
-        fitted = ascend_low_rank(
-            joint, joint, first, balanced_normals(LOW_RANK_DRAWS, size, generator), 10
-        )
+        fitted = ascend_low_rank(joint, joint, first, draws, 10)
     if math.isfinite(fitted.elbo):
         first = fitted.gaussian
     _start_at(first, components)
     if size <= MOST_DENSE:
         solve(joint, components, seed, effort="rough", first=first)
+
+
+def _few_draws(size: int, generator: torch.Generator) -> Tensor:
+    """Standard normal draws for a rough dense fit of ``size`` latents, or for a low-rank one."""
+    count = max(2 * size + 8, 32) if size <= MOST_DENSE else LOW_RANK_DRAWS
+    return balanced_normals(count, size, generator)
 
 
 def _start_at(affine: Affine, components: WhitenedComponents) -> None:

@@ -162,6 +162,20 @@ def test_a_fit_without_reference_rows_says_what_to_call():
         predict(*pair, FAR).unfamiliarity  # noqa: B018
 
 
+def test_fewer_rows_measure_nearly_the_same_band():
+    model, guide = curve_pair()
+    model.num_data = 1000
+    fit(model, guide, data := two_clusters(1000), epochs=10, doubt=False)
+    bands = []
+    for rows in (1000, 300):
+        measure_doubt(*(pair := copy.deepcopy((model, guide))), data, max_rows=rows)
+        bands.append(predict(*pair, FAR).uncertainty.sqrt())
+    assert_close(*bands, rtol=0.25, atol=0)
+    assert not torch.equal(*bands)
+    with pytest.raises(ValueError, match="max_rows must be a whole number"):
+        measure_doubt(model, guide, data, max_rows=0)
+
+
 def test_a_classifier_that_has_only_its_training_rows_warns():
     pair = retrofit(small_net(), "categorical", data := classes())
     with pytest.warns(UserWarning, match="holdout="):

@@ -6,7 +6,7 @@ import torch
 
 from ..._core.batches import Arguments, Batch, Batches
 from ..._core.processes import randomness_kept
-from ..._core.tensors import Data
+from ..._core.tensors import Data, is_count
 from ..._core.widening import can_widen, has_classes
 from ..._family.curvature import Sketch
 from ..._program.calling import Model
@@ -32,16 +32,24 @@ _SEEN = (
 
 
 def measure_doubt(
-    model: Model, guide: Source, data: Data, holdout: Data = None, *, batch_size: int | None = None
+    model: Model,
+    guide: Source,
+    data: Data,
+    holdout: Data = None,
+    *,
+    batch_size: int | None = None,
+    max_rows: int = MOST_ROWS,
 ) -> None:
     """Give a fit its ``unfamiliarity``, and a regression's mixture bands that widen off the data.
 
     ``fit`` ends with this. Call it after training in any other way, or on a fit from an older file.
-    It reads about 2,000 rows of the training ``data``, and changes no weight.
+    It reads about ``max_rows`` of the training ``data``, and changes no weight.
 
     :param holdout: rows that were not trained on. They say what is familiar, and how much of the
         error is noise. Without them training rows stand in, and the bands there keep their width.
     """
+    if not is_count(max_rows):
+        raise ValueError(f"max_rows must be a whole number, at least 1, not {max_rows!r}.")
     fit = resolve(model, guide)
     fit.require_direct("measure_doubt")
     for member in fit.members:
@@ -51,7 +59,7 @@ def measure_doubt(
             )
         rows, held = (opened(member, each, batch_size) for each in (data, holdout))
         assert rows is not None
-        measure_fit(member, rows, held, MOST_ROWS)
+        measure_fit(member, rows, held, max_rows)
 
 
 def opened(fit: Fit, data: Data, batch_size: int | None) -> Batches | None:

@@ -162,16 +162,14 @@ def test_a_fit_without_reference_rows_says_what_to_call():
         predict(*pair, FAR).unfamiliarity  # noqa: B018
 
 
-def test_fewer_rows_measure_nearly_the_same_band():
+@pytest.mark.parametrize("max_rows", [256, 2048])
+def test_a_sample_of_many_rows_leaves_the_band_on_the_data_as_it_was(max_rows):
     model, guide = curve_pair()
-    model.num_data = 1000
-    fit(model, guide, data := two_clusters(1000), epochs=10, doubt=False)
-    bands = []
-    for rows in (1000, 300):
-        measure_doubt(*(pair := copy.deepcopy((model, guide))), data, max_rows=rows)
-        bands.append(predict(*pair, FAR).uncertainty.sqrt())
-    assert_close(*bands, rtol=0.25, atol=0)
-    assert not torch.equal(*bands)
+    model.num_data, x = 20_000, two_clusters(1000)[0]
+    fit(model, guide, data := two_clusters(20_000), epochs=2, holdout=None, doubt=False)
+    before = predict(model, guide, x).uncertainty.sqrt().mean()
+    measure_doubt(model, guide, data, max_rows=max_rows)
+    assert_close(predict(model, guide, x).uncertainty.sqrt().mean(), before, rtol=0.02, atol=0)
     with pytest.raises(ValueError, match="max_rows must be a whole number"):
         measure_doubt(model, guide, data, max_rows=0)
 

@@ -42,9 +42,11 @@ class Sums:
     moments: dict[str, FeatureSums] = field(default_factory=dict)
     left_out: dict[str, Tensor | None] = field(default_factory=dict)
     rows: int = 0
+    weight: float = 1.0
 
     def add(self, batches: Iterable[Batch], weight: float = 1.0) -> None:
         """Add rows, of which each stands for ``weight`` in the curvature."""
+        self.weight = weight
         for batch in batches:
             look, read = look_at(self.program, batch.args)
             self.rows += batch.size
@@ -85,7 +87,8 @@ class Sums:
             precision = best_precision(values, sum(weight.numel() for weight in weights), targets)
             if not doubt.is_retrofit:  # Weight decay has made the weights, and this prior, small.
                 precision = curvature.weakened(precision)
-                self.left_out[site] = curvature.left_out(precision)
+                ratios = curvature.left_out(precision)  # A new row stands only for itself.
+                self.left_out[site] = None if ratios is None else ratios / self.weight
             plan.scale, used[site] = (
                 curvature.scale(precision),
                 effective_parameters(values, precision),

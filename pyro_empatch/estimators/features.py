@@ -5,6 +5,7 @@ import pandas as pd
 from sklearn.impute import SimpleImputer
 
 from .pooling import Pooled, evidence, pool
+from .screening import Screen
 from .table import Table
 
 _NORMAL_RANGE, _SOFT_LIMIT = 3.29, 3.0
@@ -32,8 +33,6 @@ class Scaler:
             self.scale[column] = np.median(distances[distances > 0]) / 3
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
-        if not len(self.kept):
-            return np.zeros((len(numbers), 1))
         scaled = (self.imputer.transform(numbers)[:, self.kept] - self.centre) / self.scale
         return _SOFT_LIMIT * np.arcsinh(scaled / _SOFT_LIMIT)
 
@@ -47,7 +46,7 @@ class Features:
 
     :param sizes: the number of levels in each column of categories.
     :param work: the targets [rows, targets], on the scale on which effects add.
-    :ivar bounded: the numbers that do not, like a trend, leave their range in a forecast.
+    :ivar bounded: the loud numbers that do not, like a trend, leave their range in a forecast.
     :ivar nested: for each column of levels, whether a new group brings new ones.
     """
 
@@ -60,19 +59,21 @@ class Features:
         times: np.ndarray | None,
     ) -> None:
         self.scaler, self.usual_exposure = Scaler(table.numbers), table.exposure.mean()
-        numbers, self.num_carried = self.scaler(table.numbers), 1 + work.shape[1]
+        self.screen = Screen(scaled := self.scaler(table.numbers), work)
+        numbers, self.num_carried = self.screen(scaled), 1 + work.shape[1]
         covariances = abs(numbers.T @ (work - work.mean(0))).sum(1)
         self.linear = np.sort(np.argsort(-covariances, kind="stable")[:_MOST_LINEAR])
         later = np.zeros(len(work), bool) if times is None else times > np.quantile(times, 0.8)
         beyond = (numbers[later] > numbers[~later].max(0)).sum(0) > later.sum() / 2
-        self.bounded = np.flatnonzero(~beyond).tolist()
-        repeated = [i for i in self.linear if _repeats(numbers[:, i], later)]
+        self.bounded = [i for i in np.flatnonzero(self.screen.loud).tolist() if not beyond[i]]
+        sources = self.scaler.kept[self.screen.columns]
+        repeated = [i for i in self.linear if i < len(sources) and _repeats(numbers[:, i], later)]
         self.knots = {i: np.unique(np.quantile(numbers[:, i], _KNOTS)) for i in repeated}
         left = pool(self._basis(numbers), table.codes, sizes, work, np.ones(len(work)))[1]
         found = {i: np.unique(numbers[:, i], return_inverse=True)[1] for i in repeated}
         clarity = {i: max(evidence(found[i], each) for each in left.T) for i in repeated}
         clearest = sorted(repeated, key=lambda i: -clarity[i])[:_MOST_REPEATED]
-        raw = [self.scaler.kept[i] for i in clearest if clarity[i] > _CLEAR]
+        raw = [sources[i] for i in clearest if clarity[i] > _CLEAR]
         self.values = {i: pd.Index(np.unique(table.numbers[:, i])) for i in raw}
         self.sizes, codes = sizes + [len(each) for each in self.values.values()], self._codes(table)
         self.nested = np.array([_is_nested(column, groups) for column in codes.T], bool)
@@ -90,7 +91,7 @@ class Features:
         A row's effects come from other folds, or the network would trust them too much. A level
         with a flag keeps one effect, since the two together would reveal its fold's targets.
         """
-        numbers, codes = self.scaler(table.numbers), self._codes(table)
+        numbers, codes = self.screen(self.scaler(table.numbers)), self._codes(table)
         basis, weights = self._basis(numbers), weights * table.exposure
         pooled = pool(basis, codes, self.sizes, work, weights := weights / weights.mean())[0]
         found, crossed = self._look_up(codes, pooled), np.zeros(codes.shape, bool)
@@ -104,7 +105,7 @@ class Features:
         return pooled, self._laid_out(table, numbers, codes, pooled, found, np.float32)
 
     def __call__(self, table: Table, pooled: list[Pooled]) -> np.ndarray:
-        numbers, codes = self.scaler(table.numbers), self._codes(table)
+        numbers, codes = self.screen(self.scaler(table.numbers)), self._codes(table)
         return self._laid_out(table, numbers, codes, pooled, self._look_up(codes, pooled), float)
 
     def _basis(self, numbers: np.ndarray) -> np.ndarray:

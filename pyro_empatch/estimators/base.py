@@ -48,6 +48,7 @@ _GENERATOR = threading.RLock()
 
 class TableEstimator(BaseEstimator):
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
+    _widest_prior: ClassVar[float] = np.inf
 
     def __init__(
         self,
@@ -161,7 +162,8 @@ class TableEstimator(BaseEstimator):
         # Few rows gain from more components, and from more unlike ones. Many crowd their matrices.
         count = self.num_components or (16 if len(rows.y) < 2000 else 8)
         signs = len(rows.y) < 3000
-        return patched(net, likelihood, len(rows.y), candidate.prior_scale, count, signs)
+        prior_scale = min(candidate.prior_scale, self._widest_prior)
+        return patched(net, likelihood, len(rows.y), prior_scale, count, signs)
 
     def encode(self, X: Data, y: Data = None) -> tuple[Tensor, ...]:
         """The arguments of ``model_`` for these rows, as for ``predict`` or ``diagnose``."""

@@ -29,6 +29,8 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
     the probabilities are lists, as in scikit-learn's forests.
     """
 
+    _widest_prior = 1.0  # A label says less than a number, and is sooner learned by heart.
+
     def predict(self, X: Data) -> np.ndarray:
         return self._labels(np.stack([each.argmax(1) for each in self._probabilities(X)], 1))
 

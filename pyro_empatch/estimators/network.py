@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from .. import EnsemblePatchGuide, lift
 from ..network import InputGain, LiftedModel, Likelihood, init_to_network
 
-_BINS, _WAVES, _SIZE = 32, 8, 4
+_BINS, _WAVES, _SIZE, _RESOLVING_ROWS = 32, 8, 4, 4000
 _SLOWEST, _FASTEST, _VOLUME, _SPREAD = 0.1, 2.0, 0.6, 0.5
-_MOST_EMBEDDED, _SAMPLE = 64, 20_000
+_SAMPLE = 20_000
 
 
 class Embedding(nn.Module):
@@ -25,6 +25,7 @@ class Embedding(nn.Module):
 
     A dense layer is slow to learn a sharp response to one input. The ramps lie between the
     quantiles of ``x`` and start with no weight. Beyond ``x`` they and the waves are level.
+    Few rows cannot tell fine detail from noise, so they get fewer ramps and slower waves.
     """
 
     columns: Tensor
@@ -35,14 +36,16 @@ class Embedding(nn.Module):
 
     def __init__(self, x: Tensor, columns: list[int]) -> None:
         super().__init__()
-        knots = x[:, columns].quantile(torch.linspace(0, 1, _BINS + 1).to(x), 0).T[..., None]
+        share = min(max(len(x) / _RESOLVING_ROWS, 0.07), 1)
+        bins, fastest = round(_BINS * share ** (1 / 3)), _FASTEST * share**0.7
+        knots = x[:, columns].quantile(torch.linspace(0, 1, bins + 1).to(x), 0).T[..., None]
         self.register_buffer("columns", torch.tensor(columns))
         self.register_buffer("starts", knots[:, :-1].contiguous())
         self.register_buffer("slopes", 1 / knots.diff(dim=1).clamp_min(1e-4).contiguous())
         self.register_buffer("ends", knots[:, [0, -1]].contiguous())
-        scales = torch.logspace(math.log10(_SLOWEST), math.log10(_FASTEST), _WAVES)
+        scales = torch.logspace(math.log10(_SLOWEST), math.log10(fastest), _WAVES)
         self.register_buffer("scales", 2 * math.pi * scales[:, None])
-        self.ramps = nn.Parameter(torch.zeros(len(columns), _SIZE, _BINS))
+        self.ramps = nn.Parameter(torch.zeros(len(columns), _SIZE, bins))
         self.waves = nn.Parameter(torch.randn(len(columns), _SIZE, _WAVES) / math.sqrt(_WAVES))
         self.frequencies = nn.Parameter(torch.randn(len(columns), _WAVES, 1))
         self.phases = nn.Parameter(math.pi * (2 * torch.rand(len(columns), _WAVES, 1) - 1))
@@ -71,7 +74,6 @@ class TableNetwork(nn.Module):
         super().__init__()
         x, layers = x[torch.randperm(len(x))[:_SAMPLE]], nn.Sequential()
         columns = [i for i in numbers if len(x[:, i].unique()) > 2]
-        columns = columns if len(columns) <= _MOST_EMBEDDED else []
         if columns:
             layers.add_module("embedding", Embedding(x, columns))
         sizes = [x.shape[1] - carried + _SIZE * len(columns), *sizes]

@@ -17,7 +17,7 @@ from ..network import Likelihood
 from .distributions import Count, Positive
 
 Family = tuple[Callable[..., Distribution], list[Tensor]]
-_FINEST, _SURPRISE, _NEVER = 1e-3, 12.0, -30.0
+_FINEST, _SURPRISE, _NEVER, _SLIGHT = 1e-3, 12.0, -30.0, 0.1
 
 
 class TableNoise(Likelihood):
@@ -98,13 +98,15 @@ class TableNoise(Likelihood):
         """The training loss, in which a very surprising row has a bounded pull.
 
         A row counts more by its deviation above the median, as in β-NLL (Seitzer and others, 2022).
-        Otherwise a wide spread would excuse a wrong mean for good.
+        Otherwise a wide spread would excuse a wrong mean for good. A deviation that is ``_SLIGHT``
+        beside that of the means excuses little, so precise fits end on the likelihood itself.
         """
         distribution = self(output)
         targets = self.targets(y, distribution)
         losses = targets.counted(softened(-targets.log_prob(distribution)))
         deviation = distribution.variance.detach().sqrt()
-        pull = (deviation / deviation.median(0).values).clamp(1, 1e3)
+        slight = _SLIGHT * distribution.mean.detach().std(0, correction=0)
+        pull = (deviation / deviation.median(0).values.maximum(slight)).clamp(1, 1e3)
         rows = (losses * pull / pull.mean(0)).reshape(len(losses), -1).sum(1)
         return (rows if weights is None else rows * weights).mean()
 

@@ -25,6 +25,8 @@ from .rows import Rows, joined
 from .search import Found, Pair
 from .table import Table
 
+_DOUBT_ROWS = 512
+
 
 class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     """A patched network for a table, which stops and calibrates by itself.
@@ -204,7 +206,7 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         # Noise that was calibrated on new groups holds their distance from the data already.
         if isinstance(noise, RealNoise) and not grouped:
             x, y = map(torch.from_numpy, (self._features(table, self._pooled), numbers))
-            measure_doubt(self.model_, self.guide_, (x, y.squeeze(1)))
+            measure_doubt(self.model_, self.guide_, (x, y.squeeze(1)), max_rows=_DOUBT_ROWS)
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
         means = _noise_of((self.model_, self.guide_)).each(self._outputs(*self.encode(frame))).mean

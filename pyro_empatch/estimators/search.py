@@ -91,9 +91,10 @@ class Search:
         self.bar.total = 3 * self.most
         best = self._climb(DETAILED, train, held, self.most)
         few, rank = len(train.y) < _FEW_ROWS, self._ladder(DETAILED).index(best.steps)
-        if rank < (4 if few else 3 if len(train.y) < _MANY_ROWS else 2):
+        if rank < (4 if few else 3 if len(train.y) < _MANY_ROWS else 1):
             other = self._climb(SMOOTH if few else SPARSE, train, held, self.most // 4)
-            best = min(best, other, key=lambda rung: rung.nll)
+            # On many rows it is the slower, so it has to win by more than a near tie.
+            best = other if other.nll + (0 if few else _near(held)) < best.nll else best
         self.bar.total = self.bar.n + best.steps
         self._train(best.before, rows, best.candidate, best.steps)
         best.before[0].likelihood = best.after[0].likelihood
@@ -130,7 +131,7 @@ class Search:
             self._train(pair, train, candidate, steps)
             nll = self.calibrate(pair, held)
             lowest.append(min(lowest[-1], nll))
-            if best is None or nll < lowest[-1] + _TOLERANCE * min(100 / len(held.y), 1) ** 0.5:
+            if best is None or nll < lowest[-1] + _near(held):
                 best = _Rung(candidate, nll, steps, before, copy.deepcopy(pair))
             price = _PRICE * steps / max(self.most, _USUAL_MOST)
             if steps >= most or lowest[-1 - patience] - lowest[-1] < price:
@@ -169,6 +170,11 @@ class Search:
             distributed=False,
             progress=False,
         )
+
+
+def _near(held: Rows) -> float:
+    """The difference in NLL that counts as a near tie."""
+    return _TOLERANCE * min(100 / len(held.y), 1) ** 0.5
 
 
 def _factor(steps: int, step: int) -> float:

@@ -1,5 +1,6 @@
 """The two promises, against what the code of each release recorded."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -17,7 +18,7 @@ from .record import parameters
 
 pytestmark = pytest.mark.parametrize(
     "release",
-    [Path(__file__).with_name(name) for name in ("016743c", "version-2")],
+    [Path(__file__).with_name(name) for name in ("016743c", "version-2", "version-3")],
     ids=lambda path: path.name,
 )
 
@@ -35,13 +36,15 @@ def test_a_file_opens_and_predicts_as_it_did(release, name):
     )
 
 
-def test_a_checkpoint_goes_on_under_the_new_recipe_and_says_so(release, tmp_path):
+def test_a_checkpoint_goes_on_and_says_so_if_the_recipe_is_new(release, tmp_path):
     path = shutil.copy(release / "checkpoint.safetensors", tmp_path)
     pair, epochs, then = cases.resumable(), [], recorded(release, "expected")["history"]
-    with pytest.warns(UserWarning, match="from epoch 4 under the new recipe"):
+    warned = pytest.warns(UserWarning, match="from epoch 4 under the new recipe")
+    with contextlib.nullcontext() if release.name == "version-3" else warned:
         history = cases.run(pair, path, callbacks=[lambda epoch: epochs.append(epoch.number)])
     assert epochs == [3, 4, 5] and history.nll[:3] == pytest.approx(then[:3], rel=1e-4)
-    assert history.nll[-1] < then[-1] + 0.1 and not history.folds
+    assert history.nll[-1] < then[-1] + 0.1
+    assert bool(history.folds) == (release.name == "version-3")
 
 
 def test_what_the_docs_showed_is_still_accepted_or_has_an_upgrade_step(release):

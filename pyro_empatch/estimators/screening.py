@@ -4,7 +4,7 @@ import numpy as np
 from scipy import linalg, stats
 from sklearn.utils.extmath import randomized_svd
 
-_NARROW, _MOST_CHOSEN, _MOST_AXES, _ALWAYS_KEPT = 64, 40, 24, 256
+_NARROW, _MOST_LOUD, _MOST_CHOSEN, _MOST_AXES, _ALWAYS_KEPT = 64, 40, 1000, 24, 256
 _SAMPLE, _FALSE_CHOICES, _CHORUS = 20_000, 0.2, 8
 
 
@@ -20,44 +20,49 @@ class Screen:
 
     def __init__(self, numbers: np.ndarray, work: np.ndarray) -> None:
         (rows, count), self.mean = numbers.shape, numbers.mean(0)
-        chosen, others, self.axes = np.ones(count, bool), np.zeros(0, int), np.zeros((count, 0))
+        loud = self.columns = np.arange(count)
+        self.axes = np.zeros((count, 0))
         if count > _NARROW:
-            every = rows // _SAMPLE + 1
+            every, all_stay = rows // _SAMPLE + 1, count <= max(rows, _ALWAYS_KEPT)
             some = np.subtract(numbers[::every], self.mean, dtype=np.float32)
-            (chosen, clear), self.axes = _forward_selection(some, work[::every]), _shared_axes(some)
-            others = np.flatnonzero(~chosen) if count <= max(rows, _ALWAYS_KEPT) else clear[:rows]
-        self.columns = np.union1d(np.flatnonzero(chosen), others)
-        self.volumes = np.where(chosen, 1, (_CHORUS / max(len(others), _CHORUS)) ** 0.5)
-        self.loud = np.append(chosen[self.columns], np.ones(self.axes.shape[1], bool))
+            most = min(_MOST_LOUD if all_stay else _MOST_CHOSEN, len(some) // 8)
+            chosen, self.axes = _forward_selection(some, work[::every], most), _shared_axes(some)
+            loud, self.columns = chosen[:_MOST_LOUD], self.columns if all_stay else np.sort(chosen)
+        is_loud = np.isin(self.columns, loud)
+        self.volumes = np.where(is_loud, 1, (_CHORUS / max((~is_loud).sum(), _CHORUS)) ** 0.5)
+        self.loud = np.append(is_loud, np.ones(self.axes.shape[1], bool))
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
         """The columns that stay and the components, or one column of zeros if there are none."""
         if not len(self.loud):
             return np.zeros((len(numbers), 1))
-        kept = numbers[:, self.columns] * self.volumes[self.columns]
+        kept = numbers[:, self.columns] * self.volumes
         return np.hstack([kept, numbers @ self.axes - self.mean @ self.axes])
 
 
-def _forward_selection(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A mask of the columns that explain ``y`` [rows, targets], and the runners-up, best first.
+def _forward_selection(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
+    """Up to ``most`` columns whose values or squares explain ``y`` [rows, targets], best first.
 
-    They are chosen one after another, by their values or squares. Each must add more clearly than
-    the luckiest of all would by chance. So held-out rows, which have had their say in the choice,
-    hardly flatter it.
+    The loud ones are chosen one at a time, and the rest many at once. Each must add more clearly
+    than the luckiest of all would by chance. So held-out rows, which have had their say in the
+    choice, hardly flatter it.
     """
     terms = np.hstack([x, np.square(x)])
     terms -= terms.mean(0)
     terms /= np.linalg.norm(terms, axis=0) + 1e-20
     least = stats.norm.isf(_FALSE_CHOICES / (2 * terms.shape[1] * y.shape[1]))
-    chosen, left = np.zeros(x.shape[1], bool), (y := y - y.mean(0))
-    while True:
+    chosen, left = np.zeros(0, int), (y := y - y.mean(0))
+    while len(chosen) < most:
         bounded = (left / (left.std(0) + 1e-12)).clip(-3, 3).astype(np.float32)
-        scores = abs(bounded.T @ terms).reshape(-1, len(chosen)).max(0) * ~chosen
-        if scores.max() < least or chosen.sum() >= min(_MOST_CHOSEN, len(x) // 8):
-            return chosen, np.argsort(-scores, kind="stable")[: (scores >= least).sum()]
-        chosen[scores.argmax()] = True
-        basis = terms[:, np.tile(chosen, 2)]
+        scores = abs(bounded.T @ terms).reshape(-1, x.shape[1]).max(0)
+        scores[chosen] = 0
+        if not (clear := (scores >= least).sum()):
+            break
+        best = np.argsort(-scores, kind="stable")[: 1 if len(chosen) < _MOST_LOUD else clear]
+        chosen = np.append(chosen, best)[:most]
+        basis = terms[:, np.append(chosen, chosen + x.shape[1])]
         left = y - basis @ linalg.lstsq(basis, y, cond=1e-4)[0]
+    return chosen
 
 
 def _shared_axes(x: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ def test_shared_factors_become_components():
     assert (np.linalg.lstsq(components, hidden - hidden.mean(0), rcond=None)[1] < 0.03 * 300).all()
 
 
-@pytest.mark.parametrize(("rows", "columns", "relevant"), [(1500, 300, 300), (3000, 3100, 60)])
+@pytest.mark.parametrize(("rows", "columns", "relevant"), [(1500, 300, 300), (2000, 2100, 120)])
 def test_more_relevant_columns_than_are_chosen_stay_quietly(rows, columns, relevant):
     x = normals(rows, columns)
     screen = Screen(x, x[:, :relevant].sum(1, keepdims=True))

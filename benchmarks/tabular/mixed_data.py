@@ -22,6 +22,8 @@ class Table(NamedTuple):
 
 
 _SCHEDULE = ("time_hour", "sched_arr_time", "carrier", "tailnum", "origin", "dest", "distance")
+_PERSON = ("id", "year", "age", "female", "married", "kids", "outwork", "self", "hhninc", "educ")
+_WORKER = ("year", "age", "maritl", "race", "education", "jobclass", "health", "health_ins")
 TABLES = {
     "diamonds": Table(("ggplot2", "diamonds"), "price", "positive"),
     "houses": Table(("modeldata", "ames"), "Sale_Price", "positive"),
@@ -36,6 +38,12 @@ TABLES = {
     "schools": Table(("nlme", "MathAchieve"), "MathAch", "real", group="School"),
     "churn": Table(("modeldata", "mlc_churn"), "churn", "classes"),
     "credit": Table(("modeldata", "credit_data"), "Status", "classes"),
+    # No default was chosen with these in view.
+    "patients": Table(("COUNT", "rwm5yr"), "docvis", "count", _PERSON, group="id"),
+    "riders": Table(("modeldata", "Chicago"), "ridership", "positive", date="date", ahead=True),
+    "wages": Table(("ISLR", "Wage"), "wage", "positive", _WORKER),
+    "tips": Table(("modeldata", "taxi"), "tip", "classes"),
+    "loans": Table(("AER", "HMDA"), "deny", "classes"),
 }
 
 

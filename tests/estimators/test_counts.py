@@ -137,7 +137,7 @@ def test_wild_targets_are_named_and_odd_ones_widen_no_other_interval(distributio
 def test_large_targets_that_an_input_explains_are_kept():
     x, y = line(400, 0)
     x[:6, 1], y[:6] = 9, 5000
-    estimator = EnsemblePatchRegressor(**SMALL | {"max_steps": 400}).fit(x, y)
+    estimator = EnsemblePatchRegressor(4, **SMALL | {"max_steps": 400}).fit(x, y)
     assert estimator.predict(x[:6]) == pytest.approx(5000, rel=0.05)
 
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import pyro
 import torch
@@ -31,6 +31,11 @@ Convolution = nn.modules.conv._ConvNd
 T = TypeVar("T")
 Table = dict[str, Tensor]
 """A module's own parameters or buffers. An entry may be None."""
+Place = tuple[dict[str, Any], str]
+Swaps = Sequence[tuple[Place, object]]
+"""Values to put in a module's tables, or in place of them, for the length of one call."""
+PARAMETERS = "_parameters"
+"""Where a module keeps its ``parameter_table``."""
 
 
 def parameter_table(module: nn.Module) -> Table:
@@ -55,6 +60,39 @@ def forward_hooks(module: nn.Module, hook: Callable[..., Tensor | None]) -> Iter
         yield
     finally:
         module._forward_hooks = kept
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def hook_swaps(
+    module: nn.Module, before: Callable[..., object], after: Callable[..., object]
+) -> Swaps:
+    """What adds two forward hooks, both nearer to ``forward`` than the module's own."""
+    attributes = vars(module)
+    return [
+        (
+            (attributes, "_forward_pre_hooks"),
+            OrderedDict({**module._forward_pre_hooks, -1: before}),
+        ),
+        ((attributes, "_forward_hooks"), OrderedDict({-(2**31): after, **module._forward_hooks})),
+    ]
+
+
+def recompute_saved_input(output: Tensor, given: Tensor, recompute: Callable[[], Tensor]) -> None:
+    """Have a convolution's backward pass ``recompute`` its input, rather than keep it."""
+    identity = given.data_ptr(), given.shape
+
+    def pack(saved: Tensor) -> Tensor | None:  # Padding or autocast may have made another.
+        return None if (saved.data_ptr(), saved.shape) == identity else saved.detach()
+
+    def unpack(kept: Tensor | None) -> Tensor:
+        return recompute() if kept is None else kept
+
+    if (saved := getattr(output.grad_fn, "_raw_saved_input", None)) is not None:
+        with suppress(RuntimeError):  # It has such hooks already, as under checkpointing.
+            saved.register_hooks(pack, unpack)
 
 
 def graph_of(function: Callable[..., Sequence[Tensor]], example: object) -> nn.Module:

@@ -131,14 +131,17 @@ class Draw:
 
 
 class RowDraws:
-    """The components of the rows in one pass of a network, and their noise at the ``fresh`` sites.
+    """The components of the rows in one pass of a network, and their noise at the ``gains``.
 
     They are drawn before it, so that a layer which is run again takes the same random numbers.
     At other sites the rows share the step's noise.
     """
 
-    def __init__(self, draw: Draw, num_rows: int, fresh: Iterable[str] = ()) -> None:
+    tiled = False
+
+    def __init__(self, draw: Draw, num_rows: int, gains: Iterable[str] = ()) -> None:
         self.draw, self.slots, self.num_rows = draw, draw.slots, num_rows
+        self._gains = set(gains)
         self._by_row: dict[int, bool] = {}
         device, pick = draw.index.device, draw.mixture.pick
         counts = {slots.start: slots.count for slots in self.slots.values()}
@@ -152,13 +155,13 @@ class RowDraws:
                 uniform = torch.rand(num_rows, slots.count, device=device, dtype=torch.float32)
                 self._index[slots.start] = pick(uniform)
         self._noise, self._scales = dict(draw.noise), {}
-        if (gains := draw.gains) is not None:
-            flat = gains.centres({name: self.index(name) for name in gains.sizes})
-            if gains.sizes.keys() & draw.noise.keys():
-                flat = flat + torch.randn_like(flat).mul_(gains.sigma)
-            self._scales = gains.split(flat + 1)
-        for name in fresh:
-            if name not in self._scales and name in draw.noise:
+        if (joined := draw.gains) is not None:
+            flat = joined.centres({name: self.index(name) for name in joined.sizes})
+            if joined.sizes.keys() & draw.noise.keys():
+                flat = flat + torch.randn_like(flat).mul_(joined.sigma)
+            self._scales = joined.split(flat + 1)
+        for name in draw.noise:
+            if name in self._gains and name not in self._scales:
                 step_noise = draw.noise[name]
                 self._noise[name] = step_noise.new_empty(num_rows, *step_noise.shape).normal_()
 
@@ -174,9 +177,24 @@ class RowDraws:
         """Under joint coupling, each row's component, or the step's if no layer drew by row."""
         return self._index[0][:, 0] if self._by_row.get(0) else self.draw.index[0]
 
-    def table(self, name: str) -> Tensor:
-        """Every component with the step's noise, [K, ...]."""
-        return self._noisy(name, self.draw.means[name])
+    def holds(self, x: Tensor) -> bool:
+        return x.shape[0] == self.num_rows
+
+    def blocks(self, x: Tensor) -> Tensor:
+        return x[:, None]
+
+    def table(self, name: str) -> Tensor | None:
+        """Every component with the step's noise, [K, ...]; None if each element has its own."""
+        whole_rows = math.prod(self.slots[name].shape[1:]) == 1
+        return self._noisy(name, self.draw.means[name]) if whole_rows else None
+
+    def choose(self, name: str, outputs: Tensor, axis: int) -> Tensor:
+        """Each row's own outputs, where ``axis`` has those of every component in turn."""
+        index, every = self.index(name), outputs.unflatten(axis, self.draw.means[name].shape[:2])
+        shape = [len(outputs)] + [1] * outputs.dim()
+        shape[axis + 1] = index.shape[1]
+        index = index.view(shape).expand_as(every.narrow(axis, 0, 1))
+        return every.gather(axis, index).squeeze(axis)
 
     def rows(self, name: str) -> Tensor:
         """Each row's value of a small site, [N, ...]."""
@@ -196,6 +214,8 @@ class RowDraws:
 
     def record(self, name: str, by_row: bool) -> None:
         """Note whether a site was used by row, and raise if others of its draw were not."""
+        if name in self._gains and self.draw.index.shape[-1] > 1:
+            return  # Gains have to agree only where all layers draw together.
         if self._by_row.setdefault(self.slots[name].start, by_row) != by_row:
             raise ValueError(
                 f"The site {name!r} shares its component with other weights, but not all their "

@@ -24,11 +24,11 @@ from .._family.components import Components
 from .._family.draw import Draw, RowDraws
 from .._family.site import Site, flatten
 from ..network.evaluation import Evaluation
+from ..network.gains import split_factor
 from ..network.layers import has_own_sites, module_mode
 from ..network.lifted import LiftedModel, is_customised
 from ..network.likelihood import OBSERVED, Likelihood, Part
 from ..network.particles import Scored
-from ..network.rules import split_factor
 from ..network.runner import Runner
 from ..network.store import undisturbed
 from .calling import Model, lifted_in, placement_of, signature_of, with_targets

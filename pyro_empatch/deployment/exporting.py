@@ -27,7 +27,7 @@ from ..prediction.fit import Fit, Source
 from ..prediction.kinds import resolve
 from ..prediction.plan import Plan
 from .doubting import Doubting
-from .passes import Chain, Passes, is_chain
+from .passes import Passes
 
 
 def export(
@@ -82,8 +82,7 @@ def _member(fit: Fit, samples: Sequence[Sample], site: str | None, unfamiliarity
         anchor = Doubting(model, doubt, draws[0], likelihood, None)
         return Member(None, likelihood, site, anchor, torch.stack(normals) if normals else None)
     tables = {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]}
-    kind = Chain if is_chain(model.net, tables) else Passes
-    passes = kind(model.site_map, model.net, tables, len(draws))
+    passes = Passes(model.site_map, model.net, tables, len(draws))
     if doubt is None or not (unfamiliarity or site in doubt.heads):
         return Member(passes, likelihood, site)
     doubting = Doubting(model, doubt, place(doubt.values), likelihood, passes.net)

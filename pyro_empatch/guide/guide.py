@@ -30,9 +30,9 @@ from .._family.mixture import Coupling, Mixture, Weights
 from .._family.site import Marginal, Simulated
 from .._program.calling import Model, accepts, signature_of
 from .._program.record import record_of
+from ..network.gains import Gains
 from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel, is_customised
-from ..network.rules import Gains
 from ..network.selection import Sites
 from ..network.store import unique_name
 from .inspection import InitLoc, given_subsamples

@@ -16,9 +16,10 @@ from .._family.components import Adaptive, Components
 from .._family.mixture import Coupling
 from .._family.site import Site, factor_site
 from .._program.calling import Model
+from ..network.gains import Gains, list_gains
+from ..network.hooks import takes_hooks
 from ..network.layers import batch_norms, has_own_sites
 from ..network.lifted import WEIGHT_KEY, LiftedModel
-from ..network.rules import Gains, list_gains
 from ..network.selection import Selector, Sites, select_sites
 from .inspection import InitLoc, Nodes, describe, unconstrain
 
@@ -148,6 +149,8 @@ def _per_example(components: Components, model: Model, patch: list[Message], fac
         return bool(components.per_example)
     roots = [model.net] if isinstance(model, LiftedModel) else [each.module for each in weights]
     cheap = all(weight.role != "other" for weight in weights)
+    if components.coupling == "joint":  # Every layer has to follow the rows' one component.
+        cheap &= all(takes_hooks(weight.module) for weight in weights)
     needed = any(map(batch_norms, roots)) and (factors or components.mixture.num_components > 1)
     return cheap and (needed or (factors and components.coupling != "joint"))
 

@@ -24,7 +24,7 @@ from .._family.whitening import PREFIX
 from .._program.calling import Model, lifted_in, placement_of
 from .._program.program import program_of
 from .._program.record import Provenance, WeightFingerprint, record_of
-from ..network.rules import split_factor
+from ..network.gains import split_factor
 from ..network.store import declare
 from .caveat import caveat_on_spread
 from .inspection import InitLoc, Inspection, describe, inspect_model

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from .._core.foreign import has_hooks, is_compiled, is_traced, plain_attributes, shell_of
 from .._core.processes import GLOBAL_STATE
 from .._core.tensors import Data
+from .gains import DENSE_LAYERS
 from .layers import module_mode
-from .rules import DENSE_LAYERS
 from .runner import Runner, SiteMap, swapped
 
 _NOTHING = nullcontext()

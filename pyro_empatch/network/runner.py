@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from .._core.foreign import (
     BatchNorm,
-    Table,
+    Place,
+    Swaps,
     TrackingNorm,
     after_backward,
     buffer_table,
+    has_forward_hooks,
     has_hooks,
     is_compiled,
     is_traced,
@@ -23,17 +25,16 @@ from .._core.foreign import (
 from .._core.processes import GLOBAL_STATE
 from .._core.tensors import Data, Placement, tensors_in
 from .._family.draw import Draw, RowDraws
+from .gains import compose, factor_shape, split_factor, takes_factors
+from .hooks import LayerHooks, RowValues, takes_hooks
 from .inputs import call_arguments, common_rows
 from .layers import InputGain, lone_rows_allowed
-from .per_example import PerExample
-from .rules import compose, factor_shape, split_factor, takes_factors
 from .selection import Weight
 
-Place = tuple[Table, str]
-Swaps = Sequence[tuple[Place, Tensor]]
 _LARGE = 2**15
-_COMPILES_ROWS = torch.__version__ >= "2.13"
-"""Earlier compilers cannot follow a ``PerExample`` tensor."""
+"""A draw's gains go into a smaller matrix at once, which costs less than hooks do."""
+_COMPILES_HOOKS = torch.__version__ >= "2.13"
+"""Earlier compilers cannot follow hooks that last for one call."""
 
 
 @contextmanager
@@ -176,14 +177,14 @@ class Runner:
         return None if rows is None else RowDraws(draw, rows, filter(split_factor, draw.means))
 
     def __call__(
-        self, values: Mapping[str, Tensor], x: Data, rows: Mapping[str, RowDraws] | None = None
+        self, values: Mapping[str, Tensor], x: Data, rows: Mapping[str, RowValues] | None = None
     ) -> Data:
         """The output with ``values`` in place of the sites, or of any running statistics.
 
         Those are tracked only for weights that are being trained, so that set-up runs,
         ``evaluate_loss`` and ``Predictive`` leave them alone.
         """
-        if rows and not _COMPILES_ROWS and torch.compiler.is_compiling():
+        if rows and not _COMPILES_HOOKS and torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(values, x, rows)
         if self.statistics and any(layer.training for layer in self.norms.values()):
             learning = not values or any(value.requires_grad for value in values.values())
@@ -191,8 +192,11 @@ class Runner:
                 values = {name: t.clone() for name, t in self.buffers().items()} | dict(values)
             elif not torch.compiler.is_compiling():
                 self.site_map.passes += 1
-        swaps, (args, kwargs) = self._swaps(values, rows or {}), call_arguments(self.net, x)
-        lone = not torch.jit.is_tracing() and common_rows(x) == 1
+        (swaps, hooks), (args, kwargs) = (
+            self._swaps(values, rows or {}),
+            call_arguments(self.net, x),
+        )
+        lone = not (torch.jit.is_tracing() or torch.compiler.is_exporting()) and common_rows(x) == 1
         with ExitStack() as stack:
             if lone and self.norms:
                 stack.enter_context(lone_rows_allowed(self.batch_norms))
@@ -208,34 +212,54 @@ class Runner:
                 encoder.use_nested_tensor = False
             with swapped(swaps):
                 output = self.net(*args, **kwargs)
+        for layer_hooks in hooks:
+            layer_hooks.finish()
         if swaps and self.may_run_again and torch.is_grad_enabled() and not is_traced():
             swap_again_in_backward(self.net, swaps, output)
         squeezed = lone and isinstance(output, Tensor) and output.shape[:1] != (1,)
         return output[None] if squeezed else output
 
     def _swaps(
-        self, values: Mapping[str, Tensor], rows: Mapping[str, RowDraws], lazy: bool = True
-    ) -> Swaps:
-        swaps: dict[tuple[int, str], tuple[Place, Tensor]] = {}
-        for name, value in values.items():
-            if name in self.places:
-                value = self.cast(name, value)
-                value = PerExample.wrap(value, name, rows) if name in rows else value
-                for place in self.places[name]:
-                    swaps[id(place[0]), place[1]] = place, value
-        for layer, sites in self.factors_in(values).items():
-            table = parameter_table(self.modules[layer])
-            _, weight = swaps.get((id(table), "weight"), (None, table["weight"]))
-            factors, site = {kind: values[name] for kind, name in sites.items()}, None
-            if isinstance(weight, PerExample):
-                site, weight = weight.site, weight.shared
-            large = lazy and weight.numel() > _LARGE and not is_traced()
-            if large or site is not None or any(name in rows for name in sites.values()):
-                weight = PerExample.wrap(weight, site, rows, sites, factors)
-            else:
-                weight = compose(weight, factors)
-            swaps[id(table), "weight"] = (table, "weight"), weight
-        return list(swaps.values())
+        self, values: Mapping[str, Tensor], rows: Mapping[str, RowValues]
+    ) -> tuple[Swaps, list[LayerHooks]]:
+        """What puts ``values`` in the network, and the hooks among that."""
+        weights = self._weights(values)
+        factor_sites = self.factors_in(values)
+        varying: dict[str, dict[str, str]] = {layer: {} for layer in factor_sites}
+        for name in rows:
+            for alias in self.site_map.aliases.get(name, (name,)):
+                layer, _, kind = alias.rpartition(".")
+                varying.setdefault(layer, {})[kind.removeprefix("_")] = name
+        hooks = []
+        swaps: list[tuple[Place, object]] = []
+        for name, sites in varying.items():
+            layer, table = self.modules[name], parameter_table(self.modules[name])
+            factors = {kind: values[site] for kind, site in factor_sites.get(name, {}).items()}
+            drawn = {k: weights.get((id(table), k), (None, table[k]))[1] for k in table}
+            source = rows[next(iter(sites.values()))] if sites else None
+            wanted = bool(sites) or (_is_large(drawn["weight"]) and not has_forward_hooks(layer))
+            if wanted and takes_hooks(layer) and "left" not in factors:
+                hooks.append(LayerHooks(layer, drawn, factors, sites, source))
+                swaps += hooks[-1].swaps()
+                parent = self.modules[name.rpartition(".")[0]]
+                if source is not None and source.tiled and type(parent) is nn.MultiheadAttention:
+                    swaps += hooks[-1].swaps_for_attention(parent)
+                continue
+            if factors:
+                weights[id(table), "weight"] = (table, "weight"), compose(drawn["weight"], factors)
+            for kind, site in sites.items():
+                if kind not in factors:
+                    rows[site].record(site, False)
+        return [*weights.values(), *swaps], hooks
+
+    def _weights(self, values: Mapping[str, Tensor]) -> dict[tuple[int, str], tuple[Place, Tensor]]:
+        """Each place of the sites and statistics among ``values``, with its value."""
+        cast = {name: self.cast(name, values[name]) for name in values if name in self.places}
+        return {
+            (id(table), key): ((table, key), value)
+            for name, value in cast.items()
+            for table, key in self.places[name]
+        }
 
     def cast(self, name: str, value: Tensor) -> Tensor:
         """A site's value in the type of the weight that it replaces, which may be coarser."""
@@ -268,8 +292,15 @@ class Runner:
     @torch.no_grad()
     def hold(self, values: Mapping[str, Tensor]) -> None:
         """Write ``values`` into the network's own weights and statistics."""
-        for (table, key), value in self._swaps(values, {}, lazy=False):
+        for (table, key), value in self._weights(values).values():
             table[key].copy_(value)
+        for layer, sites in self.factors_in(values).items():
+            weight = parameter_table(self.modules[layer])["weight"]
+            weight.copy_(compose(weight, {kind: values[site] for kind, site in sites.items()}))
+
+
+def _is_large(weight: Tensor) -> bool:
+    return not is_traced() and weight.numel() > _LARGE
 
 
 def _is_stock(module: nn.Module) -> bool:

@@ -23,9 +23,9 @@ from .._program.program import Program, Sample
 from ..guide.guide import EnsemblePatchGuide
 from ..guide.statements import Planned
 from ..network.doubt import Doubt
+from ..network.gains import split_factor
 from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel, declare_model, is_customised
-from ..network.rules import split_factor
 from ..network.store import loaded_entries
 from .fit import Fit, Settings, Source, Stream
 from .plan import (

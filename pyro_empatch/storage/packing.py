@@ -11,8 +11,8 @@ from .._family.scales import scale_of
 from .._program.calling import Model
 from .._program.record import Provenance
 from ..guide.state import SCALE
+from ..network.gains import split_factor
 from ..network.lifted import LiftedModel
-from ..network.rules import split_factor
 from ..network.settings import CENTRE, SETTINGS, check_state, has_free_shape
 from ..prediction.fit import Fit, Settings, Source
 from ..prediction.kinds import resolve

@@ -16,8 +16,8 @@ from torch.distributions import Distribution
 from .._core.batches import Batches, first_rows
 from .._core.foreign import parameter_table
 from .._core.processes import Shard, from_each_process, randomness_kept
+from ..network.gains import DENSE_LAYERS
 from ..network.likelihoods import Heteroscedastic, Regression
-from ..network.rules import DENSE_LAYERS
 from ..prediction.batches import BatchPredictor, require_targets
 from ..prediction.fit import Fit
 from ..prediction.plan import Plan

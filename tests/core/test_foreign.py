@@ -189,6 +189,27 @@ def test_the_values_that_handlers_hold_are_found():
     assert not foreign.supplied_values()
 
 
+def test_swapped_hooks_lie_nearest_to_forward():
+    layer, order = nn.Linear(1, 1), []
+    layer.register_forward_pre_hook(lambda *_: order.append("own before"))
+    layer.register_forward_hook(lambda *_: order.append("own after"))
+    hooks = (lambda *_, name=name: order.append(name) for name in ("before", "after"))
+    for (table, key), value in foreign.hook_swaps(layer, *hooks):
+        table[key] = value
+    layer(torch.ones(1))
+    assert order == ["own before", "before", "after", "own after"]
+    assert foreign.has_forward_hooks(layer) and not foreign.has_forward_hooks(nn.ReLU())
+    assert vars(layer)[foreign.PARAMETERS] is foreign.parameter_table(layer)
+
+
+@pytest.mark.parametrize(("padding_mode", "factor"), [("zeros", 2), ("reflect", 1)])
+def test_a_convolution_recomputes_only_the_input_that_it_was_given(padding_mode, factor):
+    layer, x = nn.Conv1d(2, 2, 3, padding=1, padding_mode=padding_mode), torch.randn(3, 2, 5)
+    (usual,) = torch.autograd.grad(layer(x).sum(), layer.weight)
+    foreign.recompute_saved_input(output := layer(x), x, lambda: 2 * x)
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), layer.weight)[0], factor * usual)
+
+
 def test_a_callback_runs_when_the_backward_pass_has_ended():
     x, seen = torch.ones(2, requires_grad=True), []
     (y,) = foreign.differences([3 * x], [x])

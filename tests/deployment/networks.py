@@ -63,12 +63,13 @@ TOGETHER = {
     "segmenter": (convolutional, shaped(4, 9)),
     "encoder": (Encoder, shaped(6, 4)),
     "bert": (bert, tokens),
+}
+IN_TURN = {
     "functional": (
         lambda: Around(lambda f, h: nn.functional.linear(h, f.weight, f.bias)),
         shaped(4),
     ),
-}
-IN_TURN = {
+    "called and read": (lambda: Around(lambda f, h: f(h) @ f.weight), shaped(4)),
     "sequence first": (lambda: Encoder(batch_first=False), shaped(6, 4)),
     "transposed weight": (lambda: Around(lambda f, h: h @ f.weight.T), shaped(4)),
     "mixing rows": (lambda: Around(lambda f, h: f(h).cumsum(0)), shaped(4)),

@@ -90,6 +90,16 @@ def test_it_compiles_to_one_graph_of_one_pass(name):
     assert sizes[0] < 2 * sum(p.dim() > 1 for p in model.net.parameters())
 
 
+@pytest.mark.parametrize("name", ["functional", "called and read"])
+def test_a_weight_that_is_read_without_its_layer_is_right_under_every_tracer(name):
+    build, inputs = NETWORKS[name]
+    (model, guide), x = pair(build(), init_spread=0.6), inputs(3)
+    torch.compiler.reset()
+    compiled = torch.compile(export(model, guide), backend="eager", fullgraph=True)
+    for run in (compiled, traced(export(model, guide), x).module()):
+        assert_matches(run(x), predict(model, guide, x))
+
+
 @pytest.mark.parametrize(
     "build", [lambda: torchvision_resnet(18, 10), lambda: mlp(512, 512, 512, 2)]
 )

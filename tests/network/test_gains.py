@@ -1,6 +1,7 @@
 """Gains of a layer's matrix, against the same matrices in plain torch."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def by_hand(net, means, k):
 @pytest.mark.parametrize("size", [2, 7])
 @pytest.mark.parametrize("options", KINDS, ids=str)
 def test_each_row_gets_one_components_matrices_and_their_gradient(options, size, monkeypatch):
-    monkeypatch.setattr("pyro_empatch.network.per_example._LARGE_INPUT", 100)
+    monkeypatch.setattr("pyro_empatch.network.hooks._LARGE_INPUT", 100)
     net, x = convolutional(size), torch.randn(6, 2, size, size)
     model = lift(net, "categorical", num_data=6)
     guide = EnsemblePatchGuide(model, 3, coupling="joint", per_example=True, **options)
@@ -231,7 +232,7 @@ def test_a_matrix_larger_than_its_inputs_gives_the_same_outputs_and_gradients(op
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_a_convolution_with_gains_keeps_one_copy_of_its_inputs(layout, monkeypatch):
-    monkeypatch.setattr("pyro_empatch.network.per_example._LARGE_INPUT", 0)
+    monkeypatch.setattr("pyro_empatch.network.hooks._LARGE_INPUT", 0)
 
     def kept(gains):
         layers = (
@@ -242,12 +243,18 @@ def test_a_convolution_with_gains_keeps_one_copy_of_its_inputs(layout, monkeypat
             nn.Linear(196, 3),
         )
         model = lift(nn.Sequential(*layers).to(memory_format=layout), "categorical", num_data=8)
-        loss, found = (
-            DirectLoss(model, EnsemblePatchGuide(model, gains=gains, per_example=True)),
-            [],
-        )
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: found.append(t) or t, lambda t: t):
-            loss(torch.randn(8, 2, 16, 16), torch.randint(3, (8,))).backward()
-        return len({t.data_ptr() for t in found if t.shape == (8, 4, 16, 16)})
+        loss = DirectLoss(model, EnsemblePatchGuide(model, gains=gains, per_example=True))
+        storages = []
+        layers[1].register_forward_hook(lambda _, __, out: storages.append(storage_of(out)))
+        layers[2].register_forward_hook(lambda _, args, __: storages.append(storage_of(args[0])))
+        value = loss(torch.randn(8, 2, 16, 16), torch.randint(3, (8,)))
+        alive = {storage().data_ptr() for storage in storages if storage() is not None}
+        value.backward()
+        return len(alive)
+
+    def storage_of(tensor):
+        return weakref.ref(tensor.untyped_storage())
 
     assert kept("inputs") == kept(None) == 1
+    monkeypatch.setattr("pyro_empatch.network.hooks._LARGE_INPUT", 2**30)
+    assert kept("inputs") == 2

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,12 @@ def classes(rows=40, features=4, count=3):
 def line(rows=40, features=3, noise=0.5):
     x = torch.randn(rows, features)
     return x, x @ torch.linspace(-1, 1, features) + noise * torch.randn(rows)
+
+
+def prices(rows=40):
+    """A line in large units, with noise of 2,000."""
+    x, y = line(rows)
+    return x, 30_000 + 4000 * y
 
 
 def two_clusters(rows):
@@ -152,3 +159,11 @@ def python(*arguments, cwd=ROOT, check=True):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def torchrun(module, *arguments):
+    """Run a module in two processes."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    python("-m", "torch.distributed.run", *launch, "-m", module, *arguments)

@@ -128,9 +128,16 @@ class LoaderBatches:
             if size is not None and batch.size > size:  # An item holds many rows, as graphs do.
                 self.num_rows = None
             return batch
-        head = list(itertools.islice(self.loader, 1))
-        self.loader = itertools.chain(head, self.loader)
-        return LoaderBatches(head, self._arrange).first()
+        return next(self.peek(1))
+
+    def peek(self, count: int) -> Iterator[Batch]:
+        """An iterator's first batches, of so many rows, which it will still give again."""
+        items, rows = [], 0
+        while rows < count and (head := list(itertools.islice(self.loader, 1))):
+            items += head
+            rows += _count(self._arrange(head[0]))
+        self.loader = itertools.chain(items, self.loader)
+        return LoaderBatches(items, self._arrange).epoch()
 
     def epoch(self, number: int = 0, seed: int = 0) -> Iterator[Batch]:
         sampler = sampler_of(self.loader)
@@ -305,6 +312,13 @@ def _indexable(data: Data, purpose: str) -> DataLoader:
             "over a data set that can be indexed."
         )
     return data
+
+
+def can_share(data: Data) -> bool:
+    """Whether it is known how to give each process its own part of ``data``."""
+    if not is_stream(data) or isinstance(data, Dataset):
+        return not isinstance(data, IterableDataset)
+    return is_plain_loader(data) and isinstance(sampler_of(data), _EVERY_ROW)
 
 
 def share(data: Data, shard: Shard, training: bool) -> DataLoader:

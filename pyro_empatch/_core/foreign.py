@@ -145,6 +145,10 @@ def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor], alpha: float) -
     torch._foreach_add_(list(targets), list(terms), alpha=alpha)
 
 
+def lerp_each(tensors: Sequence[Tensor], ends: Sequence[Tensor], share: float) -> None:
+    torch._foreach_lerp_(list(tensors), list(ends), share)
+
+
 def differences(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> Sequence[Tensor]:
     if is_traced():
         return [tensor - other for tensor, other in zip(tensors, others, strict=True)]

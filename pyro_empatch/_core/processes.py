@@ -3,7 +3,7 @@
 import os
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 import torch.distributed as distributed
+from torch import Tensor
 
 from .foreign import mps_generator
 from .tensors import Data
@@ -79,6 +80,27 @@ def from_each_process(item: T, shard: Shard) -> list[T]:
     if shard.size > 1:
         distributed.all_gather_object(items, item)
     return items
+
+
+def broadcast(tensors: Iterable[Tensor]) -> None:
+    """Give every process the first one's values."""
+    for tensor in tensors:
+        shared = tensor.detach().contiguous()
+        distributed.broadcast(shared, 0)
+        tensor.detach().copy_(shared)
+
+
+def average_over_processes(tensors: Iterable[Tensor], shard: Shard) -> None:
+    """Replace each floating-point tensor by its mean over the processes."""
+    for tensor in tensors if shard.size > 1 else ():
+        if tensor.is_floating_point():
+            distributed.all_reduce(tensor)
+            tensor /= shard.size
+
+
+def wait_for_processes(shard: Shard) -> None:
+    if shard.size > 1:
+        distributed.barrier()
 
 
 def shared_seed(shard: Shard = Shard()) -> int:

@@ -1,7 +1,7 @@
 """``Components``: the means, and everything that says how to draw from them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._core.foreign import Table, is_traced
 from .._core.tensors import check_option
-from .draw import Draw, FlatGains
+from .draw import Draw, Gains
 from .mixture import NEGLIGIBLE_SIGMA, Coupling, Mixture, Slots, assign_slots, select
 from .site import Marginal, Simulated, Site, factor_site
 
@@ -18,6 +18,7 @@ Noise = Literal["all", "real", "none"]
 """Which sites a draw adds σε to. ``"real"`` leaves out those whose σ is negligible."""
 WIDEST_SIGMA = 0.4
 """The input gains' σ at a spread of 1."""
+_GAIN_ENDINGS = {"in": ("._in_gain",), "out": ("._out_gain",), "": ("._in_gain", "._out_gain")}
 
 
 def escape(name: str) -> str:
@@ -56,6 +57,7 @@ class Components:
     A site's σ is its entry in ``sigmas``, or else the mixture's. The input gains' adaptive one is
     ``gain_sigma``: a tensor, so that a compiled step follows it. The gains' parameters are offsets
     [K, C], and their means are ``mixing @ offsets``: centred on zero, and scaled by the spread.
+    ``gain_slots`` has the slot of each of their entries.
     """
 
     table: Table
@@ -75,6 +77,7 @@ class Components:
     sites: dict[str, Site] = field(default_factory=dict)
     slots: dict[str, Slots] = field(default_factory=dict)
     num_slots: int = 0
+    gain_slots: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_option("coupling", self.coupling, Coupling)
@@ -89,22 +92,22 @@ class Components:
 
     def means(self) -> dict[str, Tensor]:
         """Each latent's components: [K, ...] in the patch, and [1, ...] outside it."""
-        return self._means()[0]
-
-    def _means(self) -> tuple[dict[str, Tensor], FlatGains | None]:
-        means, gains = self.learned(), None
-        if self.mixing is not None:
-            self.mixing = self.mixing.to(self.like)
-            gains = FlatGains.mixed({name: means[name] for name in self.gains()}, self.mixing)
-            means |= gains.split(gains.means)
+        means = self.learned()
+        if (gains := self._mixed_gains(means)) is not None:
+            means |= gains.split(gains.mixed(gains.joined()))
         for name in self.patch if self.pin_zero else ():
             means[name] = torch.cat([torch.zeros_like(means[name][:1]), means[name]])
-        return means, gains
+        return means
+
+    def _mixed_gains(self, learned: Mapping[str, Tensor]) -> Gains | None:
+        if self.mixing is None:
+            return None
+        self.mixing = self.mixing.to(self.like)
+        return Gains({name: learned[name] for name in self.gains()}, self.mixing)
 
     def gains(self, side: Literal["in", "out", ""] = "") -> list[str]:
         """The sites that scale a layer's inputs, its outputs, or either."""
-        endings = tuple(f"._{each}_gain" for each in ([side] if side else ["in", "out"]))
-        return [name for name in self.patch if f".{name}".endswith(endings)]
+        return [name for name in self.patch if f".{name}".endswith(_GAIN_ENDINGS[side])]
 
     def special_sigmas(self) -> dict[str, Tensor | float]:
         """The σ of each site that does not have the mixture's."""
@@ -198,6 +201,10 @@ class Components:
         layers = {name: sites[name].layer for name in self.patch}
         self.slots, self.num_slots = assign_slots(self.coupling, shapes, layers)
         self.sites = sites
+        with torch.inference_mode(False):
+            numbers = torch.arange(self.num_slots, device="cpu")
+            entries = [self.slots[k].read(numbers).expand(shapes[k]) for k in self.gains()]
+            self.gain_slots = torch.cat([t.flatten() for t in entries]) if entries else None
 
     def pick(self) -> Tensor:
         """A component for each slot."""
@@ -217,26 +224,25 @@ class Components:
         ε is drawn afresh, but at the sites for which it is ``given``. Particles lie left of all
         plates, as in Pyro, unless they are ``stacked`` on each site's first dimension.
         """
-        (means, gains), sigmas = self._means(), self.noisy_sites(noise)
-        single = index.dim() == 1
+        sigmas, single, means = self.noisy_sites(noise), index.dim() == 1, self.learned()
+        one_sigma = not self.sigmas and (self.gain_sigma is None or not self.gains("out"))
+        gains = self._mixed_gains(means) if single and one_sigma and not given else None
+        means = self.means() if gains is None else means
         centres, normals, values = dict(means), dict(given or {}), dict(means)
-        together = gains is not None and single and not given and not self.sigmas
-        if gains is not None and together and (self.gain_sigma is None or not self.gains("out")):
-            first = next(iter(gains.sizes))
-            gains = replace(gains, sigma=sigmas.get(first, 0.0))
-            flat = gains.centres({k: self.slots[k].read(index[None]) for k in gains.sizes})[0]
-            centres |= gains.split(flat)
+        if gains is not None and self.gain_slots is not None:  # A deep network has hundreds.
+            first, self.gain_slots = next(iter(gains.offsets)), self.gain_slots.to(index.device)
+            gains = Gains(gains.offsets, gains.mixing, sigmas.get(first, 0.0))
+            joined = gains.centre(index.index_select(0, self.gain_slots))
+            centres |= gains.split(joined)
             if first in sigmas:
-                normals |= gains.split(each := torch.randn_like(flat))
-                flat = flat + each * gains.sigma
-            values |= gains.split(flat)
-        else:
-            gains = None
+                normals |= gains.split(normal := torch.randn_like(joined))
+                joined = joined + normal * gains.sigma
+            values |= gains.split(joined)
         # Plain integers index fastest, where reading them neither waits nor freezes a graph.
         plain = single and self.coupling in ("joint", "layer") and index.is_cpu and not is_traced()
         numbers = index.tolist() if plain else None
         for name, table in means.items():
-            if gains is not None and name in gains.sizes:
+            if gains is not None and name in gains.offsets:
                 continue
             site, slots = self.sites[name], self.slots.get(name)
             plates = 0 if stacked else site.batch_dim

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
+from torch.nn import functional
 
 from .._core.foreign import is_traced
 from .mixture import Mixture, Slots, stratified
@@ -16,45 +17,35 @@ Map = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class FlatGains:
-    """The ``means`` [K, D] of the sites in ``sizes``, and the ``sigma`` that they share."""
+class Gains:
+    """The sites whose means are ``mixing @ offsets`` [K, C], and the ``sigma`` that they share."""
 
-    sizes: Mapping[str, int]
-    means: Tensor
+    offsets: Mapping[str, Tensor]
+    mixing: Tensor
     sigma: Tensor | float = 0.0
 
-    @staticmethod
-    def mixed(offsets: Mapping[str, Tensor], mixing: Tensor) -> "FlatGains":
-        """Those whose means are ``mixing @ offsets``, in full precision even under autocast."""
-        means = _linear(
-            torch.cat(list(offsets.values()), 1),
-            lambda flat: (mixing[..., None] * flat).sum(1),
+    def joined(self) -> Tensor:
+        """All sites' offsets side by side, [K, D]."""
+        return torch.cat(list(self.offsets.values()), 1)
+
+    def split(self, joined: Tensor) -> dict[str, Tensor]:
+        """Each site's part of the last dimension."""
+        parts = joined.split_with_sizes([t.shape[1] for t in self.offsets.values()], -1)
+        return dict(zip(self.offsets, parts, strict=True))
+
+    def mixed(self, offsets: Tensor) -> Tensor:
+        """The means of these ``offsets``, in full precision even under autocast."""
+        mixing = self.mixing
+        return _linear(
+            offsets,
+            lambda table: (mixing[..., None] * table).sum(1),
             lambda grad: (mixing.T[..., None] * grad).sum(1),
         )
-        return FlatGains(
-            {name: site_offsets.shape[1] for name, site_offsets in offsets.items()}, means
-        )
 
-    def split(self, flat: Tensor) -> dict[str, Tensor]:
-        """Each site's part of the last dimension."""
-        parts = flat.split_with_sizes(list(self.sizes.values()), -1)
-        return dict(zip(self.sizes, parts, strict=True))
-
-    def centres(self, index: Mapping[str, Tensor]) -> Tensor:
-        """The means [N, D] of the components that ``index`` [N, 1 or C] names for each site."""
-        shape, first = self.means.shape, next(iter(index.values()))
-        if first.shape[1] == 1 and all(each is first for each in index.values()):  # Whole rows.
-            return _linear(
-                self.means,
-                lambda means: means.index_select(0, first[:, 0]),
-                lambda grad: grad.new_zeros(shape).index_add(0, first[:, 0], grad),
-            )
-        each = torch.cat([index[name].expand(-1, size) for name, size in self.sizes.items()], 1)
-        return _linear(
-            self.means,
-            lambda means: means.gather(0, each),
-            lambda grad: grad.new_zeros(shape).scatter_add(0, each, grad),
-        )
+    def centre(self, index: Tensor) -> Tensor:
+        """The joined means [D], for the component that ``index`` [D] names for each entry."""
+        shares = self.mixing.T.index_select(1, index)
+        return _linear(self.joined(), lambda table: (shares * table).sum(0), shares.mul)
 
 
 def _linear(x: Tensor, function: Map, adjoint: Map) -> Tensor:
@@ -82,10 +73,10 @@ class _Linear(torch.autograd.Function):
 class Draw:
     """``values = centres + σ · noise`` in unconstrained space, for the components ``index``.
 
-    ``means`` are the patch's, from which the centres came. ``statistics`` are buffers of the
-    network that belong to this draw's component. Where ``values`` have been mapped out of whitened
-    coordinates, ``log_det`` is that map's log Jacobian, and ``path_term`` has a less noisy gradient
-    of log q.
+    The patch's means are in ``tables``, or else come from ``gains``. ``statistics`` are buffers of
+    the network that belong to this draw's component. Where ``values`` have been mapped out of
+    whitened coordinates, ``log_det`` is that map's log Jacobian, and ``path_term`` has a less noisy
+    gradient of log q.
     """
 
     index: Tensor
@@ -93,14 +84,20 @@ class Draw:
     centres: Mapping[str, Tensor]
     noise: Mapping[str, Tensor]
     sigmas: Mapping[str, Tensor | float]
-    means: Mapping[str, Tensor]
+    tables: Mapping[str, Tensor]
     mixture: Mixture
     slots: Mapping[str, Slots]
     by_row: bool
-    gains: FlatGains | None = None
+    gains: Gains | None = None
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
     log_det: Tensor | float = 0.0
     path_term: Tensor | None = None
+
+    def means(self, name: str) -> Tensor:
+        """The K means of one site of the patch."""
+        if self.gains is not None and name in self.gains.offsets:
+            return self.gains.mixed(self.gains.offsets[name])
+        return self.tables[name]
 
     def log_density(self, *, exact: bool) -> Tensor:
         """log N(θ; M_k, σ²) for each particle, with no path to M_k, or ``exact``ly log q(θ)."""
@@ -119,8 +116,8 @@ class Draw:
         Working with (M_k − M_j)/σ rather than (θ − M_j)/σ keeps the term j = k exactly zero.
         """
         ratios: dict[int, Tensor] = {}
-        for name, means in self.means.items():
-            slots, drawn = self.slots[name], self.centres[name]
+        for name, slots in self.slots.items():
+            means, drawn = self.means(name), self.centres[name]
             particles = drawn.shape[: drawn.dim() - means.dim() + 1]
             gap = (drawn.unsqueeze(len(particles)) - means) / self.sigmas[name]
             terms = -gap * (0.5 * gap + self.noise[name].unsqueeze(len(particles)))
@@ -144,30 +141,40 @@ class RowDraws:
         self._gains = set(gains)
         self._by_row: dict[int, bool] = {}
         device, pick = draw.index.device, draw.mixture.pick
-        counts = {slots.start: slots.count for slots in self.slots.values()}
+        whole = sorted({slots.start for slots in self.slots.values() if slots.count == 1})
+        self._columns = {start: column for column, start in enumerate(whole)}
+        self._picked = pick(stratified(num_rows, len(whole), device))
         self._index: dict[int, Tensor] = {}
-        if starts := sorted(start for start, count in counts.items() if count == 1):
-            picked = pick(stratified(num_rows, len(starts), device))  # A deep network has hundreds.
-            self._index.update(zip(starts, picked.split(1, 1), strict=True))
-        for slots in self.slots.values():
+        for name, slots in self.slots.items():
             # A matrix with a draw for each element cannot differ by row.
-            if slots.start not in self._index and slots.count == slots.shape[0]:
-                uniform = torch.rand(num_rows, slots.count, device=device, dtype=torch.float32)
-                self._index[slots.start] = pick(uniform)
-        self._noise, self._scales = dict(draw.noise), {}
-        if (joined := draw.gains) is not None:
-            flat = joined.centres({name: self.index(name) for name in joined.sizes})
-            if joined.sizes.keys() & draw.noise.keys():
-                flat = flat + torch.randn_like(flat).mul_(joined.sigma)
-            self._scales = joined.split(flat + 1)
+            if slots.start not in self._columns and slots.count == slots.shape[0]:
+                self.index(name)
+        self._noise, self._terms = dict(draw.noise), {}
+        if draw.gains is not None and not self._index:
+            self._terms = self._gain_terms(draw.gains)
         for name in draw.noise:
-            if name in self._gains and name not in self._scales:
+            if name in self._gains and name not in self._terms:
                 step_noise = draw.noise[name]
                 self._noise[name] = step_noise.new_empty(num_rows, *step_noise.shape).normal_()
+
+    def _gain_terms(self, gains: Gains) -> dict[str, tuple[Tensor, Tensor, Tensor]]:
+        """For each site: 1 + σε [N, C], the rows' shares [N, K] in the offsets, and those."""
+        mixing, width = gains.mixing, sum(table.shape[1] for table in gains.offsets.values())
+        if gains.offsets.keys() & self.draw.noise.keys():
+            noisy = mixing.new_empty(self.num_rows, width).normal_().mul_(gains.sigma).add_(1)
+        else:
+            noisy = mixing.new_ones(width)
+        shares = functional.embedding(self._picked.T, mixing).unbind()
+        return {
+            name: (ones, shares[self._columns[self.slots[name].start]], gains.offsets[name])
+            for name, ones in gains.split(noisy).items()
+        }
 
     def index(self, name: str) -> Tensor:
         """The component of each row and slot, [N, slots]."""
         slots, device = self.slots[name], self.draw.index.device
+        if slots.start in self._columns:
+            return self._picked.narrow(1, self._columns[slots.start], 1)
         if slots.start not in self._index:
             uniform = torch.rand(self.num_rows, slots.count, device=device, dtype=torch.float32)
             self._index[slots.start] = self.draw.mixture.pick(uniform)
@@ -175,7 +182,7 @@ class RowDraws:
 
     def joint_index(self) -> Tensor:
         """Under joint coupling, each row's component, or the step's if no layer drew by row."""
-        return self._index[0][:, 0] if self._by_row.get(0) else self.draw.index[0]
+        return self._picked[:, 0] if self._by_row.get(0) else self.draw.index[0]
 
     def holds(self, x: Tensor) -> bool:
         return x.shape[0] == self.num_rows
@@ -186,11 +193,11 @@ class RowDraws:
     def table(self, name: str) -> Tensor | None:
         """Every component with the step's noise, [K, ...]; None if each element has its own."""
         whole_rows = math.prod(self.slots[name].shape[1:]) == 1
-        return self._noisy(name, self.draw.means[name]) if whole_rows else None
+        return self._noisy(name, self.draw.means(name)) if whole_rows else None
 
     def choose(self, name: str, outputs: Tensor, axis: int) -> Tensor:
         """Each row's own outputs, where ``axis`` has those of every component in turn."""
-        index, every = self.index(name), outputs.unflatten(axis, self.draw.means[name].shape[:2])
+        index, every = self.index(name), outputs.unflatten(axis, self.draw.means(name).shape[:2])
         shape = [len(outputs)] + [1] * outputs.dim()
         shape[axis + 1] = index.shape[1]
         index = index.view(shape).expand_as(every.narrow(axis, 0, 1))
@@ -198,7 +205,7 @@ class RowDraws:
 
     def rows(self, name: str) -> Tensor:
         """Each row's value of a small site, [N, ...]."""
-        index, means = self.index(name), self.draw.means[name]
+        index, means = self.index(name), self.draw.means(name)
         if index.shape[1] == 1:
             return self._noisy(name, means.index_select(0, index[:, 0]))
         index = index.view(-1, *self.slots[name].shape)
@@ -206,7 +213,7 @@ class RowDraws:
 
     def scales(self, name: str) -> Tensor:
         """1 plus each row's value of a gain, [N, C]."""
-        return self._scales[name] if name in self._scales else 1 + self.rows(name)
+        return torch.addmm(*self._terms[name]) if name in self._terms else 1 + self.rows(name)
 
     def _noisy(self, name: str, centres: Tensor) -> Tensor:
         noise = self._noise.get(name)

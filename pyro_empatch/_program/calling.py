@@ -36,6 +36,14 @@ def placement_of(model: Model) -> Placement:
     return Placement(None, None if owner is model else torch.get_default_dtype())
 
 
+def placed(model: Model, args: Arguments) -> Arguments:
+    """The arguments on the model's device and in its type. Targets keep their precision."""
+    place = placement_of(model)
+    if isinstance(model, LiftedModel):
+        return place(args[0]), place.precise(args[1])
+    return place(args)
+
+
 def lifted_in(model: Model) -> LiftedModel | None:
     """The lifted model that ``model`` is, or wraps in Pyro's handlers."""
     inner = without_handlers(model)

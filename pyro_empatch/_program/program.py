@@ -36,6 +36,7 @@ from .densities import NetworkDensity, TracedDensity
 from .groups import NewGroups, without_whole_plates
 from .joint import LogJoint, Values
 from .record import FitRecord, Provenance, StoredParams
+from .tempering import Tempered
 from .traces import (
     FillMasked,
     Given,
@@ -168,6 +169,8 @@ class Program:
             model = Given(dict(sample.values))(model)
         else:
             model = poutine.replay(model, trace=without_whole_plates(sample.trace))
+        if self._record is not None and self._record.heads:
+            model = Tempered(self._record.heads)(model)
         groups = NewGroups(sample.values, self._new_rows[1])
         alone, whole = seeded(sample.seed + _MODEL_SEED), whole_plates(lengths_in((args, kwargs)))
         with (
@@ -240,7 +243,7 @@ class DirectProgram(Program):
         """The loss's data term for one draw, with each row's weight if ``weigh`` gives any."""
         (x, y), likelihood = args, self.model.likelihood
         by_row = runner.rows_of(draw, x, y)
-        rows = None if by_row is None else dict.fromkeys(draw.means, by_row)
+        rows = None if by_row is None else dict.fromkeys(draw.slots, by_row)
         output = likelihood.tensor_of(runner(draw.values, likelihood.inputs(x, y), rows))
         for part in likelihood.parts(output, y).values() if check else ():
             part.head.check_targets(part.y, part.head(part.output))

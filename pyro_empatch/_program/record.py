@@ -16,6 +16,7 @@ from .._core.frames import Columns
 from .._core.tensors import Data, digest, tensors_in
 from ..network.tenancy import Tenancy, occupy, tenant_of
 from .calling import Model, lifted_in
+from .tempering import SiteTemperature
 from .traces import is_enumerated, sample_nodes
 
 
@@ -122,16 +123,24 @@ def _first(args: Data) -> Tensor | None:
 class FitRecord:
     """What a guide remembers: its frames' ``columns``, its ``rows``, and its ``params``.
 
-    For a lifted model it also knows what the guide and the network were like when they were last
-    fitted or loaded together.
+    A hand-written model's temperatures are in ``heads``. For a lifted model it also knows what the
+    guide and the network were like when they were last fitted or loaded together.
     """
 
     columns: Columns = field(default_factory=Columns)
     rows: Provenance = field(default_factory=Provenance)
     params: StoredParams = field(default_factory=StoredParams)
     tenancy: Tenancy = field(default_factory=Tenancy)
+    heads: dict[str, SiteTemperature] = field(default_factory=dict)
     was_fitted: bool = False
     _fitted: tuple[WeightFingerprint, WeightFingerprint, int] | None = None
+
+    def temperatures(self) -> dict[str, tuple[str | None, float]]:
+        """The ``heads``, as JSON can hold them."""
+        return {site: (h.tempers, float(h.temperature.mean())) for site, h in self.heads.items()}
+
+    def take_temperatures(self, saved: Mapping[str, Data]) -> None:
+        self.heads = {site: SiteTemperature(*head) for site, head in saved.items()}
 
     def model_of(self, model: Model, guide: object) -> Model:
         """``model``, or the guide's copy of it if another guide has trained its network since."""

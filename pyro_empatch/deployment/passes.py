@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +99,7 @@ class Passes(nn.Module):
     def _side_by_side(self, runner: Runner, x: Data, late: bool) -> Data:
         """The output of one pass over all draws, or None if these inputs rule that out."""
         if torch.compiler.is_dynamo_compiling():
-            layout = map_tensors(lambda _: _TENSOR, x)
+            layout = map_tensors(lambda _: cast(Tensor, _TENSOR), x)
             if not self._can_go_side_by_side(late, layout, *tensors_in(x)):
                 return None
         if is_traced():

@@ -208,6 +208,8 @@ class GuideState:
         record = record_of(guide)
         if record.columns.known or record.rows.local:
             found["data"] = json_tensor([record.columns.known, asdict(record.rows)])
+        if record.heads:
+            found["temperatures"] = json_tensor(record.temperatures())
         if self.components.resampled is not None:
             found["resampling"] = torch.tensor(self.components.resampled)
         return {"weights": self.components.mixture.weights.clone(), **found}
@@ -244,6 +246,8 @@ class GuideState:
             )
             seed, bootstrap = state["resampling"].tolist() if "resampling" in state else (None, 0)
             components.resampled = None if seed is None else Resampled(seed, bool(bootstrap))
+        if "temperatures" in state:
+            record_of(guide).take_temperatures(json_of(state["temperatures"]))
         if "data" in state:
             record, (columns, rows) = record_of(guide), json_of(state["data"])
             record.columns.known, record.rows = columns, Provenance(**rows)
@@ -251,7 +255,7 @@ class GuideState:
             *tables,
             *sigmas,
             *(SCALE + key for key in scale if isinstance(components, ScaledComponents)),
-            *state.keys() & {"weights", "data", "resampling", *_SPREAD_TENSORS},
+            *state.keys() & {"weights", "data", "temperatures", "resampling", *_SPREAD_TENSORS},
         ]
 
     def conform(self, guide: AutoGuide, posterior: bool, count: int) -> None:

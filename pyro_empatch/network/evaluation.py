@@ -17,6 +17,7 @@ from .._core.tensors import Data
 from .gains import DENSE_LAYERS
 from .layers import module_mode
 from .runner import Runner, SiteMap, swapped
+from .stem import Stem
 
 _NOTHING = nullcontext()
 _SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -38,6 +39,7 @@ class Evaluation:
             net, self.head = self._root.children()
             self.runner = Runner(site_map, net)
         self._known: tuple[Data, nn.Module, Data, torch.Size] | None = None
+        self._stem: Stem | None = None
 
     def running(self) -> AbstractContextManager[None]:
         return self._alone() if self._in_place else nullcontext()
@@ -69,7 +71,7 @@ class Evaluation:
                 return last(*inputs).view(shape)
         layer = self._only_layer_of(varying)
         if layer is None or is_traced():
-            with around:
+            with around, self._stem_remembered(values) if varying else _NOTHING:
                 return read(runner(values, x))
         calls = []
         with layer.register_forward_hook(lambda _, i, o: calls.append((i, o, o.clone()))), around:
@@ -81,6 +83,15 @@ class Evaluation:
             if same and in_order and torch.equal(made, untouched):
                 self._known = (x, layer, inputs, output.shape)
         return output
+
+    def _stem_remembered(self, values: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+        if self._in_place or torch.is_grad_enabled() or is_traced():
+            return _NOTHING
+        if self._stem is None:
+            aliases = self.runner.site_map.aliases
+            sites = [alias for name in values for alias in aliases.get(name, (name,))]
+            self._stem = Stem(self.runner.modules, sites)
+        return self._stem.remembered()
 
     def _only_layer_of(self, names: Collection[str]) -> nn.Module | None:
         runner = self.runner

@@ -233,7 +233,7 @@ class _Listener(Messenger):
         draw, name = msg["infer"].get(DRAW_KEY), msg["name"]
         if TENANCY_KEY in msg["infer"]:
             self.tenancies.append(msg["infer"][TENANCY_KEY])
-        if draw is not None and name in draw.means and msg["value"] is draw.values[name]:
+        if draw is not None and name in draw.slots and msg["value"] is draw.values[name]:
             self.sites.setdefault(draw, []).append(name)
 
 

@@ -1,5 +1,6 @@
 """The built-in likelihoods."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import pyro.distributions as dist
@@ -10,11 +11,12 @@ from torch.nn import functional
 
 from .._core.foreign import has_hooks, is_traced
 from .._core.targets import filler_for
-from .._core.tensors import Data
+from .._core.tensors import Data, is_readable
 from .likelihood import Likelihood
 from .output_layer import last_operation
 
 _SMALLEST_SCALE, _MOST_CLASSES = 1e-4, 1_000_000
+_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
 class Labels(Likelihood):
@@ -146,6 +148,18 @@ class Normal(_Dispersed, Regression):
     def base(self, output: Tensor) -> Distribution:
         scale = self.spread_over(self.log_scale, loc := _flat(output)).exp()
         return dist.Normal(self.located(loc), scale * self.factor, validate_args=False)
+
+    def nll(self, output: Tensor, y: Data, weights: Tensor | None = None) -> Tensor:
+        loc, log_scale = _flat(output), self.log_scale
+        usual = isinstance(y, Tensor) and (y.shape, y.dtype) == (loc.shape, loc.dtype)
+        usual = usual and loc.dim() == 1 and len(log_scale) == 1 and weights is None
+        adjusted = self.shift is not None or isinstance(self.factor, Tensor) or has_hooks(self)
+        if usual and not adjusted and is_readable(y):
+            squares = functional.mse_loss(loc, y)
+            if math.isfinite(squares.item()):  # Or some targets may be missing.
+                nll = torch.addcmul(log_scale, squares, (-2 * log_scale).exp(), value=0.5)
+                return nll.squeeze(0) + _LOG_ROOT_TWO_PI
+        return super().nll(output, y, weights)
 
 
 class _LazyStudentT(dist.StudentT):

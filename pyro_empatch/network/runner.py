@@ -174,7 +174,7 @@ class Runner:
     def rows_of(self, draw: Draw, x: Data, y: Data) -> RowDraws | None:
         """The rows' components, if ``draw`` is to differ between them and they can be told."""
         rows = common_rows((x, y)) if draw.by_row and self.net.training else None
-        return None if rows is None else RowDraws(draw, rows, filter(split_factor, draw.means))
+        return None if rows is None else RowDraws(draw, rows, filter(split_factor, draw.slots))
 
     def __call__(
         self, values: Mapping[str, Tensor], x: Data, rows: Mapping[str, RowValues] | None = None

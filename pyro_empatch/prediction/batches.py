@@ -78,13 +78,20 @@ class BatchPredictor:
                 )
         return prediction, targets
 
-    def score(self, args: Arguments, site: str | None, only_density: bool = False) -> Scores:
+    def score(
+        self,
+        args: Arguments,
+        site: str | None,
+        only_density: bool = False,
+        predicted: tuple[Prediction, Targets | None] | None = None,
+    ) -> Scores:
+        """One batch's scores, from what was ``predicted`` for it if that is at hand."""
         head = self.head(site)
         if isinstance(head, Loss):
             each = [(s.weight, d, require_targets(y)) for s, d, y in self.distributions(args, site)]
             rows = [w * head.log_likelihood(d, replace(y, weights=None)) for w, d, y in each]
             return observed_only({"log_prob": torch.stack(rows).sum(0)}, each[0][2])
-        prediction, y = self.predict(args, site)
+        prediction, y = predicted or self.predict(args, site)
         targets = require_targets(y)
         given = targets.marked()
         if targets.soft and given.dim() > len(prediction.noise.shape):

@@ -69,18 +69,8 @@ class Calibrator:
         return map(each, self.batches.epoch())
 
     def best_temperature(self) -> tuple[float, float]:
-        """The best factor, and the total NLL there.
-
-        One more label, a runner-up, keeps a few easy rows from promising certainty.
-        """
-        totals = sum(
-            map(_profile, self._passes()),
-            torch.zeros(3, len(LOG_TEMPERATURES), dtype=torch.float64, device="cpu"),
-        )
-        labels, rivals, (count, *_) = totals.numpy()
-        if not count:
-            raise ValueError("Every target is missing, so there is nothing to calibrate on.")
-        return best_on_grid(-labels - rivals / (count + 1))
+        """The best factor, and the total NLL there."""
+        return _best_temperature([_profile(each) for each in self._passes()])
 
     def rate_offset(self, temperature: float) -> Tensor | None:
         """What to add to the logits so that ``temperature`` leaves each class's mean probability.
@@ -129,8 +119,9 @@ class Calibrator:
         """The draws' mean NLL for one target; or, ``tempered``, their mixture's at its best."""
         heads = self.fit.heads
         head, total, mass, count = heads[self.site or next(iter(heads))], 0.0, 0.0, 0
-        for each in self._passes():
-            for weight, distribution, y in each:
+        profiles = []
+        for draws in map(list, self._passes()):
+            for weight, distribution, y in draws:
                 if isinstance(head, Loss):
                     terms = head.log_likelihood(distribution, y)
                 else:
@@ -139,11 +130,24 @@ class Calibrator:
                 total -= weight * float(terms.sum())
                 mass += weight * float(counts.sum())
             count += int((counts > 0).sum())
+            if tempered and head.tempers:
+                profiles.append(_profile(iter(draws)))
         temperature = 1.0
-        if tempered and head.tempers and count:
-            temperature, total = self.best_temperature()
+        if profiles and count:
+            temperature, total = _best_temperature(profiles)
         from_zero = isinstance(head, Loss) or class_log_probs(distribution) is not None
         return Score(total / mass if count else 0.0, count, from_zero, temperature)
+
+
+def _best_temperature(profiles: list[Tensor]) -> tuple[float, float]:
+    """The best factor and its total NLL, from each batch's ``_profile``.
+
+    One more label, a runner-up, keeps a few easy rows from promising certainty.
+    """
+    labels, rivals, (count, *_) = torch.stack(profiles).sum(0).numpy()
+    if not count:
+        raise ValueError("Every target is missing, so there is nothing to calibrate on.")
+    return best_on_grid(-labels - rivals / (count + 1))
 
 
 def _profile(each: Each) -> Tensor:

@@ -91,8 +91,20 @@ class Fit:
 
     @property
     def heads(self) -> dict[str, Likelihood]:
-        """A lifted model's likelihood at each observed site."""
-        return {} if self.lifted is None else self.lifted.likelihood.heads()
+        """What holds the temperature of each observed site: if lifted, its likelihood."""
+        return dict(self.record.heads) if self.lifted is None else self.lifted.likelihood.heads()
+
+    def forget_calibration(self) -> None:
+        """Drop what was measured on the last fit's weights."""
+        for head in self.record.heads.values():
+            head.reset_temperature()
+        if self.lifted is not None:
+            self.lifted.forget_calibration()
+
+    @property
+    def is_sampled_network(self) -> bool:
+        """Whether this is our mixture over a hand-written network's sampled layers."""
+        return False
 
     @property
     def gains_from_averaging(self) -> bool:

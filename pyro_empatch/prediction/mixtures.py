@@ -57,6 +57,14 @@ class MixtureFit(Fit):
         return self.lifted is not None and varies
 
     @property
+    def is_sampled_network(self) -> bool:
+        components = self.components
+        sites = (components.sites[name] for name in components.patch if name in components.sites)
+        layers = {s.layer for s in sites if s.name.endswith(".weight") and len(s.shape) > 1}
+        varies = self.posterior is None and components.mixture.num_components > 1
+        return self.lifted is None and varies and len(layers) > 1
+
+    @property
     def gains_from_averaging(self) -> bool:
         # Free components that take turns learn in one step of K, and need the time to settle.
         return self.is_mixture and bool(self.components.per_example or self.components.gains())
@@ -211,7 +219,8 @@ class MixtureFit(Fit):
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         state, store = self.guide.state_dict(), stored_params() | self.record.params.values
-        state = {k: v for k, v in state.items() if k not in ("resampling", "data")}  # The header's.
+        in_header = ("resampling", "data", "temperatures")
+        state = {key: value for key, value in state.items() if key not in in_header}
         names = [] if self.module is not None else self.state.param_names
         lost = [name for name in names if name not in store]
         if lost:

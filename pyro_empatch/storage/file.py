@@ -17,7 +17,7 @@ from .._core.tensors import fingerprint
 from ..prediction.fit import Settings
 
 FORMAT = "pyro-empatch"
-VERSION = 3
+VERSION = 4
 _LONGEST_HEADER = 10**8
 Location = str | os.PathLike[str]
 
@@ -132,8 +132,12 @@ def migrate(header: Settings, version: int) -> Settings:
             # A spread that was left to the data still is, if gains carry it.
             has_gains = any(name.endswith("_in_gain") for name in guide.get("patch", ()))
             guide["adaptive"] = [guide.pop("spread", None) is not None and has_gains] * 2
+        if version < 4:
+            fit["data"]["temperatures"] = {}
     if version < 3 and "training" in header:
         recipe = header["training"]["recipe"]
         recipe.pop("per_example", None)  # Its default has changed, and the file's own is loaded.
         recipe.setdefault("held-out data", None)
+    if version < 4 and header.get("training", {}).get("recipe", {}).get("schedule") == "auto":
+        header["training"]["recipe"]["schedule"] = "fall"
     return header | {"version": version}

@@ -40,6 +40,7 @@ def pack(fit: Fit, *, patch_only: bool = False) -> tuple[Tensors, Settings]:
             )
         backbone = _backbone_fingerprint(module, member.is_retrofit) if patch_only else None
         data = {"columns": member.columns.known, "rows": asdict(member.record.rows)}
+        data["temperatures"] = member.record.temperatures()
         fits.append(
             {"model": _model_settings(module), "guide": guide, "backbone": backbone, "data": data}
         )
@@ -108,6 +109,7 @@ def _prepare(fit: Fit, tensors: Tensors, settings: Settings, version: int) -> Ca
         data = settings["data"]
         fit.columns.known = data["columns"]
         fit.record.rows = Provenance(**data["rows"])
+        fit.record.take_temperatures(data["temperatures"])
         if module is not None:
             module.load_state_dict(state, strict=False)
         fit.restore(guide_state, params, settings["guide"])

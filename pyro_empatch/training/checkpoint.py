@@ -1,27 +1,21 @@
-"""Keep a run's state, in memory or in a file, so as to go back to it."""
+"""A checkpoint's file: the fit, the settings of its run, and that run's state."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from .._core.batches import Batches
-from .._core.processes import randomness_kept
-from .._core.tensors import Data, as_tensors, digest
+from .._core.tensors import digest
 from ..network.lifted import LiftedModel
 from ..prediction.fit import Fit, Settings
 from ..storage.file import Location, located, read, require_writable, write
+from ..storage.nests import decode, encode
 from ..storage.packing import pack, unpack
-
-_SAMPLED = 32
 
 
 class Checkpoint:
-    """A run's file. Its ``recipe`` holds the settings that a resumed run must repeat.
+    """A run's file. Its ``recipe`` holds the settings which a resumed run must repeat.
 
     ``probe`` names a batch and gives its losses, which tell whether the model is the same one.
     """
@@ -41,7 +35,7 @@ class Checkpoint:
         tensors, header = pack(self.fit)
         header["training"] = {
             "recipe": self.recipe,
-            "state": _encode(state, tensors),
+            "state": encode(state, tensors),
             "probe": probed,
         }
         write(self.path, tensors, header)
@@ -77,7 +71,7 @@ class Checkpoint:
                     f"{then[0]:.6g} there, and have {now[0]:.6g} here. Give checkpoint= another "
                     "path."
                 )
-        return _decode(header["training"]["state"], tensors)
+        return decode(header["training"]["state"], tensors)
 
 
 def settings_of(fit: Fit) -> Settings:
@@ -128,85 +122,3 @@ def _undone_on_error(path: Location, fit: Fit) -> Iterator[None]:
     except BaseException:
         unpack(path, fit, before, header)
         raise
-
-
-def _encode(item: Data, tensors: dict[str, Tensor]) -> Data:
-    """JSON that keeps Python's types. Tensors move to ``tensors``."""
-    if isinstance(item, Tensor):
-        name = f"training/{len(tensors)}"
-        tensors[name] = item
-        return {"tensor": name}
-    if isinstance(item, np.ndarray):
-        return {"array": [item.tolist(), item.dtype.name]}
-    if isinstance(item, dict):
-        pairs = [[_encode(key, tensors), _encode(value, tensors)] for key, value in item.items()]
-        return {"counter" if isinstance(item, Counter) else "dict": pairs}
-    if isinstance(item, tuple | list):
-        items = [_encode(each, tensors) for each in item]
-        return {"tuple": items} if isinstance(item, tuple) else items
-    if isinstance(item, np.generic):
-        return item.item()
-    if item is None or isinstance(item, bool | int | float | str):
-        return item
-    raise TypeError(
-        f"The optimiser's or scheduler's state holds a {type(item).__name__}, which a checkpoint "
-        "could only keep by pickling. Keep that state to tensors, numbers and containers."
-    )
-
-
-def _decode(item: Data, tensors: dict[str, Tensor]) -> Data:
-    if isinstance(item, list):
-        return [_decode(each, tensors) for each in item]
-    if not isinstance(item, dict):
-        return item
-    ((kind, content),) = item.items()
-    if kind == "tensor":
-        return tensors[content]
-    if kind == "array":
-        return np.array(*content)
-    if kind == "tuple":
-        return tuple(_decode(content, tensors))
-    mapping = dict(_decode(content, tensors))
-    return Counter(mapping) if kind == "counter" else mapping
-
-
-def identity_of(batches: Batches) -> str:
-    """A digest of the data: of all that is in memory, or of a sample of a data set."""
-    if batches.args is not None:
-        return digest(batches.args)
-    with randomness_kept(batches.generator, seed=0):
-        return _of(batches.loader)  # type: ignore[union-attr]
-
-
-def _of(data: Data) -> str:
-    if isinstance(data, DataLoader):
-        rows = getattr(getattr(data.batch_sampler, "sampler", None), "indices", ())
-        return _of(data.dataset) + digest([int(row) for row in rows])
-    if isinstance(data, Subset):
-        return _of(data.dataset) + digest([int(row) for row in data.indices])
-    if isinstance(data, TensorDataset | list):
-        return digest(getattr(data, "tensors", data))
-    if (
-        not isinstance(data, Dataset)
-        or isinstance(data, IterableDataset)
-        or not isinstance(data, Sized)
-    ):
-        return ""  # Reading a stream might use it up.
-    rows = list(range(0, len(data), len(data) // _SAMPLED + 1))
-    items = data.__getitems__(rows) if hasattr(data, "__getitems__") else [data[i] for i in rows]
-    return f"{len(data)}{digest(as_tensors(items))}"
-
-
-class Backup:
-    """A copy of some tensors, in the machine's memory and not the accelerator's, to go back to."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._live, self.copies = [tensor.detach() for tensor in tensors], list[Tensor]()
-
-    def keep(self) -> None:
-        self.copies.clear()
-        self.copies += [tensor.to("cpu", copy=True) for tensor in self._live]
-
-    def restore(self) -> None:
-        for live, kept in zip(self._live, self.copies, strict=False):
-            live.copy_(kept)

@@ -1,21 +1,35 @@
 """What held-out rows decide at the end of a run: the weights, the spread and the temperature."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from statistics import fmean, geometric_mean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from .._core.batches import Batches
-from .._core.processes import Shard, from_each_process, randomness_kept
-from ..guide.start import RESTING_SPREAD
+from .._core.foreign import TrackingNorm
+from .._core.processes import Shard, average_over_processes, from_each_process, randomness_kept
 from ..network.likelihoods import Labels
 from ..prediction.calibration import Calibrator
 from ..prediction.fit import Fit
+from .average import Average
+from .backup import Backup
 from .holdout import HeadScores, Split, score_heads, total_nll
-from .options import History
-from .units import typical_scale
+from .noise import predictive_spread
+from .statistics import NORM_BATCHES, measure_norms, measure_statistics, needs_own_statistics
+from .units import Units, in_standard_units, typical_scale
 
-_SHARES = (0.0, 0.5, 1.0)
+_SHARES, _UNJUDGED_SHARE = (0.0, 0.5, 1.0), 0.5
+_FEWEST_ITERATES = 8
+"""An average of fewer is not worth the passes that would judge it."""
+_TRIAL_BATCHES = 4
+"""BatchNorm's statistics for weights that are only being compared, all on the same batches."""
+_FEWEST_BATCHES, _STEPS_PER_BATCH = 2, 4
+"""A short run measures its statistics on one batch for so many steps, which costs 8% of them."""
 _NARROWINGS = 3
 _TOLERANCE = 0.1
 """Over the root of the number of targets: how far the draws' NLL may exceed the mean network's."""
@@ -35,21 +49,120 @@ class Choice:
     calibration: dict[str, float] = field(default_factory=dict)
 
 
-def predictive_spread(trained: float) -> float:
-    """The spread to predict with. It is narrower than the noise that regularised training."""
-    return max(trained / 2, RESTING_SPREAD)
+class Trials(NamedTuple):
+    """What trial runs on folds chose, and their mean spread in each epoch."""
+
+    choice: Choice
+    spreads: list[float]
 
 
-def choose_weights(
-    fit: Fit, held: Batches, blend: Callable[[float], None], averaged: bool
-) -> tuple[float, HeadScores]:
-    """The best of the last weights, their average and the midpoint, with its scores."""
-    draws = 1 if all(fit.adaptive) else None
-    found = {}
-    for share in _SHARES if averaged else _SHARES[:1]:
-        blend(share)
-        found[share] = score_heads(fit, held, draws, tempered=True)
-    return min(found.items(), key=lambda pair: total_nll(pair[1]))
+@dataclass(frozen=True)
+class Ending:
+    """A run after its last step: so many ``steps`` on ``batches``, of which ``probe`` are a few.
+
+    ``norms`` are the layers whose running statistics it trained. If it ``adapts``, it sets the
+    gains' spread.
+    """
+
+    fit: Fit
+    parameters: Sequence[Tensor]
+    average: Average | None
+    units: Sequence[Units]
+    norms: Sequence[TrackingNorm]
+    batches: Batches
+    probe: Batches
+    steps: int
+    adapts: bool
+    seed: int
+    shard: Shard
+
+    def choose(
+        self, held: Batches, trained: float, untrained: HeadScores, earlier: dict[str, float]
+    ) -> Choice:
+        """Keep what ``held`` rows prefer, after a last epoch with the spread ``trained``."""
+        fit, spread = self.fit, None
+        with in_standard_units(self.units):
+            self.set_spread(0.0)
+            share, scores = self._choose_weights(held)
+            if self.adapts:
+                spread, scores = choose_spread(fit, held, trained, scores)
+            calibrated = calibration(fit, self.probe, scores, untrained, earlier)
+        choice = from_each_process(Choice(share, spread, calibrated), self.shard)[0]
+        self.set_spread(choice.spread or 0.0)
+        return choice
+
+    def adopt(self, choice: Choice | None) -> Choice:
+        """Keep the weights that trial runs chose; or without any, the midpoint to the average."""
+        if choice is None:
+            choice = Choice(_UNJUDGED_SHARE if self._num_iterates else 0.0)
+        with in_standard_units(self.units):
+            self.set_spread(0.0)
+            self._blend(choice.averaged)
+        self.set_spread(choice.spread or 0.0)
+        return choice
+
+    @torch.no_grad()
+    def calibrate(self, choice: Choice) -> None:
+        """Set the chosen temperatures, and offset the logits so that classes keep their rates."""
+        for site, value in choice.calibration.items():
+            self.fit.heads[site].temperature.fill_(value / _unit(self.fit, self.probe, site))
+        if choice.calibration:
+            for head in self.fit.heads.values():
+                head.temperature.copy_(from_each_process(head.temperature.cpu(), self.shard)[0])
+            keep_rates(self.fit, self.probe, self.batches, self.shard)
+
+    def set_spread(self, spread: float) -> None:
+        if self.adapts:
+            self.fit.set_spread(spread)
+
+    @property
+    def _num_iterates(self) -> int:
+        return 0 if self.average is None else self.average.num_iterates
+
+    def _choose_weights(self, held: Batches) -> tuple[float, HeadScores]:
+        """Keep the best of the last weights, their average and the midpoint, with its scores."""
+        draws = 1 if all(self.fit.adaptive) else None
+        if self._num_iterates < _FEWEST_ITERATES:
+            self._blend(0.0)
+            return 0.0, score_heads(self.fit, held, draws, tempered=True)
+        last, scores = Backup(self.parameters), {}
+        last.keep()
+        for share in _SHARES:
+            self._blend(share, _TRIAL_BATCHES)
+            scores[share] = score_heads(self.fit, held, draws, tempered=True)
+            last.restore()
+        best = from_each_process(min(scores, key=lambda s: total_nll(scores[s])), self.shard)[0]
+        self._blend(best, NORM_BATCHES)
+        if self.norms and not self.adapts:  # The temperature has to suit the final statistics.
+            return best, score_heads(self.fit, held, draws, tempered=True)
+        return best, scores[best]
+
+    def _blend(self, share: float, batches: int | None = None) -> None:
+        """Go this ``share`` of the way from the weights to their average.
+
+        The statistics are measured on so many ``batches``, or by default if they no longer fit.
+        """
+        if self.average is not None:
+            self.average.blend(share)
+        if share or self.adapts or batches:
+            self.measure_norms(batches or NORM_BATCHES)
+        self.measure_components()
+
+    def measure_norms(self, most_batches: int = NORM_BATCHES) -> None:
+        """Measure the running statistics again, for the weights and the spread as they are now."""
+        count = min(most_batches, max(self.steps // _STEPS_PER_BATCH, _FEWEST_BATCHES))
+        if self.norms:
+            with randomness_kept(self.batches.generator, self.seed + self.shard.rank):
+                measure_norms(self.fit, self.norms, islice(self.batches.epoch(0, self.seed), count))
+            average_over_processes([t for n in self.norms for t in n.buffers()], self.shard)
+
+    def measure_components(self) -> None:
+        """Give each component statistics of its own, if it trained under them."""
+        if (model := self.fit.lifted) is not None and needs_own_statistics(self.fit):
+            frozen = model.bind().frozen_norms()
+            with randomness_kept(self.batches.generator):
+                tables = measure_statistics(model, self.fit.guide, self.batches, self.seed, frozen)
+            average_over_processes(tables.values(), self.shard)
 
 
 def choose_spread(
@@ -83,11 +196,6 @@ def calibration(
     return chosen
 
 
-def set_temperatures(fit: Fit, probe: Batches, choice: Choice) -> None:
-    for site, value in choice.calibration.items():
-        fit.heads[site].temperature.fill_(value / _unit(fit, probe, site))
-
-
 def keep_rates(fit: Fit, probe: Batches, rows: Batches, shard: Shard) -> None:
     """Offset the logits, if a temperature would change how common the classes are on ``rows``."""
     for site, head in fit.heads.items():
@@ -116,9 +224,10 @@ def pool_choices(fit: Fit, choices: Sequence[Choice]) -> Choice:
     return Choice(averaged, geometric_mean(spreads) if spreads else None, both)
 
 
-def summarise_fit(fit: Fit, split: Split, history: History, choice: Choice) -> str:
+def summarise(fit: Fit, split: Split, choice: Choice, sigmas: Sequence[float]) -> str:
     """One line on what was held out and chosen; empty where there was nothing to choose."""
-    if fit.lifted is None or not (fit.is_mixture or split.held is not None or choice.averaged):
+    judged = split.held is not None or bool(split.folds)
+    if not (judged or (fit.lifted is not None and (fit.is_mixture or choice.averaged))):
         return ""
     names = {0.0: "the last weights", 1.0: "the averaged weights"}
     weights = names.get(choice.averaged, f"weights {choice.averaged:.0%} averaged")
@@ -130,12 +239,13 @@ def summarise_fit(fit: Fit, split: Split, history: History, choice: Choice) -> s
     elif split.held is None:
         return f"Held out no rows, so nothing is calibrated (see holdout=); kept {weights}."
     elif split.carved:
-        rows = f"Held out {history.held_out:,} of {fit.lifted.num_data:,} rows"
+        held, kept = split.held.num_rows or 0, split.train.num_rows or 0
+        rows = f"Held out {held:,} of {held + kept:,} rows"
     else:
         rows = "Held out the rows of holdout="
     chosen, heads = [weights], fit.heads
-    if fit.adaptive.sigma:
-        chosen.append(f"σ = {fit.guide.sigma:.2g} ({history.sigma[-1]:.2g} in training)")
+    if fit.adaptive.sigma and sigmas:
+        chosen.append(f"σ = {fit.guide.sigma:.2g} ({sigmas[-1]:.2g} in training)")
     for site in choice.calibration:
         name = "temperature" if heads[site].tempers == "logits" else "noise factor"
         owner = f"{site}'s " * (len(heads) > 1)

@@ -1,33 +1,36 @@
-"""``fit``: check the options, assemble the parts of a run, and start it."""
+"""``fit``: a plain loop round a ``Recipe``."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import partial
 from inspect import signature
 
 import torch
+from tqdm.auto import tqdm
 
-from .._core.batches import is_stream
-from .._core.processes import Shard, from_each_process, join_processes, randomness_kept, shared_seed
 from .._core.tensors import Data
-from .._program.calling import Model, placement_of
+from .._program.calling import Model, lifted_in
 from ..guide.guide import EnsemblePatchGuide
-from ..prediction.batches import batches_for
-from ..prediction.fit import Fit, Settings
+from ..network.layers import has_own_sites, module_mode
+from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
-from ..prediction.predicting import evaluate
 from ..storage.file import Location
-from .checkpoint import identity_of, loaded_first, settings_of
-from .holdout import split_rows
-from .objective import DirectObjective, ElboObjective, Objective
-from .options import Callback, History, Interval, OptimizerOption, Options, SchedulerOption
+from .assembly import Parts, assemble
+from .finetuning import gains_from_held_out_rows, train_on_held_out_rows
+from .monitoring import Monitor
+from .options import (
+    Callback,
+    History,
+    Interval,
+    OptimizerOption,
+    Options,
+    SchedulerOption,
+    check_recipe,
+)
 from .posterior import fit_posterior, set_up
-from .resampling import Resampling, resampling_for
-from .steps import Stepper, check_num_data
-from .training import Training
-from .units import measure_units
-
-_BATCH_SIZE = 128
+from .recipe import Recipe
+from .steps import Stepper
 
 
 def fit(
@@ -80,7 +83,8 @@ def fit(
     :param holdout: rows that are not trained on, but set the gains' σ, the final weights and the
         temperature: a share of ``data``, other data, or ``None``. By default 3√N of N rows, at
         most a tenth and at most 1,000. Below 500 rows, up to three trial runs each leave out a
-        fifth, and the last run trains on all.
+        fifth, and the last run trains on all. A pretrained network ends with one pass over the
+        rows that ``fit`` itself held out.
 
     The other options are for particular needs.
 
@@ -96,10 +100,10 @@ def fit(
     :param callbacks: each is called with an ``Epoch``; returning ``True`` stops training.
     :param optimizer: a torch optimiser, or a function from parameter groups to one. The prior is
         already in the gradients, so give it no weight decay.
-    :param scheduler: ``"cosine"``, ``None``, a torch scheduler, or a function from the optimiser
-        to one, which steps every ``scheduler_interval``: ``"step"`` or ``"epoch"``. The default is
-        a constant rate that falls to zero over the last fifth where ``average`` is on by default,
-        and otherwise the cosine.
+    :param scheduler: ``"fall"``, ``"cosine"``, ``None``, a torch scheduler, or a function from the
+        optimiser to one, which steps every ``scheduler_interval``: ``"step"`` or ``"epoch"``. The
+        fall is a constant rate that goes to zero over the last fifth. It is the default where
+        ``average`` is on by default, and otherwise the cosine is.
     :param accumulate: the number of batches whose gradients make one step.
     :param clip_norm: the largest norm of the gradient of the loss per datum.
     :param autocast: ``torch.bfloat16`` for mixed precision.
@@ -113,97 +117,87 @@ def fit(
     """
     values, pair = locals(), resolve(model, guide, to_change=True)
     options = Options(**{field.name: values[field.name] for field in fields(Options)})
-    if pair.is_retrofit:
-        raise TypeError(
-            "A guide from retrofit is fitted already. To train the network further, lift it and "
-            "fit a new guide; or train it yourself, and call retrofit again."
-        )
-    if isinstance(guide, EnsemblePatchGuide) and guide.state.is_automatic:
+    check_recipe(pair, options.schedule, average)
+    samples_itself = pair.module is not None and has_own_sites(pair.module)
+    if isinstance(guide, EnsemblePatchGuide) and (guide.state.is_automatic or samples_itself):
         set_up(pair, data, batch_size)
-    if pair.posterior is not None:
-        defaults = signature(fit).parameters
-        given = {k for k, v in vars(options).items() if v is not defaults[k].default}
-        looped = given - {"epochs", "batch_size", "distributed", "progress", "doubt"}
-        if epochs is None and looped:
-            raise ValueError(
-                f"Without epochs, a posterior is solved for on all the data, which takes no "
-                f"{' or '.join(sorted(looped))}. Leave that out, or pass epochs to train it by "
-                f"steps."
-            )
-        if epochs is None or not (looped or pair.guide.state.is_automatic):
-            return fit_posterior(pair, data, epochs, batch_size, distributed)
-    if epochs is None:
-        raise TypeError("fit needs epochs=, unless the guide is a posterior.")
-    if batch_size is None and pair.lifted is not None:
-        options = replace(options, batch_size=_BATCH_SIZE)
-    if average is None:
-        options = replace(options, average=pair.gains_from_averaging)
-    if scheduler == "auto" and not pair.gains_from_averaging:
-        options = replace(options, scheduler="cosine")
-    return _prepare(pair, data, options).train()
+    if pair.posterior is not None and _is_solved_for(pair, options):
+        return fit_posterior(pair, data, epochs, batch_size, distributed)
+    parts = assemble(pair, data, options)
+    history = parts.monitor.history
+    if not parts.recipe.is_finished:
+        with _progress_bar(parts) as bar, torch.enable_grad():
+            try:
+                with module_mode(pair.model, training=True):
+                    _train(parts, bar)
+            finally:
+                parts.stepper.clear()  # SVI would add the last gradients to its first.
+    if (lifted := lifted_in(pair.model)) is not None:
+        lifted.net.eval()
+    if progress and not parts.recipe.shard.rank and history.summary:
+        print(history.summary, file=sys.stderr)
+    return history
 
 
-def _prepare(fit: Fit, data: Data, options: Options) -> Training:
-    """Check everything that could be refused, and only then change the fit."""
-    if fit.member_weights is not None:
-        raise TypeError("An ensemble cannot be trained. Fit its members, then gather them.")
-    if options.compile and not fit.is_reducible:
-        raise ValueError("compile=True needs a lifted model with an EnsemblePatchGuide.")
-    if options.average and fit.module is None:
-        raise TypeError("average=True needs a model that is lifted or is an nn.Module.")
-    shard = join_processes(options.distributed, placement_of(fit.model).device)
-    settings = settings_of(fit)
-    with fit.columns.unless_refused(), loaded_first(options.checkpoint, fit) as saved:
-        fit.columns.learn(() if is_stream(data) else data)
-        if (
-            saved
-            and isinstance(options.holdout, str)
-            and not (saved["held-out data"] or saved.get("folds"))
-        ):
-            options = replace(options, holdout=None)  # That run has trained on every row.
-        training, resampling = _assemble(fit, data, options, shard, settings)
+def _train(parts: Parts, bar: tqdm) -> None:
+    """The run itself: any trials, the epochs, and the choices at their end."""
+    recipe, stepper, monitor, folds = parts.recipe, parts.stepper, parts.monitor, parts.folds
+    history, trial = monitor.history, partial(_train_trial, stepper, bar.update)
+    with recipe:
+        if recipe.split.folds and recipe.trials is None:
+            recipe.trials = folds.cross_validate(partial(trial, recipe.epochs))
+        for epoch in recipe:
+            losses = stepper.epoch(recipe, recipe.numbered_batches(), bar.update)
+            recipe.end_epoch()
+            monitor.record(losses)
+            bar.set_postfix(monitor.latest(), refresh=False)
+            is_last = history.stopped_early or epoch + 1 == recipe.epochs
+            if monitor.call_back():
+                history.stopped_early = True
+                if recipe.split.folds and not is_last:  # The trials were longer, so overfit more.
+                    recipe.trials = folds.cross_validate(partial(trial, epoch + 1))
+            if is_last or history.stopped_early:
+                break
+            parts.save_if_due()
+        monitor.choose()
+    monitor.conclude()
+    if gains_from_held_out_rows(recipe, stepper, history.stopped_early):
+        train_on_held_out_rows(recipe, stepper)
+        history.summary += " Then trained once on the held-out rows."
+    parts.save()  # So that loading it gives the fit that is returned.
 
-    objective, resumed = training.stepper.objective, len(training.run.history) > 0
-    if resampling is not None:
-        resampling.commit(resumed=resumed)
-    fit.record.rows = objective.provenance
-    fit.record.params.take(objective.param_names)
-    return training
+
+def _train_trial(
+    stepper: Stepper, advance: Callable[[int], object], epochs: int, recipe: Recipe
+) -> None:
+    """So many epochs on one fold, which no callback or checkpoint sees."""
+    monitor = Monitor(recipe, stepper)
+    for epoch in recipe:
+        losses = stepper.epoch(recipe, recipe.numbered_batches(), advance)
+        recipe.end_epoch()
+        monitor.record(losses)
+        if monitor.history.stopped_early or epoch + 1 == epochs:
+            break
+    monitor.choose()
 
 
-def _assemble(
-    fit: Fit, data: Data, options: Options, shard: Shard, settings: Settings
-) -> tuple[Training, Resampling | None]:
-    rows = split_rows(fit, data, options, shard)
-    batches = rows.train
-    first = batches.first().args
-    if fit.lifted is not None and batches.num_rows is not None and not rows.carved:
-        check_num_data(fit.lifted, batches.num_rows)
-    resampling = resampling_for(fit, options.bootstrap, options.anchor, shard)
-    objective: Objective
-    if fit.lifted is not None and fit.is_reducible:
-        shuffled = batches.args is not None
-        objective = DirectObjective(fit.lifted, fit.guide, first, resampling, shuffled)
-    else:
-        objective = ElboObjective(fit, batches, first, resampling)
-        settings = settings if fit.lifted else settings_of(fit)  # Only now is the guide set up.
-    if batches.args is not None:
-        objective.check(batches.args)
-    digests: Settings = {"held-out data": rows.name}
-    if options.validation is not None:
-        validation = batches_for(fit, options.validation, options.batch_size)
-        digests["validation data"] = options.checkpoint and identity_of(validation)
-        if not isinstance(options.validation, Iterator):  # One draw shows whatever is wrong there.
-            with randomness_kept(batches.generator), warnings.catch_warnings(action="ignore"):
-                shared = {"batch_size": options.batch_size, "distributed": options.distributed}
-                evaluate(fit.model, fit.guide, options.validation, num_samples=1, **shared)  # type: ignore[arg-type]
-    if options.checkpoint is not None or shard.size > 1:
-        digests["data"] = identity_of(batches)
-        if len(set(from_each_process(digests["data"], shard))) > 1:
-            raise ValueError(
-                "The processes were given different data. Give each the whole data, in the same "
-                "order: fit shares the rows out."
-            )
-    stepper = Stepper(fit, options, objective, shard, shared_seed(shard), batches.args is None)
-    measured = measure_units(fit, batches, shard)
-    return Training(stepper, rows, measured, settings | digests), resampling
+def _is_solved_for(pair: Fit, options: Options) -> bool:
+    """Whether a posterior guide is solved for on all the data, and not trained by steps."""
+    defaults = signature(fit).parameters
+    given = {name for name, value in vars(options).items() if value is not defaults[name].default}
+    of_a_loop = given - {"epochs", "batch_size", "distributed", "progress", "doubt"}
+    if options.epochs is None and of_a_loop:
+        raise ValueError(
+            f"Without epochs, a posterior is solved for on all the data, which takes no "
+            f"{' or '.join(sorted(of_a_loop))}. Leave that out, or pass epochs to train by steps."
+        )
+    return options.epochs is None or not (of_a_loop or pair.guide.state.is_automatic)
+
+
+def _progress_bar(parts: Parts) -> tqdm:
+    recipe, split = parts.recipe, parts.recipe.split
+    steps = recipe.epochs * len(split.train)
+    trial_steps = recipe.epochs * sum(len(fold.train) for fold in split.folds)
+    done = recipe.clock.epochs * len(split.train) + (trial_steps if recipe.trials else 0)
+    shown = parts.stepper.options.progress and not recipe.shard.rank
+    return tqdm(total=steps + trial_steps or None, initial=done, unit="batch", disable=not shown)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
 from statistics import fmean
@@ -9,19 +10,33 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from .._core.batches import Batches, in_order, is_stream, open_batches
+from .._core.batches import (
+    Arrange,
+    Batches,
+    LoaderBatches,
+    can_share,
+    first_rows,
+    in_order,
+    is_stream,
+    open_batches,
+)
 from .._core.processes import Shard, randomness_kept
 from .._core.splitting import distinct_rows, hold_out
 from .._core.tensors import Data, digest
-from .._program.calling import with_targets
+from .._program.calling import lifted_in, placed, with_targets
+from .._program.record import Provenance
+from .._program.tempering import temperable_sites
 from ..network.layers import batch_norms
+from ..network.lifted import LiftedModel
 from ..prediction.batches import BatchPredictor, batches_for
 from ..prediction.calibration import Calibrator, Score
 from ..prediction.fit import Fit
 from ..prediction.plan import Plan
-from .checkpoint import identity_of
-from .options import Options
+from .identity import identity_of
+from .objective import trace_once
+from .options import check_holdout
 
+USUAL_BATCH_SIZE, PROBE_ROWS = 128, 256
 _FEWEST, _MOST = 50, 1000
 _FOLDS, _MOST_FOLDS, _ENOUGH = 5, 3, 100
 HeadScores = dict[str, Score]
@@ -44,113 +59,189 @@ class Split:
     folds: list["Split"] = field(default_factory=list)
 
 
-def split_rows(fit: Fit, data: Data, options: Options, shard: Shard) -> Split:
-    """The rows as ``options.holdout`` divides them."""
-    if options.epochs != 1 and any(isinstance(d, Iterator) for d in (data, options.validation)):
-        raise ValueError(
-            "An iterator is exhausted after one epoch. Pass a DataLoader or a list of batches."
+@dataclass(frozen=True)
+class Source:
+    """A fit's ``data``, and how its training batches are to be read."""
+
+    fit: Fit
+    data: Data
+    batch_size: int | None
+    shard: Shard
+    numbered: bool = False
+
+    @property
+    def arrange(self) -> Arrange:
+        return with_targets(self.fit.model, self.fit.columns, learn=True)
+
+    def open(self, data: Data, arrange: Arrange) -> Batches:
+        lifted = self.fit.lifted
+        batches = open_batches(
+            data,
+            arrange,
+            self.batch_size,
+            training=True,
+            shard=self.shard,
+            numbered=self.numbered,
+            fewest_rows=2 if lifted and batch_norms(lifted.net) else 1,
         )
-    option = options.holdout
-    if isinstance(option, str):
-        return _automatic(fit, data, options, shard) or Split(_open(fit, data, options, shard))
-    if option is None or (isinstance(option, Real) and option == 0):
-        return Split(_open(fit, data, options, shard))
-    if fit.lifted is None:
-        raise TypeError("holdout needs a model made by lift.")
-    if isinstance(option, Iterator):
+        if self.shard.size > (batches.num_rows or self.shard.size):
+            raise ValueError(f"{self.shard.size} processes cannot share {batches.num_rows} rows.")
+        return batches
+
+    def whole(self) -> Batches:
+        return self.open(self.data, self.arrange)
+
+
+def split_rows(source: Source, holdout: Data) -> Split:
+    """The rows as ``holdout`` divides them."""
+    fit = source.fit
+    if isinstance(holdout, str):
+        return _automatic(source) or Split(source.whole())
+    if holdout is None or (isinstance(holdout, Real) and holdout == 0):
+        return Split(source.whole())
+    if isinstance(holdout, Iterator):
         raise ValueError("holdout is read many times. Pass a DataLoader or a list of batches.")
-    found = None
-    if isinstance(option, Real):
-        if (distinct := _distinct(fit, data)) is not None:
-            count = max(int(float(option) * (int(distinct.max()) + 1)), 1)
-            found = _carve(fit, data, options, shard, distinct, count)
-    else:
-        held = batches_for(fit, option, options.batch_size)
-        found = Split(_open(fit, data, options, shard), held, identity_of(held))
-    if found is None:
+    if fit.lifted is None and not _find_heads(source):
+        raise TypeError(
+            "holdout needs a model made by lift; or one that observes rows under a distribution "
+            "with logits or a scale, has no latent for each row, and whose guide is no posterior."
+        )
+    split = None
+    if not isinstance(holdout, Real):
+        held = batches_for(fit, holdout, source.batch_size)
+        split = Split(source.whole(), held, identity_of(held))
+    elif (distinct := _distinct(source)) is not None:
+        count = max(int(float(holdout) * (int(distinct.max()) + 1)), 1)
+        split = _carve(source, distinct, count)
+    if split is None:
         raise ValueError(
             "A share of the rows can be held out only of num_data rows in tensors, or in a "
             "DataLoader that reads a data set's rows alike. Pass holdout=(x, y) instead."
         )
-    if not _count_targets(fit, found):
+    if not _count_targets(fit, split):
         raise ValueError("Every target of the held-out rows is missing. Hold out others.")
-    return found
+    return split
 
 
-def _automatic(fit: Fit, data: Data, options: Options, shard: Shard) -> Split | None:
+def split_for_a_loop(
+    fit: Fit, data: Data, holdout: Data, batch_size: int | None, shard: Shard
+) -> Split:
+    """The rows of a loop that belongs to the user, which makes no trial runs."""
+    check_holdout(holdout)
+    if isinstance(holdout, str):
+        raise ValueError(
+            "A Recipe cannot hold out rows unless your loop leaves them out. Pass "
+            "holdout=(x_held, y_held), or a share such as 0.1 and train on recipe.batches()."
+        )
+    if isinstance(data, Iterator):
+        raise ValueError(
+            "A Recipe reads some of the data itself, which would use up an iterator. Pass tensors, "
+            "a DataLoader or a list of batches."
+        )
+    size = USUAL_BATCH_SIZE if batch_size is None and fit.lifted else batch_size
+    source = Source(fit, data, size, shard if can_share(data) else Shard())
+    with fit.columns.unless_refused(), randomness_kept(getattr(data, "generator", None)):
+        split = split_rows(source, holdout)
+        split.train.first()  # It may show that a loader's items hold many rows each.
+    if fit.lifted is not None and split.train.num_rows and not split.carved and shard.size == 1:
+        check_num_data(fit.lifted, split.train.num_rows)
+    return split
+
+
+def check_num_data(model: LiftedModel, num_rows: int, slack: int = 0) -> None:
+    """Raise unless ``num_data`` is the number of rows, less a stream's dropped ``slack``."""
+    if not num_rows <= model.num_data <= num_rows + slack:
+        raise ValueError(
+            f"The model was lifted with num_data={model.num_data}, but the data have {num_rows} "
+            f"rows, so the prior would get the wrong weight. Lift it with num_data={num_rows}, "
+            f"or go on from this fit by setting model.num_data = {num_rows}. To weaken or "
+            "strengthen the prior, use prior_scale."
+        )
+
+
+def probe_of(batches: Batches) -> Batches:
+    """A few of the training rows, kept in memory."""
+    if not batches.batched:
+        return batches
+    if isinstance(batches, LoaderBatches) and batches.is_one_shot:
+        return first_rows(batches.peek(PROBE_ROWS), PROBE_ROWS)
+    with randomness_kept(batches.generator, seed=0):
+        return first_rows(batches.epoch(), PROBE_ROWS)
+
+
+def _automatic(source: Source) -> Split | None:
     """3√N of N distinct rows, or folds if those are too few. None if they decide nothing."""
-    if fit.lifted is None or not fit.is_mixture:
+    fit = source.fit
+    if fit.lifted is not None:
+        decides = any(fit.adaptive) or any(head.tempers for head in fit.heads.values())
+        return _carve_or_fold(source) if fit.is_mixture and decides else None
+    if not fit.is_sampled_network:
         return None
-    decides = any(fit.adaptive) or any(head.tempers for head in fit.heads.values())
-    if not decides or (distinct := _distinct(fit, data)) is None:
+    # A hand-written model may take arguments that are not rows, or insist on their number.
+    with suppress(ValueError, RuntimeError, IndexError, AssertionError):
+        if _find_heads(source) and (split := _carve_or_fold(source)) is not None:
+            return split
+    fit.record.heads = {}
+    return None
+
+
+def _find_heads(source: Source) -> bool:
+    """Give a hand-written model's observed sites a temperature, and say whether any takes one."""
+    fit = source.fit
+    if fit.posterior is not None or lifted_in(fit.model) is not None:
+        return False
+    with randomness_kept(getattr(source.data, "generator", None)):
+        args = placed(fit.model, source.whole().first().args)
+        trace = trace_once(fit.model, fit.guide, args).model
+    (rows := Provenance()).note_local_latents(trace, args)
+    if not rows.local:
+        fit.record.heads = temperable_sites(trace) | fit.record.heads
+    return bool(fit.record.heads)
+
+
+def _carve_or_fold(source: Source) -> Split | None:
+    if (distinct := _distinct(source)) is None:
         return None
     rows = int(distinct.max()) + 1
     count = min(rows // 10, int(3 * math.sqrt(rows)), _MOST)
     if count >= _FEWEST:
-        found = _carve(fit, data, options, shard, distinct, count)
-        if found is None or _count_targets(fit, found) >= _FEWEST / 2:
-            return found
-    if rows < 2 * _FOLDS * shard.size:
+        split = _carve(source, distinct, count)
+        if split is None or _count_targets(source.fit, split) >= _FEWEST / 2:
+            return split
+    if rows < 2 * _FOLDS * source.shard.size:
         return None
     folds, targets = list[Split](), 0
     while len(folds) < _MOST_FOLDS and targets < _ENOUGH:
-        fold = _carve(fit, data, options, shard, distinct, math.ceil(rows / _FOLDS), len(folds))
-        if fold is None or not (labelled := _count_targets(fit, fold)):
+        fold = _carve(source, distinct, math.ceil(rows / _FOLDS), len(folds))
+        if fold is None or not (labelled := _count_targets(source.fit, fold)):
             return None
         folds.append(fold)
         targets += min(labelled, math.ceil(rows / _FOLDS))
-    return Split(_open(fit, data, options, shard), folds=folds)
+    return Split(source.whole(), folds=folds)
 
 
-def _distinct(fit: Fit, data: Data) -> Tensor | None:
-    assert fit.lifted is not None
-    return distinct_rows(
-        data, with_targets(fit.model, fit.columns, learn=True), fit.lifted.num_data
-    )
+def _distinct(source: Source) -> Tensor | None:
+    lifted = source.fit.lifted
+    rows = source.whole().num_rows if lifted is None else lifted.num_data
+    return None if rows is None else distinct_rows(source.data, source.arrange, rows)
 
 
-def _carve(
-    fit: Fit,
-    data: Data,
-    options: Options,
-    shard: Shard,
-    distinct: Tensor,
-    count: int,
-    fold: int = 0,
-) -> Split | None:
+def _carve(source: Source, distinct: Tensor, count: int, fold: int = 0) -> Split | None:
     if count > distinct.max():
         return None
-    arrange = with_targets(fit.model, fit.columns, learn=True)
-    parts = hold_out(data, arrange, distinct, count, fold)
-    streamed = is_stream(data)
-    held = open_batches(
-        in_order(parts.held, ordered=False), arrange if streamed else tuple, options.batch_size
-    )
+    parts = hold_out(source.data, source.arrange, distinct, count, fold)
+    arrange: Arrange = source.arrange if is_stream(source.data) else tuple
+    held = open_batches(in_order(parts.held, ordered=False), arrange, source.batch_size)
     with randomness_kept(held.generator, seed=0):
-        name = digest([batch.args[1] for batch in held.epoch()])
-    train = _open(fit, parts.kept, options, shard, arranged=not streamed)
+        name = digest([batch.args[-1] for batch in held.epoch()])
+    train = source.open(parts.kept, arrange)
     return Split(train, held, name, parts.numbers, carved=True) if len(train) else None
 
 
-def _count_targets(fit: Fit, rows: Split) -> int:
+def _count_targets(fit: Fit, split: Split) -> int:
     """The most held-out targets that any head has. Scoring them also checks them."""
-    assert rows.held is not None
-    return max(score.targets for score in score_heads(fit, rows.held, 1).values())
-
-
-def _open(fit: Fit, data: Data, options: Options, shard: Shard, arranged: bool = False) -> Batches:
-    batches = open_batches(
-        data,
-        tuple if arranged else with_targets(fit.model, fit.columns, learn=True),
-        options.batch_size,
-        training=True,
-        shard=shard,
-        numbered=options.bootstrap,
-        fewest_rows=2 if fit.lifted and batch_norms(fit.lifted.net) else 1,
-    )
-    if shard.size > (batches.num_rows or shard.size):
-        raise ValueError(f"{shard.size} processes cannot share {batches.num_rows} rows.")
-    return batches
+    assert split.held is not None
+    return max(score.targets for score in score_heads(fit, split.held, 1).values())
 
 
 @torch.no_grad()

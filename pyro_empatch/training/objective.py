@@ -15,11 +15,11 @@ from torch.distributions import Distribution
 
 from .._core.batches import Arguments, Batches
 from .._core.foreign import is_traced, leave_out_of_ddp, parameter_table
-from .._core.processes import seeded
+from .._core.processes import randomness_kept, seeded
 from .._core.targets import Weighted
 from .._core.tensors import Data, check_finite, count_rows, map_tensors, naming_nans
 from .._family.components import Noise
-from .._program.calling import Model, is_labelled, placement_of, split_batch
+from .._program.calling import Model, is_labelled, placed, placement_of, split_batch
 from .._program.program import DirectProgram, Program, program_of
 from .._program.record import Provenance, record_of
 from .._program.traces import (
@@ -78,6 +78,21 @@ def trace_once(model: Model, guide: Model, args: Arguments) -> Traced:
     return Traced(trace, guide_trace, trained, list(modules))
 
 
+def trained_parameters(fit: Fit, args: Arguments) -> list[Tensor]:
+    """The tensors that training moves, in an order that is the same in every process."""
+    parameters: list[Tensor] = []
+    if fit.lifted is not None and fit.is_reducible:
+        runner = fit.lifted.bind(follow=True)
+        fit.guide.state.prepare(fit.guide, (), {})
+        parameters = [*fit.guide.parameters(), *trainable(fit.lifted, runner).values()]
+        if skips_pyro(program_of(fit.lifted), fit.guide):
+            return parameters
+    fit.isolate()
+    with randomness_kept(None), torch.enable_grad():  # A run that only looks leaves no trace.
+        parameters += trace_once(fit.model, fit.guide, placed(fit.model, args)).parameters
+    return list(dict.fromkeys(parameters))
+
+
 def skips_pyro(program: Program, guide: EnsemblePatchGuide) -> TypeGuard[DirectProgram]:
     """Whether a draw can go straight into the network: nothing of the user's would be left out."""
     plain = isinstance(program, DirectProgram) and not program.model.prior.is_constrained()
@@ -119,7 +134,7 @@ def reduced_loss(
     weights = {
         k: v for k, v in (runner.trainable_points() | dict(draw.values)).items() if k not in decayed
     }
-    for name in draw.means if resampling is not None and resampling.anchor else ():
+    for name in draw.slots if resampling is not None and resampling.anchor else ():
         prior = model.prior.of_site(name, weights[name].shape, runner)
         weights[name] = weights[name] - cast(Resampling, resampling).offset(draw, name, prior)
     loss = nll + model.prior.penalty(weights, runner, model.num_data)
@@ -158,9 +173,7 @@ class DirectLoss(nn.Module):
         self._resampling = resampling_for(fit, bootstrap, anchor)
         if self._resampling is not None:
             self._resampling.commit()
-        # The network's own copies of the patched weights get no gradient to wait for.
-        aliases = model.site_map.aliases.values()
-        leave_out_of_ddp(self, [f"model.net.{alias}" for entry in aliases for alias in entry])
+        leave_out_of_ddp(self, idle_weights(self))
 
     def forward(self, x: Data, y: Data = None, rows: Data = None) -> Tensor:
         if rows is not None and not (self._resampling and self._resampling.bootstrap):
@@ -182,6 +195,12 @@ class DirectLoss(nn.Module):
         if not is_traced():
             model.columns.learn(given)
         return loss
+
+
+def idle_weights(loss: DirectLoss) -> list[str]:
+    """The names of the network's own copies of its sites, which get no gradient to wait for."""
+    aliases = loss.model.site_map.aliases.values()
+    return [f"model.net.{alias}" for names in aliases for alias in names]
 
 
 class Objective(nn.Module):
@@ -217,21 +236,18 @@ class DirectObjective(Objective):
     @torch.enable_grad()
     def __init__(
         self,
-        model: LiftedModel,
-        guide: EnsemblePatchGuide,
+        fit: Fit,
         first: Arguments,
         resampling: Resampling | None,
         shuffled: bool,
     ) -> None:
+        model, guide = cast(LiftedModel, fit.lifted), fit.guide
         runner, components = model.bind(follow=True), guide.state.prepare(guide, (), {})
         declare_model(model, runner)
-        parameters = [*guide.parameters(), *trainable(model, runner).values()]
+        parameters = trained_parameters(fit, first)
         # The first pick on a device builds a table, which would break a compiled graph.
         components.mixture.pick(components.like.new_zeros(1, dtype=torch.float32))
         direct = skips_pyro(program := program_of(model), guide)
-        if not direct:
-            with seeded(0):  # So that a hook which only watches leaves the run as it was.
-                parameters += trace_once(model, guide, runner.placement(first)).parameters
         prior, points = model.prior, runner.trainable_points()
         normal = {name: each for name, each in points.items() if name not in prior.custom}
         if direct:  # Sites with one value are as good as points.

@@ -1,7 +1,7 @@
 """What ``fit`` takes and what it reports."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._core.tensors import Data, check_option, is_count
 from .._program.calling import Model
+from ..prediction.fit import Fit
 from ..storage.file import Location
+from .rates import Schedule
 
 if TYPE_CHECKING:
     import pandas
@@ -28,8 +30,8 @@ class History:
     ``validation`` holds ``evaluate``'s results.
     Where held-out rows set them, ``spread`` and ``sigma`` are those that each epoch trained with.
 
-    ``held_out`` counts the rows that were never trained on, and ``folds`` the trial runs that stood
-    in for them. ``averaged`` is the average's share in the final weights, and ``summary`` says all
+    ``held_out`` counts the rows that made the choices, and ``folds`` the trial runs that stood in
+    for them. ``averaged`` is the average's share in the final weights, and ``summary`` says all
     this in one line.
 
     A posterior guide has one entry for its start and one for each stage of its fit, no ``lr``, and
@@ -91,7 +93,7 @@ class Epoch:
 Groups = list[dict[str, Any]]
 OptimizerOption = Optimizer | Callable[[Groups], Optimizer] | None
 SchedulerOption = (
-    LRScheduler | Callable[[Optimizer], LRScheduler] | Literal["auto", "cosine"] | None
+    LRScheduler | Callable[[Optimizer], LRScheduler] | Literal["auto", "fall", "cosine"] | None
 )
 Interval = Literal["step", "epoch"]
 Callback = Callable[[Epoch], object]
@@ -125,19 +127,10 @@ class Options:
     progress: bool
 
     def __post_init__(self) -> None:
-        counts = (
-            "epochs",
-            "batch_size",
-            "num_samples",
-            "patience",
-            "accumulate",
-            "checkpoint_every",
-        )
+        required = {"accumulate": self.accumulate, "checkpoint_every": self.checkpoint_every}
+        optional = ("epochs", "batch_size", "num_samples", "patience")
+        check_counts(required, {name: getattr(self, name) for name in optional})
         for name, value in vars(self).items():
-            if name in counts and not (
-                is_count(value) or (value is None and name not in counts[-2:])
-            ):
-                raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
             if isinstance(value, np.generic):
                 object.__setattr__(self, name, value := value.item())
             if name in ("bootstrap", "anchor", "compile", "distributed", "doubt") and value not in (
@@ -150,23 +143,10 @@ class Options:
                 number and 0 <= (value or 0) < math.inf
             ):
                 raise ValueError(f"{name} must be finite and not negative, not {value!r}.")
-        if self.average not in (None, True, False):
-            raise TypeError(f"average must be True, False or None, not {self.average!r}.")
         if not all(map(callable, self.each_callback)):
             raise TypeError(f"callbacks must be functions of an Epoch, not {self.callbacks!r}.")
         check_option("scheduler_interval", self.scheduler_interval, Interval)
-        if isinstance(self.scheduler, str) and self.scheduler not in ("auto", "cosine"):
-            raise ValueError(
-                f"scheduler must be 'auto', 'cosine', None or a scheduler, not {self.scheduler!r}."
-            )
-        if isinstance(self.holdout, str | Real) and not (
-            self.holdout == "auto"
-            if isinstance(self.holdout, str)
-            else 0 <= float(self.holdout) < 1
-        ):
-            raise ValueError(
-                f"holdout must be 'auto', a share of the rows, data or None, not {self.holdout!r}."
-            )
+        check_holdout(self.holdout)
         if self.patience is not None and self.validation is None:
             raise ValueError("patience needs validation data to watch.")
         if self.lr is not None and self.optimizer is not None:
@@ -181,5 +161,50 @@ class Options:
         return [self.callbacks] if callable(self.callbacks) else self.callbacks or ()
 
     @property
+    def schedule(self) -> Schedule:
+        """The recipe's own schedule, which a scheduler of the user's replaces."""
+        return self.scheduler if isinstance(self.scheduler, str) else None
+
+    @property
     def resamples(self) -> bool:
         return self.bootstrap or self.anchor
+
+    @property
+    def adam_applies_prior(self) -> bool:
+        """Adam's own weight decay is the prior's gradient, at no cost; but it follows clipping."""
+        return self.optimizer is None and self.clip_norm is None
+
+
+def check_counts(required: Mapping[str, object], optional: Mapping[str, object]) -> None:
+    given = {name: value for name, value in optional.items() if value is not None}
+    for name, value in {**required, **given}.items():
+        if not is_count(value):
+            raise ValueError(f"{name} must be a whole number, at least 1, not {value!r}.")
+
+
+def check_holdout(holdout: Data) -> None:
+    wrong_word = isinstance(holdout, str) and holdout != "auto"
+    if wrong_word or (isinstance(holdout, Real) and not 0 <= float(holdout) < 1):
+        raise ValueError(
+            f"holdout must be 'auto', a share of the rows, data or None, not {holdout!r}."
+        )
+
+
+def check_recipe(fit: Fit, schedule: object, average: bool | None) -> None:
+    """Raise unless this fit can be trained by steps, with that schedule and average."""
+    if fit.is_retrofit:
+        raise TypeError(
+            "A guide from retrofit is fitted already. To train the network further, lift it and "
+            "fit a new guide; or train it yourself, and call retrofit again."
+        )
+    if fit.member_weights is not None:
+        raise TypeError("An ensemble cannot be trained. Fit its members, then gather them.")
+    if schedule not in ("auto", "fall", "cosine", None):
+        raise ValueError(
+            f"scheduler must be 'auto', 'fall', 'cosine', None or a scheduler, not {schedule!r}. "
+            "A Recipe finds a scheduler of your own by itself."
+        )
+    if average not in (None, True, False):
+        raise TypeError(f"average must be True, False or None, not {average!r}.")
+    if average and fit.module is None:
+        raise TypeError("average=True needs a model that is lifted or is an nn.Module.")

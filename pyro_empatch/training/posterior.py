@@ -20,8 +20,8 @@ from ..network.lifted import is_customised
 from ..network.store import claim_entries
 from ..prediction.batches import whole_data
 from ..prediction.fit import Fit
+from .holdout import check_num_data
 from .options import History
-from .steps import check_num_data
 
 
 def set_up(fit: Fit, data: Data, batch_size: int | None) -> None:

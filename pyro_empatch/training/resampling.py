@@ -79,7 +79,7 @@ class Resampling:
 
     def offset(self, draw: Draw, name: str, prior: Distribution) -> Tensor:
         """From the prior's centre to the drawn component's anchor, in unconstrained space."""
-        site, site_means = self.components.sites[name], draw.means[name]
+        site, site_means = self.components.sites[name], draw.means(name)
         if site.subsampled:
             raise ValueError(f"anchor=True cannot anchor {name!r}, which is subsampled.")
         key = (name, self.seed, site_means.dtype, site_means.device)

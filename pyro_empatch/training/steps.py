@@ -1,214 +1,203 @@
-"""One epoch's steps, on one process or several."""
+"""``fit``'s steps: from batches to gradients, and from those to new weights."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from .._core.batches import Arguments, Batch, Batches, first_rows
-from .._core.foreign import norms
-from .._core.processes import Shard, from_each_process, randomness_kept
+from .._core.batches import Batch
+from .._core.foreign import add_each, norms
+from .._core.processes import average_over_processes, broadcast, from_each_process, randomness_kept
 from .._core.tensors import Data, digest
-from .._program.calling import placement_of
-from ..network.layers import module_mode, remeasure
-from ..network.lifted import LiftedModel
+from .._program.calling import placed
+from ..network.layers import module_mode
 from ..network.settings import has_free_shape
-from ..prediction.fit import Fit
-from .average import NORM_BATCHES, Average, measure_statistics, needs_own_statistics, tracking_norms
-from .checkpoint import Backup
-from .holdout import Split
+from .backup import Backup
+from .holdout import Split, check_num_data
 from .objective import Objective
+from .optimizers import UserScheduler, make_optimizer
 from .options import Options
-from .team import Team
-from .updates import Updater
-
-PROBE_ROWS = 256
+from .recipe import Recipe
 
 
-class Trained(NamedTuple):
-    """An epoch's mean ``loss`` and ``nll``, its first rate, its rows, and the first few of them."""
+class EpochLosses(NamedTuple):
+    """An epoch's mean ``loss`` and ``nll``, and its first rate."""
 
     loss: float
     nll: float
     lr: float
-    rows: float
-    probe: Batches
 
 
 class Stepper:
-    """Takes a run's steps. ``state`` is all that they change, and ``good`` its last sound copy."""
+    """Takes ``fit``'s steps. ``state`` is all that they change."""
 
-    def __init__(
-        self,
-        fit: Fit,
-        options: Options,
-        objective: Objective,
-        shard: Shard,
-        seed: int,
-        varied: bool,
-    ) -> None:
-        self.fit, self.options, self.objective = fit, options, objective
-        self.seed, self.updater = seed, Updater(objective, fit, options)
-        self.team = team = Team(shard, self.updater.parameters[0].device)
-        module = fit.model if isinstance(fit.model, nn.Module) else nn.Module()
-        owners = [module, *[fit.guide] * isinstance(fit.guide, nn.Module)]
-        buffers = (
-            b for owner in owners for name, b in owner.named_buffers() if not has_free_shape(name)
-        )
-        self.state = [*self.updater.parameters, *buffers]
-        self.good, self._place = Backup(self.state), placement_of(fit.model)
-        self._frozen = [] if fit.lifted is None else fit.lifted.bind().frozen_norms()
-        team.start_alike(dict.fromkeys([*self.state, *module.parameters()]), seed)
-        self._wrapped = team.wrap(objective)
-        self._call: Callable[..., Data] = self._wrapped
+    def __init__(self, recipe: Recipe, objective: Objective, options: Options) -> None:
+        self.fit, self.shard = fit, shard = recipe.fit, recipe.shard
+        self.objective, self.options = objective, options
+        self._parameters = list(objective.parameters())
+        self.optimizer = make_optimizer(objective, fit, options)
+        self.scheduler = UserScheduler(self.optimizer, options)
+        self._centres: dict[Tensor, Tensor] | None = None
+        owners = [owner for owner in (fit.model, fit.guide) if isinstance(owner, nn.Module)]
+        buffers = (b for o in owners for name, b in o.named_buffers() if not has_free_shape(name))
+        self.state = [*self._parameters, *buffers]
+        self._sound = Backup(self.state)
+        self._module: nn.Module = objective
+        if shard.size > 1:  # All start from the first one's state, and then draw their own noise.
+            frozen = fit.model.parameters() if isinstance(fit.model, nn.Module) else ()
+            broadcast(dict.fromkeys([*self.state, *frozen]))
+            torch.manual_seed(recipe.seed + 1 + shard.rank)
+            # Networks may hold layers that they do not always run, such as auxiliary heads.
+            warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+            self._module = DistributedDataParallel(objective, find_unused_parameters=True)
+        self._loss: Callable[..., tuple[Tensor, Tensor]] = self._module
         if options.compile:  # Tensors come in few batch sizes, whatever was compiled before.
-            self._call = torch.compile(self._wrapped, dynamic=None if varied else False)
+            dynamic = None if recipe.split.train.args is None else False
+            self._loss = torch.compile(self._module, dynamic=dynamic)
 
     def epoch(
-        self, split: Split, number: int, average: Average | None, advance: Callable[[int], object]
-    ) -> Trained:
-        batches, epochs, lifted = split.train, self.options.epochs or 1, self.fit.lifted
-        totals, seen, largest, lr = (
-            self.updater.parameters[0].new_zeros(2, dtype=torch.float32),
-            0.0,
-            0.0,
-            0.0,
-        )
-        done, steps, first = 0, len(batches), list[Batch]()
-        for layer in self._frozen:
-            layer.eval()
-        for group in _in_groups(batches.epoch(number, self.seed), self.options.accumulate):
+        self, recipe: Recipe, batches: Iterable[Batch], advance: Callable[[int], object]
+    ) -> EpochLosses:
+        """Take a step for each group of ``batches``. A non-finite loss undoes the epoch."""
+        split, number = recipe.split, recipe.clock.epochs
+        total_loss: Data = 0.0
+        total_nll: Data = 0.0
+        seen = largest = lr = 0.0
+        if not number:
+            self._sound.keep()
+        for group in _in_groups(batches, self.options.accumulate):
             rows = sum(batch.even_size for batch in group)
-            largest = max(largest, rows)
-            losses = self._gradients(split, group, rows)
-            if done == 0 or losses.is_cpu:  # An accelerator is not waited for in a step.
-                self._require_finite(losses, number)
-            if done == 0:
-                self.good.keep()  # These weights have just given a finite loss.
-            if seen < PROBE_ROWS * self.team.shard.size:
-                first += group
-            # A stream has no length, but a lifted model knows its rows.
-            part = done / steps if steps else min(seen / lifted.num_data, 0.999) if lifted else 0
-            rate = self.updater.step((number + part) / epochs)
-            if average is not None:
-                average.step()
-            lr = rate if done == 0 else lr
-            totals = totals.add(losses, alpha=rows)
-            seen, done = seen + rows, done + len(group)
+            loss, nll = self._gradients(split, group, rows)
+            if not seen or isinstance(loss, float):  # An accelerator is not waited for in a step.
+                self._require_finite("The loss", float(loss), number)
+            if not seen and (number or not self._sound.copies):
+                self._sound.keep()  # These weights have just given a finite loss.
+            self._update()
+            lr = lr if seen else recipe.lr
+            total_loss, total_nll = total_loss + rows * loss, total_nll + rows * nll
+            seen, largest = seen + rows, max(largest, rows)
             advance(len(group))
-        self._require_finite(totals, number)
-        loss, nll = (totals / seen).tolist()
-        if batches.num_rows is None and lifted is not None and not split.carved:
-            check_num_data(lifted, round(seen), slack=round(largest))
-        sizes = norms([parameter.detach() for parameter in self.updater.parameters])
-        if not torch.stack([size.to(totals) for size in sizes]).isfinite().all():
-            self._give_up("The weights became NaN or infinite", number)
-        if not math.isfinite(penalty := self.objective.left_out()):
-            self._give_up(f"The prior's part of the loss became non-finite ({penalty})", number)
-        self._share_statistics()
-        probe = first_rows(first, PROBE_ROWS)
-        return Trained(loss + penalty, nll, lr, seen, probe)
+        self._require_finite("The loss", float(total_loss), number)
+        if split.train.num_rows is None and self.fit.lifted is not None and not split.carved:
+            check_num_data(self.fit.lifted, round(seen), slack=round(largest))
+        sizes = norms([parameter.detach() for parameter in self._parameters])
+        largest_weight = torch.stack([size.to(sizes[0].device).float() for size in sizes]).max()
+        self._require_finite("The weights", float(largest_weight), number)
+        self._require_finite(
+            "The prior's part of the loss", penalty := self.objective.left_out(), number
+        )
+        return EpochLosses(float(total_loss) / seen + penalty, float(total_nll) / seen, lr)
 
-    def measure_norms(self, split: Split, probe: Batches) -> None:
-        """Measure the running statistics again, for the weights and the spread as they are now."""
-
-        def run(batch: Batch) -> None:
-            with self._precision():
-                self.objective(*self._inputs(split, batch))
-
-        batches = probe if split.train.is_one_shot else split.train
-        with randomness_kept(batches.generator, self.seed + self.team.shard.rank):
-            if layers := tracking_norms(self.fit.module):
-                some = itertools.islice(batches.epoch(0, self.seed), NORM_BATCHES)
-                remeasure(layers, ((batch.size, partial(run, batch)) for batch in some))
-                self._share_statistics()
-
-    def measure_components(self, split: Split, probe: Batches) -> None:
-        """Give each component statistics of its own, if it trained under them."""
-        lifted, batches = self.fit.lifted, probe if split.train.is_one_shot else split.train
-        if lifted is not None and needs_own_statistics(self.fit):
-            with randomness_kept(batches.generator):
-                tables = measure_statistics(
-                    lifted, self.fit.guide, batches, self.seed, self._frozen
-                )
-            self.team.agree(tables.values())
-
-    def _share_statistics(self) -> None:
-        if self.team.shard.size > 1 and self.fit.lifted is not None:
-            self.team.agree(t for layer in tracking_norms(self.fit.module) for t in layer.buffers())
+    def clear(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def probe(self, split: Split) -> tuple[str, list[float]]:
         """A name for the first batch and its device, and its loss and data term for one draw."""
-        batches, found = split.train, ("", list[float]())
+        batches, probed = split.train, ("", list[float]())
         if batches.num_rows is not None or isinstance(getattr(batches, "loader", None), list):
             unchanged = module_mode(self.fit.model, training=False)
             with randomness_kept(batches.generator, 0), torch.no_grad(), unchanged:
                 batch = next(batches.epoch())
                 losses = self.objective(*self._inputs(split, batch))
             name = f"{digest(batch.args)} {losses[0].device.type} {torch.__version__}"
-            found = name, [float(each) for each in losses]
-        return from_each_process(found, self.team.shard)[0]
+            probed = name, [float(loss) for loss in losses]
+        return from_each_process(probed, self.shard)[0]
 
-    def _gradients(self, split: Split, group: list[Batch], rows: float) -> Tensor:
-        """Accumulate one step's gradients, and return its loss and data term."""
-        self.updater.clear()
-        found = []
+    def _gradients(self, split: Split, group: list[Batch], rows: float) -> tuple[Data, Data]:
+        """Accumulate one step's gradients. Its loss and data term are numbers if on the CPU."""
+        self.clear()
+        step_loss: Data = 0.0
+        step_nll: Data = 0.0
         for batch in group:
             if split.train.args is None:
                 self.objective.check(batch.args)
-            with self.team.holding_gradients(self._wrapped, batch is not group[-1]):
+            share = batch.size / rows
+            with self._gradients_held(batch is not group[-1]):
                 with self._precision():
-                    loss, nll = self._call(*self._inputs(split, batch))
-                share = batch.size / rows
-                self.team.backward(loss if share == 1 else loss * share)
-            found.append(torch.stack([loss.detach(), nll.to(loss)]) * share)
-        self.team.agree([losses := sum(found[1:], found[0])])
-        return losses
+                    loss, nll = self._loss(*self._inputs(split, batch))
+                self._backward(loss if share == 1 else loss * share)
+            if loss.is_cpu and self.shard.size == 1:
+                step_loss, step_nll = step_loss + share * loss.item(), step_nll + share * nll.item()
+            else:
+                step_loss, step_nll = step_loss + share * loss.detach(), step_nll + share * nll
+        if self.shard.size == 1:
+            return step_loss, step_nll
+        average_over_processes([both := torch.stack([step_loss, step_nll.to(loss)])], self.shard)
+        return tuple(both.tolist() if both.is_cpu else both)
 
-    def _require_finite(self, losses: Tensor, number: int) -> None:
-        if not math.isfinite(loss := losses[0].item()):
-            self._give_up(f"The loss became non-finite ({loss})", number)
-
-    def _inputs(self, split: Split, batch: Batch) -> tuple[Arguments, Data]:
-        """The batch on the network's device, and its row numbers. Targets keep their precision."""
-        args, rows = batch.args, batch.rows
-        if self.options.bootstrap and split.numbers is not None:
-            assert rows is not None
-            split.numbers = split.numbers.to(rows.device)
-            rows = split.numbers[rows]
-        if self.fit.lifted is None:
-            return self._place(args), rows
-        return (self._place(args[0]), self._place.precise(args[1])), rows
+    def _inputs(self, split: Split, batch: Batch) -> tuple[Data, Tensor | None]:
+        """The batch on the network's device, and its rows' numbers in the whole data."""
+        rows = batch.rows
+        if self.options.bootstrap and (numbers := split.numbers) is not None:
+            if rows is not None:
+                split.numbers = numbers = numbers.to(rows.device)
+            rows = numbers if rows is None else numbers[rows]
+        return placed(self.fit.model, batch.args), rows
 
     def _precision(self) -> AbstractContextManager[object]:
         if self.options.autocast is None:
             return nullcontext()
-        return torch.autocast(self.updater.parameters[0].device.type, self.options.autocast)
+        return torch.autocast(self._parameters[0].device.type, self.options.autocast)
 
-    def _give_up(self, cause: str, number: int) -> None:
-        self.good.restore()
-        raise FloatingPointError(
-            f"{cause} in epoch {number + 1}, so training stopped. The model and guide "
-            "are back in their last good state. Lower lr, set clip_norm, or standardise the data."
+    def _gradients_held(self, hold: bool) -> AbstractContextManager[object]:
+        module = self._module
+        return (
+            module.no_sync()
+            if hold and isinstance(module, DistributedDataParallel)
+            else nullcontext()
         )
 
+    def _backward(self, loss: Tensor) -> None:
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            if self.shard.size == 1 or "ready only once" not in str(error):
+                raise
+            raise RuntimeError(
+                "Reentrant activation checkpointing cannot train on several processes. Pass "
+                "use_reentrant=False to torch's checkpoint."
+            ) from error
 
-def check_num_data(model: LiftedModel, num_rows: int, slack: int = 0) -> None:
-    """Raise unless ``num_data`` is the number of rows, less a stream's dropped ``slack``."""
-    if not num_rows <= model.num_data <= num_rows + slack:
-        raise ValueError(
-            f"The model was lifted with num_data={model.num_data}, but the data have {num_rows} "
-            f"rows, so the prior would get the wrong weight. Lift it with num_data={num_rows}, "
-            f"or go on from this fit by setting model.num_data = {num_rows}. To weaken or "
-            "strengthen the prior, use prior_scale."
-        )
+    def _update(self) -> None:
+        if self._centres is None:  # By now any checkpoint has been loaded.
+            self._centres = self.objective.centres()
+        if self._centres or not self.options.adam_applies_prior:
+            self._add_prior_gradient(self._centres)
+        if self.options.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self._parameters, self.options.clip_norm)
+        self.scheduler.step_optimizer()
+
+    @torch.no_grad()
+    def _add_prior_gradient(self, centres: dict[Tensor, Tensor]) -> None:
+        """Add decay · (w − centre), less the part that Adam's weight decay adds."""
+        weights = [weight for weight in self.objective.decayed if weight.requires_grad]
+        decay = self.objective.decay
+        if weights and not self.options.adam_applies_prior:
+            for weight in weights:
+                if weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+            add_each([w.grad for w in weights if w.grad is not None], weights, decay)
+        if pairs := [(w.grad, centre) for w, centre in centres.items() if w.grad is not None]:
+            add_each([grad for grad, _ in pairs], [centre for _, centre in pairs], -decay)
+
+    def _require_finite(self, what: str, value: float, epoch: int) -> None:
+        if not math.isfinite(value):
+            self._sound.restore()
+            raise FloatingPointError(
+                f"{what} became non-finite ({value}) in epoch {epoch + 1}, so training stopped. "
+                "The model and guide are back in their last good state. Lower lr, set clip_norm, "
+                "or standardise the data."
+            )
 
 
-def _in_groups(batches: Iterator[Batch], size: int) -> Iterator[list[Batch]]:
-    while group := list(itertools.islice(batches, size)):
+def _in_groups(batches: Iterable[Batch], size: int) -> Iterator[list[Batch]]:
+    stream = iter(batches)
+    while group := list(itertools.islice(stream, size)):
         yield group

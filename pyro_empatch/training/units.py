@@ -5,9 +5,10 @@ Outside ``Units.standard`` every weight is in the targets' own units, so nothing
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -42,10 +43,17 @@ class Units:
 
     @contextmanager
     def standard(self) -> Iterator[None]:
-        """Inside, the layer's weights are those for z, and a hook makes up the difference."""
+        """Inside, the layer's weights are those for z, and a hook makes up the difference.
+
+        A ``state_dict`` still has them in the targets' units, so that it opens anywhere.
+        """
+        assert self.fit.lifted is not None
+        owners = self.fit.lifted, self.fit.guide, self.fit.lifted.net.get_submodule(self.name)
         self.convert(1 / self.stretch, -self.shift / self.stretch)
         try:
-            with self.hooked():
+            with self.hooked(), ExitStack() as hooks:
+                for owner in owners:  # Torch marks its hook, which a method does not allow.
+                    hooks.enter_context(owner.register_state_dict_post_hook(partial(self._saved)))
                 yield
         finally:
             self.convert(self.stretch, self.shift)
@@ -55,13 +63,29 @@ class Units:
         assert self.fit.lifted is not None
         layer = self.fit.lifted.net.get_submodule(self.name)
         shape = (-1, *[1] * len(getattr(layer, "kernel_size", ())))
-        stretch, shift = self.stretch.view(shape), self.shift.view(shape)
-        with layer.register_forward_hook(lambda *call: call[2] * stretch + shift):
+
+        def in_own_units(_: nn.Module, __: object, z: Tensor) -> Tensor:
+            if self.stretch.device != z.device:
+                self.stretch, self.shift = self.stretch.to(z.device), self.shift.to(z.device)
+            return z * self.stretch.view(shape) + self.shift.view(shape)
+
+        with layer.register_forward_hook(in_own_units):
             yield
 
     @torch.no_grad()
     def convert(self, stretch: Tensor, shift: Tensor) -> None:
         """Stretch and shift the layer's output, in its weights and in their priors' centres."""
+        for tensor, dims in self._tensors():
+            tensor.copy_(_converted(tensor, dims, stretch, shift))
+
+    def _saved(self, _: nn.Module, state: dict[str, Tensor], *__: object) -> None:
+        dims = {tensor.data_ptr(): dims for tensor, dims in self._tensors()}
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.data_ptr() in dims:
+                state[key] = _converted(value, dims[value.data_ptr()], self.stretch, self.shift)
+
+    def _tensors(self) -> Iterator[tuple[Tensor, int]]:
+        """The layer's trained weights and their centres, with the dimensions of one of them."""
         assert self.fit.lifted is not None and self.fit.components is not None
         runner, prior = self.fit.lifted.bind(), self.fit.lifted.prior
         prior.keep_centres(runner)
@@ -69,8 +93,13 @@ class Units:
             name = f"{self.name}.{key}".lstrip(".")
             centres = [prior.centre_of(name, runner)] if name in prior.centred else []
             for tensor in (self.fit.components.learned().get(name, parameter), *centres):
-                tensor.mul_(stretch.view(-1, *[1] * (parameter.dim() - 1)))
-                tensor.add_(shift if key == "bias" else 0)
+                yield tensor, parameter.dim()
+
+
+def _converted(weight: Tensor, dims: int, stretch: Tensor, shift: Tensor) -> Tensor:
+    """A matrix, or with one of the ``dims`` a bias, for outputs that are stretched and shifted."""
+    stretched = weight * stretch.to(weight.device).view(-1, *[1] * (dims - 1))
+    return (stretched + shift.to(weight.device) if dims == 1 else stretched).to(weight.dtype)
 
 
 @dataclass
@@ -98,15 +127,23 @@ class Measured:
 
 
 @contextmanager
-def in_standard_units(each: list[Units]) -> Iterator[None]:
+def in_standard_units(each: Sequence[Units]) -> Iterator[None]:
     with ExitStack() as stack:
         for units in each:
             stack.enter_context(units.standard())
         yield
 
 
+def adopt_units(fit: Fit, batches: Batches, shard: Shard) -> list[Units]:
+    """Start each regression's noise in its targets' units, and return the layers that take them."""
+    heads = _measure_units(fit, batches, shard) if fit.lifted is not None else []
+    for measured in heads:
+        measured.adopt()
+    return [measured.units for measured in heads if measured.units is not None]
+
+
 @torch.no_grad()
-def measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
+def _measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
     """The units of each regression whose targets are not near standard."""
     likelihoods = fit.heads
     if not any(head.tempers == "scale" for head in likelihoods.values()):
@@ -129,7 +166,7 @@ def measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
                     f"The targets, which lie from {y.nan_to_num(torch.inf).min():.3g} to "
                     f"{y.nan_to_num(-torch.inf).max():.3g}, are far from the scale of the "
                     "network's outputs and of your likelihood's noise. Standardise them.",
-                    stacklevel=6,
+                    stacklevel=2,
                 )
     return found
 

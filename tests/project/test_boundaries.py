@@ -10,7 +10,7 @@ from ..scenarios import ROOT
 
 PACKAGE = ROOT / "pyro_empatch"
 LAYERS = ["_core", "_family", "network", "_program", "guide", "prediction", "storage"]
-LAYERS += ["training", "sampling", "diagnostics", "deployment", "estimators"]
+LAYERS += ["training", "sampling", "diagnostics", "deployment", "integrations", "estimators"]
 USERS = [
     path for top in ("benchmarks", "tutorials", "models") for path in (ROOT / top).rglob("*.py")
 ]
@@ -90,7 +90,8 @@ def test_no_package_uses_anothers_private_attributes(layer):
 def test_benchmarks_and_tutorials_use_the_public_api_alone():
     found = nodes(USERS)
     assert not private_imports(found) and not foreign_names(found)
-    assert not any(re.search(r"pyro_empatch\.(_|\w+\.\w+ import)", p.read_text()) for p in USERS)
+    inner = r"pyro_empatch\.(_|(?!integrations\.(lightning|transformers) )\w+\.\w+ import)"
+    assert not any(re.search(inner, path.read_text()) for path in USERS)
 
 
 def test_these_checks_can_fail():

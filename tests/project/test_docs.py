@@ -11,6 +11,7 @@ from ..scenarios import ROOT, python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC = ["network", "guide", "prediction", "storage", "training", "diagnostics"]
 PUBLIC += ["sampling", "deployment", "estimators"]
+PUBLIC += ["integrations.lightning", "integrations.transformers"]
 STARTS = {
     "pyro-model.md": "3.5 < posterior.mean()['mu'] < 5.5",  # NUTS gives 4.4.
     "autonormal.md": "abs(again.mean(heights)['mean'] - heights.mean()) < 0.25",
@@ -53,6 +54,6 @@ def test_every_public_name_is_documented():
 
 
 def test_heavy_packages_are_imported_only_when_used():
-    heavy = "{'arviz', 'matplotlib', 'pandas', 'sklearn', 'xarray'}"
+    heavy = "{'arviz', 'lightning', 'matplotlib', 'pandas', 'sklearn', 'transformers', 'xarray'}"
     script = f"import sys, pyro_empatch; print({heavy} & set(sys.modules))"
     assert python("-c", script).stdout.strip() == "set()"

@@ -101,7 +101,7 @@ def test_the_patch_alone_is_tied_to_its_backbone(tmp_path):
 
 def newer(path):
     with safe_open(path, "pt") as file:
-        metadata = file.metadata() | {"version": "4"}
+        metadata = file.metadata() | {"version": "5"}
     save_file({name: t.clone() for name, t in load_file(path).items()}, path, metadata)
 
 
@@ -123,7 +123,7 @@ def flipped(path):
             lambda path: save_file({"a": torch.ones(1)}, path),
             "not one that pyro_empatch.save wrote",
         ),
-        (newer, "version 4, which is newer"),
+        (newer, "version 5, which is newer"),
         (lambda path: save(path, *classifier(num_components=3)), "num_components = 3"),
         (lambda path: save(path, *classifier(sites="norm")), "patch = "),
         (lambda path: save(path, *classifier(nn.LayerNorm)), "it holds nothing"),

@@ -1,14 +1,23 @@
 """Checkpoints and distributed training, with real processes."""
 
 import signal
-import socket
 
 import pytest
 import torch
 
 from pyro_empatch import EnsemblePatchGuide, load, save
 
-from ..scenarios import assert_same, classes, classifier, fit, line, linear_model, python, state_of
+from ..scenarios import (
+    assert_same,
+    classes,
+    classifier,
+    fit,
+    line,
+    linear_model,
+    python,
+    state_of,
+    torchrun,
+)
 from .worker import point_estimate, resumable
 
 pytestmark = pytest.mark.slow
@@ -69,18 +78,7 @@ def test_a_checkpoint_loads_but_serves_no_other_run(tmp_path):
 
 
 def test_two_gloo_processes_match_one(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    python(
-        "-m",
-        "torch.distributed.run",
-        *launch,
-        "-m",
-        "tests.training.worker",
-        "two_processes",
-        tmp_path,
-    )
+    torchrun("tests.training.worker", "two_processes", tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first["point"], point_estimate(0, 16), atol=1e-5, rtol=1e-5)
     assert not torch.equal(first.pop("drawn"), second.pop("drawn"))

@@ -1,5 +1,6 @@
 """``measure_doubt``: widen a fit's bands away from its data, and rank what is familiar."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -25,6 +26,8 @@ MOST_ROWS, MOST_HELD = 2048, 8192
 _RANK, _SCALARS, _MOST_SCALARS = 256, 2**20, 2**22
 _AXES_SHARE, _FEWEST_AXES = 0.03, 16
 _FEWEST_REFERENCE = 2
+_FEWEST_ROWS, _TRAINED_PER_MEASURED = 512, 20
+"""After a run, a twentieth of the rows that it went through are read, within limits."""
 _SEEN = (
     "This unfamiliarity ranks inputs among rows that the classifier was trained on, and is surer "
     "of, so it raises more false alarms than it says. Give other rows to holdout=."
@@ -60,6 +63,22 @@ def measure_doubt(
         rows, held = (opened(member, each, batch_size) for each in (data, holdout))
         assert rows is not None
         measure_fit(member, rows, held, max_rows)
+
+
+def measure_after_training(fit: Fit, rows: Batches, held: Batches | None, epochs: int) -> None:
+    """Measure it on a few of the rows. Without it, the run is still worth keeping."""
+    wanted = fit.is_mixture or held is not None
+    if fit.lifted is None or not wanted or rows.is_one_shot or not fit.program().is_direct:
+        return
+    count = epochs * fit.lifted.num_data // _TRAINED_PER_MEASURED
+    try:
+        measure_fit(fit, rows, held, min(max(count, _FEWEST_ROWS), MOST_ROWS))
+    except (RuntimeError, ValueError, LookupError, ArithmeticError, MemoryError) as error:
+        warnings.warn(
+            f"The fit is whole, but its doubt could not be measured ({error}), so its bands do "
+            "not widen and it has no unfamiliarity. doubt=False silences this.",
+            stacklevel=2,
+        )
 
 
 def opened(fit: Fit, data: Data, batch_size: int | None) -> Batches | None:

@@ -1,7 +1,8 @@
 # %% [markdown]
 # # Your own training loop
 #
-# `DirectLoss` is the reduced objective as an ordinary `nn.Module`.
+# `DirectLoss` is the reduced objective as an ordinary `nn.Module`, and a `Recipe` gives any
+# loop the rest of what `fit` does.
 # Run this with `python -m tutorials.own_loop`.
 
 # %%
@@ -16,13 +17,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from models import mlp
 from pyro_empatch import EnsemblePatchGuide, evaluate, lift, load, save
-from pyro_empatch.training import DirectLoss
+from pyro_empatch.integrations import lightning as in_lightning
+from pyro_empatch.integrations import transformers as in_transformers
+from pyro_empatch.training import DirectLoss, Recipe
 
 EPOCHS = 1 if os.environ.get("SHORT") else 10
 torch.manual_seed(0)
 x, y = map(torch.tensor, load_digits(return_X_y=True))
 train = DataLoader(TensorDataset(x[:1400].float() / 16, y[:1400]), 50, shuffle=True)
-test = x[1400:] / 16, y[1400:]
+held, test = (x[1400:1500] / 16, y[1400:1500]), (x[1500:] / 16, y[1500:])
 
 
 def new_loss() -> DirectLoss:
@@ -36,12 +39,13 @@ def new_loss() -> DirectLoss:
 # %%
 loss = new_loss()
 optimizer = torch.optim.Adam(loss.parameters(), 3e-3)
-for _ in range(EPOCHS):
-    for inputs, labels in train:
-        optimizer.zero_grad()
-        loss(inputs, labels).backward()
-        optimizer.step()
-print("torch", evaluate(loss.model, loss.guide, test))
+with Recipe(loss.model, loss.guide, train, holdout=held, epochs=EPOCHS) as recipe:
+    for _ in recipe:
+        for inputs, labels in train:
+            optimizer.zero_grad()
+            loss(inputs, labels).backward()
+            optimizer.step()
+print("torch", recipe.summary, evaluate(loss.model, loss.guide, test))
 
 # %% [markdown]
 # Accelerate.
@@ -50,21 +54,22 @@ print("torch", evaluate(loss.model, loss.guide, test))
 accelerator, loss = Accelerator(), new_loss()
 optimizer = torch.optim.Adam(loss.parameters(), 3e-3)
 prepared, optimizer, batches = accelerator.prepare(loss, optimizer, train)
-for _ in range(EPOCHS):
-    for inputs, labels in batches:
-        optimizer.zero_grad()
-        accelerator.backward(prepared(inputs, labels))
-        optimizer.step()
+with Recipe(loss.model, loss.guide, train, holdout=held, epochs=EPOCHS) as recipe:
+    for _ in recipe:
+        for inputs, labels in batches:
+            optimizer.zero_grad()
+            accelerator.backward(prepared(inputs, labels))
+            optimizer.step()
 print("Accelerate", evaluate(loss.model, loss.guide, test))
 
 # %% [markdown]
 # Lightning and Hugging Face's `Trainer`, on a small language model whose output layer is tied to
-# its embedding. On several devices, let DDP find unused parameters: the network's own copies of the
-# patch get no gradient.
+# its embedding. Each takes the recipe as a callback.
 
 # %%
-counting = (torch.randint(16, (200, 1)) + torch.arange(8)) % 16
+counting = (torch.randint(16, (240, 1)) + torch.arange(8)) % 16
 rows = [{"input_ids": ids, "labels": ids} for ids in counting]
+rows, held_rows = rows[:200], DataLoader(rows[200:], 8)
 
 
 def language_loss() -> DirectLoss:
@@ -93,38 +98,31 @@ class Training(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 1e-2)
 
-    def on_train_end(self):
-        save("output/lightning.safetensors", self.loss.model, self.loss.guide)
 
-
-lightning.Trainer(max_epochs=EPOCHS, barebones=True).fit(Training(), DataLoader(rows, 8))
+module, callback = Training(), in_lightning.RecipeCallback(held_rows)
+trainer = lightning.Trainer(max_epochs=EPOCHS, barebones=True, callbacks=[callback])
+trainer.fit(module, DataLoader(rows, 8))
+save("output/lightning.safetensors", module.loss.model, module.loss.guide)
 report("Lightning", "output/lightning.safetensors")
 
-
 # %%
-class Trainer(transformers.Trainer):
-    def compute_loss(self, model, inputs, **_):
-        return model(inputs)
-
-    def save_model(self, output_dir=None, **_):
-        save(
-            f"{output_dir or self.args.output_dir}/fit.safetensors",
-            self.model.model,
-            self.model.guide,
-        )
-
-
 arguments = transformers.TrainingArguments(
     "output/trainer",
     num_train_epochs=EPOCHS,
     learning_rate=2e-2,
-    remove_unused_columns=False,
+    lr_scheduler_type="constant",
     dataloader_pin_memory=False,
     save_total_limit=1,
     disable_tqdm=True,
     report_to="none",
 )
-trainer = Trainer(language_loss(), arguments, train_dataset=rows)
+loss = language_loss()
+trainer = transformers.Trainer(
+    in_transformers.TrainerModel(loss.model, loss.guide),
+    arguments,
+    train_dataset=rows,
+    callbacks=[in_transformers.RecipeCallback(held_rows)],
+)
 trainer.train()
-trainer.save_model()
+save("output/trainer/fit.safetensors", loss.model, loss.guide)
 report("Trainer", "output/trainer/fit.safetensors")

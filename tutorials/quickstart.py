@@ -1,7 +1,8 @@
 # %% [markdown]
 # # Quickstart
 #
-# One BatchNorm network on scikit-learn's 8 × 8 handwritten digits, fitted three ways.
+# One BatchNorm network on scikit-learn's 8 × 8 handwritten digits, trained by stock `SVI`
+# under three guides.
 # Run it with `make demo`, or `python -m tutorials.quickstart`.
 
 # %%
@@ -12,15 +13,18 @@ from itertools import product
 from pathlib import Path
 
 import pandas as pd
+import pyro
 import torch
+from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
 
-from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift, predict, to_arviz
+from pyro_empatch import EnsemblePatchGuide, evaluate, lift, predict, to_arviz
 from pyro_empatch.diagnostics import plot_reliability
 from pyro_empatch.network import init_to_network
+from pyro_empatch.training import Recipe
 
 LENGTHS, SEEDS, TEST_ROWS = ((1, 2), 2, 100) if os.environ.get("SHORT") else ((60, 180), 5, None)
 OUTPUT = Path("output")
@@ -30,7 +34,8 @@ images = images.reshape(-1, 1, 8, 8) / 16
 x, x_test, y, y_test = train_test_split(
     images, labels, train_size=400, test_size=TEST_ROWS, random_state=0, stratify=labels
 )
-x, x_held, y, y_held = train_test_split(x, y, train_size=200, random_state=0, stratify=y)
+parts = train_test_split(x, y, train_size=200, random_state=0, stratify=y)
+x, x_held, y, y_held = map(torch.tensor, parts)
 
 
 def network() -> nn.Module:
@@ -46,12 +51,21 @@ def network() -> nn.Module:
 # Each guide gets a network of its own, since the weights outside the patch train in place.
 # `AutoNormal` covers every weight, and starts from the network's weights rather than from zero.
 #
-# All three train on 200 images, and get a temperature from the same 200 others. The two baselines
-# get the cosine schedule with which they are usually trained, and ours its own recipe. The methods
+# All three train on 200 images inside a `Recipe`, which gives each a temperature from the same 200
+# others. The two baselines get the cosine schedule with which they are usually trained. The methods
 # peak at different lengths of training, so each is run for two. That takes a few minutes.
 
+
 # %%
-RECIPE = {"batch_size": 50, "holdout": (x_held, y_held), "progress": False}
+def train(model, guide, epochs: int) -> Recipe:
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.01}), Trace_ELBO())
+    with Recipe(model, guide, (x, y), holdout=(x_held, y_held), epochs=epochs) as recipe:
+        for _ in recipe:
+            for batch in torch.randperm(len(x)).split(50):
+                svi.step(x[batch], y[batch])
+    return recipe
+
+
 auto_normal = partial(AutoNormal, init_loc_fn=init_to_network, init_scale=1e-3)
 METHODS = {
     "Point estimate": ("patch", EnsemblePatchGuide.map),
@@ -61,11 +75,12 @@ METHODS = {
 rows, predictions = [], {}
 for epochs, seed in product(LENGTHS, range(SEEDS)):
     for name, (sites, make_guide) in METHODS.items():
-        torch.manual_seed(seed)
+        pyro.clear_param_store()
+        pyro.set_rng_seed(seed)
         model = lift(network(), "categorical", num_data=len(x), sites=sites)
         guide = make_guide(model)
         start = time.perf_counter()
-        history = fit(model, guide, (x, y), epochs=epochs, **RECIPE)
+        recipe = train(model, guide, epochs)
         seconds = time.perf_counter() - start
         scores = evaluate(model, guide, (x_test, y_test))
         points = [p for n, p in model.net.named_parameters() if n not in model.site_names]
@@ -74,7 +89,7 @@ for epochs, seed in product(LENGTHS, range(SEEDS)):
         rows.append({"epochs": epochs, "method": name, **scores, **costs})
         predictions[name] = predict(model, guide, x_test)
 
-print(guide.summary(), history.summary, sep="\n", end="\n\n")
+print(guide.summary(), recipe.summary, sep="\n", end="\n\n")
 runs = pd.DataFrame(rows).groupby(["epochs", "method"], sort=False)
 scores = ["accuracy", "nll", "ece"]
 table = runs[scores].mean().map("{:.3f}".format) + runs[scores].sem().map(" ± {:.3f}".format)

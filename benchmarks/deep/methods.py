@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,9 @@ from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift
 from .images import Rows
 from .tasks import Setting, Task
 
-DROPOUT_DRAWS = 10
+DRAWS = 10
+Outputs = dict[str, Tensor]
+"""For each part of the data, the outputs [draws, rows, ...]."""
 Scores = dict[str, dict[str, float]]
 """For each part of the data, ``nll``, and ``accuracy`` or ``rmse``."""
 
@@ -35,7 +37,8 @@ def parts_of(task: Task, *, validation: bool) -> dict[str, Rows]:
     return {name: rows for name, rows in (parts | {"corrupted": task.corrupted}).items() if rows}
 
 
-def _data(task: Task, rows: Rows, batch_size: int) -> Any:
+def training_data(task: Task, rows: Rows, batch_size: int) -> Rows | DataLoader:
+    """The rows as they are, or a loader that augments them."""
     if task.augment is None:
         return rows
 
@@ -46,63 +49,105 @@ def _data(task: Task, rows: Rows, batch_size: int) -> Any:
     return DataLoader(TensorDataset(*rows), batch_size, shuffle=True, collate_fn=collate)
 
 
-def plain_epochs(net: nn.Module, task: Task, setting: Setting, lr: float) -> Iterator[float]:
-    """Train with a cosine schedule, and yield each epoch's processor time.
+def shuffled(task: Task, setting: Setting, rows: Rows | None = None) -> Iterable[Rows]:
+    """One epoch's batches of the ``rows``: by default, of those that ``fit`` trains on."""
+    x, y = rows or split_as_fit_does(task.train)[0]
+    if task.augment is not None:
+        return training_data(task, (x, y), setting.batch_size)
+    return ((x[part], y[part]) for part in torch.randperm(len(y)).split(setting.batch_size))
 
-    AdamW at its defaults for fine-tuning, and otherwise the optimiser and prior of ``fit``.
-    """
-    (x, y), size = split_as_fit_does(task.train)[0], setting.batch_size
-    log_scale, data = nn.Parameter(torch.zeros(())), _data(task, (x, y), size)
-    groups = [{"params": list(net.parameters())}, {"params": [log_scale], "weight_decay": 0}]
+
+def steps_of(task: Task, setting: Setting, rows: Rows | None = None) -> int:
+    _, y = rows or split_as_fit_does(task.train)[0]
+    return setting.epochs * math.ceil(len(y) / setting.batch_size)
+
+
+class PlainLoss(nn.Module):
+    """A new network's mean negative log-likelihood, with a learned noise scale for a regression."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.net = task.build().train()
+        self.log_scale = nn.Parameter(torch.zeros(())) if task.likelihood == "normal" else None
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.log_scale is None:
+            return functional.cross_entropy(self.net(x), y)
+        errors = (self.net(x)[:, 0] - y) / self.log_scale.exp()
+        return errors.square().mean() / 2 + self.log_scale
+
+
+def adam(loss: PlainLoss, task: Task, setting: Setting, lr: float) -> torch.optim.Optimizer:
+    """AdamW at its defaults for fine-tuning, and otherwise the optimiser and prior of ``fit``."""
+    groups: list[dict[str, Any]] = [{"params": list(loss.net.parameters())}]
+    if loss.log_scale is not None:
+        groups.append({"params": [loss.log_scale], "weight_decay": 0})
     if setting.pretrained:
-        optimizer: Any = torch.optim.AdamW(groups, lr, fused=True)
-    else:
-        optimizer = torch.optim.Adam(groups, lr, weight_decay=1 / len(task.train[1]), fused=True)
-    steps = setting.epochs * math.ceil(len(y) / size)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    net.train()
+        return torch.optim.AdamW(groups, lr, fused=True)
+    return torch.optim.Adam(groups, lr, weight_decay=1 / len(task.train[1]), fused=True)
+
+
+def plain_epochs(
+    loss: PlainLoss, task: Task, setting: Setting, lr: float, rows: Rows | None = None
+) -> Iterator[float]:
+    """Train with a cosine schedule, and yield each epoch's processor time."""
+    rows, optimizer = rows or split_as_fit_does(task.train)[0], adam(loss, task, setting, lr)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps_of(task, setting, rows))
     for _ in range(setting.epochs):
         start = time.process_time()
-        shuffled = ((x[rows], y[rows]) for rows in torch.randperm(len(y)).split(size))
-        for inputs, targets in shuffled if task.augment is None else data:
+        for x, y in shuffled(task, setting, rows):
             optimizer.zero_grad()
-            if task.likelihood == "normal":
-                errors = (net(inputs)[:, 0] - targets) / log_scale.exp()
-                (errors.square().mean() / 2 + log_scale).backward()
-            else:
-                functional.cross_entropy(net(inputs), targets).backward()
+            loss(x, y).backward()
             optimizer.step()
             schedule.step()
         yield time.process_time() - start
+
+
+@torch.no_grad()
+def outputs_of(net: nn.Module, task: Task, setting: Setting, held: Rows | None = None) -> Outputs:
+    """One draw's outputs on each part of the data, and on the ``held`` rows."""
+    parts = parts_of(task, validation=setting.full)
+    parts["held"] = held or split_as_fit_does(task.train)[1]
     net.eval()
+    return {
+        name: torch.cat([net(rows) for rows in x.split(250)])[None]
+        for name, (x, _) in parts.items()
+    }
 
 
-def plain(task: Task, setting: Setting, lr: float, dropout: float = 0.0) -> dict[str, Tensor]:
-    """The outputs [draws, rows, ...] on each part of the data, and on the held-out rows.
+def stacked(draws: list[Outputs]) -> Outputs:
+    return {part: torch.cat([draw[part] for draw in draws]) for part in draws[0]}
 
-    Dropout acts where our noise does: on the channels that enter each layer after the first.
+
+def plain(task: Task, setting: Setting, lr: float, dropout: float = 0.0) -> Outputs:
+    """Plain torch, perhaps with MC dropout.
+
+    That acts where our noise does: on the channels that enter each layer after the first.
     """
-    net = task.build()
+    loss = PlainLoss(task)
 
     def drop(_: nn.Module, args: tuple[Tensor]) -> Tensor:
         shape = args[0].shape[:2] + (1,) * (args[0].dim() - 2)
         return args[0] * functional.dropout(torch.ones(shape), dropout)
 
-    layers = [m for m in net.modules() if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d)]
+    layers = [m for m in loss.net.modules() if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d)]
     for layer in layers[1:] if dropout else ():
         layer.register_forward_pre_hook(drop)
-    sum(plain_epochs(net, task, setting, lr))
-    parts = parts_of(task, validation=setting.full) | {"held": split_as_fit_does(task.train)[1]}
-    draws = range(DROPOUT_DRAWS if dropout else 1)
-    with torch.no_grad():
-        return {
-            name: torch.stack([torch.cat([net(rows) for rows in x.split(250)]) for _ in draws])
-            for name, (x, _) in parts.items()
-        }
+    sum(plain_epochs(loss, task, setting, lr))
+    return stacked([outputs_of(loss.net, task, setting) for _ in range(DRAWS if dropout else 1)])
 
 
-def calibrated_scores(task: Task, outputs: dict[str, Tensor]) -> Scores:
+def all_rows(task: Task, setting: Setting, lr: float) -> Scores:
+    """Plain torch on every training row, with a temperature from the validation rows besides."""
+    sum(plain_epochs(loss := PlainLoss(task), task, setting, lr, task.train))
+    outputs = outputs_of(loss.net, task, setting, task.validation)
+    return calibrated_scores(task, outputs, task.validation[1])
+
+
+def calibrated_scores(task: Task, outputs: Outputs, held_y: Tensor | None = None) -> Scores:
     """Of the draws' mixture, with the temperature or noise scale that suits the held-out rows."""
+    held_y = split_as_fit_does(task.train)[1][1] if held_y is None else held_y
+    outputs = {name: output.nan_to_num(0, 1e4, -1e4) for name, output in outputs.items()}
 
     def scores(output: Tensor, y: Tensor, factor: float) -> dict[str, float]:
         if task.likelihood == "normal":
@@ -116,7 +161,7 @@ def calibrated_scores(task: Task, outputs: dict[str, Tensor]) -> Scores:
 
     def held_nll(log_factor: float) -> float:
         """As in ``fit``, one more label, a runner-up, keeps easy rows from promising certainty."""
-        held, y, factor = outputs["held"], split_as_fit_does(task.train)[1][1], math.exp(log_factor)
+        held, y, factor = outputs["held"], held_y, math.exp(log_factor)
         nll = scores(held, y, factor)["nll"]
         if task.likelihood == "normal":
             return nll
@@ -130,7 +175,7 @@ def calibrated_scores(task: Task, outputs: dict[str, Tensor]) -> Scores:
 
 def _fitted(task: Task, setting: Setting, guide: dict[str, Any], **options: Any) -> tuple[Any, ...]:
     model = lift(task.build(), task.likelihood, num_data=len(task.train[1]))
-    data, start = _data(task, task.train, setting.batch_size), time.process_time()
+    data, start = training_data(task, task.train, setting.batch_size), time.process_time()
     pair = model, EnsemblePatchGuide(model, **guide)
     recipe = {"epochs": setting.epochs, "batch_size": setting.batch_size, "progress": False}
     return pair, fit(*pair, data, **recipe, **options), time.process_time() - start
@@ -149,8 +194,8 @@ def ours(
 
 def time_ratio(task: Task, setting: Setting) -> float:
     """Our whole fit's time over plain torch's. Their epochs take turns, so any load is shared."""
-    next(plain_epochs(task.build(), task, setting, setting.lr))  # Torch imports some parts late.
-    run, seconds = plain_epochs(task.build(), task, setting, setting.lr), []
+    next(plain_epochs(PlainLoss(task), task, setting, setting.lr))  # Torch imports some parts late.
+    run, seconds = plain_epochs(PlainLoss(task), task, setting, setting.lr), []
     take_turn: Callable[[object], None] = lambda _: seconds.append(next(run))  # noqa: E731
     total = _fitted(task, setting, {}, lr=setting.lr, callbacks=[take_turn])[2]
     return total / sum(seconds) - 1

@@ -1,18 +1,23 @@
 """The tables of the networks that are trained from scratch or fine-tuned."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean, stdev
 from typing import Any
 
 from ..results import Results, column, runs, table
+from .loops import LOOPS
 from .tasks import SETTINGS
 
 FULL = [name for name, setting in SETTINGS.items() if setting.full]
+Share = Callable[[str], tuple[float, float]]
+"""From a task to a share of the ensemble's gain, and its standard error."""
 
 
 def found(name: str, method: str, options: str = "") -> list[Any]:
     """Every seed of a method at the setting's own rate."""
-    rate = f", lr={SETTINGS[name].lr:g}" * (method not in ("ensemble", "time"))
+    rate = f", lr={SETTINGS[name].lr:g}" * (method not in ("ensemble", "time", *LOOPS))
     return runs(Results("deep").read(), f"{name}/{method}{rate}{options}")
 
 
@@ -26,6 +31,13 @@ def tuned(name: str, method: str, *, dropout: bool) -> tuple[str, list[Any]]:
     }
     best = min(tried, key=tried.__getitem__)
     return best.rpartition("=")[2], runs(results, best)
+
+
+def rival(name: str, method: str) -> tuple[str, list[Any]]:
+    """The options that validation rows chose for a rival, and its seeds with those."""
+    results, start = Results("deep").read(), f"{name}/{method}, "
+    chosen = next(key[:-2] for key in results if key.startswith(start) and key.endswith("/1"))
+    return chosen.removeprefix(start), runs(results, chosen)
 
 
 def share(name: str, own: list[Any], part: str = "test") -> tuple[float, float]:
@@ -78,22 +90,65 @@ def best_rates() -> str:
     return table(["NLL", "Plain (its rate)", "Ours (its rate)", "MC dropout (its p)"], rows)
 
 
+def _shares(columns: dict[str, Share]) -> str:
+    """Each method's share of the ensemble's gain on each task, and the mean over the tasks."""
+    shares = [[measure(name) for measure in columns.values()] for name in FULL]
+    rows = [
+        [SETTINGS[name].title, *(percent(*entry) for entry in row)]
+        for name, row in zip(FULL, shares, strict=True)
+    ]
+    means = []
+    for entries in zip(*shares, strict=True):
+        values, errors = zip(*entries, strict=True)
+        means.append(percent(fmean(values), math.hypot(*errors) / len(errors)))
+    return table(["", *columns], [*rows, ["Mean", *means]])
+
+
+def _share_of(seeds: Callable[[str], list[Any]], part: str = "test") -> Share:
+    return lambda name: share(name, seeds(name), part)
+
+
+def loops() -> str:
+    methods = {"`fit`": "ours"} | {loop: loop for loop in LOOPS}
+    return _shares({k: _share_of(partial(found, method=m)) for k, m in methods.items()})
+
+
+def rivals() -> str:
+    return _shares(
+        {
+            "Ours": _share_of(partial(found, method="ours")),
+            "IVON": _share_of(lambda name: rival(name, "ivon")[1]),
+            "SWAG": _share_of(lambda name: rival(name, "swag")[1]),
+            "MC dropout": _share_of(lambda name: tuned(name, "plain", dropout=True)[1]),
+        }
+    )
+
+
+def rival_options() -> str:
+    rows = [
+        [SETTINGS[n].title, *(rival(n, method)[0] for method in ("ivon", "swag"))] for n in FULL
+    ]
+    return table(["", "IVON", "SWAG"], rows)
+
+
+def fine_tuning() -> str:
+    methods = {"AdamW, the same rows": "plain", "AdamW, all rows": "all_rows", "Ours": "ours"}
+    rows = []
+    for name, setting in SETTINGS.items():
+        for score, label, worst in (("nll", "NLL", max), ("accuracy", "accuracy", min)):
+            cells = (
+                f"{column(seeds, 'test', score)} ({worst(run['test'][score] for run in seeds):.3f})"
+                for seeds in (found(name, method) for method in methods.values())
+            )
+            rows += [[f"{setting.title}, {label}", *cells]] if setting.pretrained else []
+    return table(["", *methods], rows)
+
+
 def ablation() -> str:
     options = {"K = 1": ", num_components=1", "No σ": ", sigma=1e-06", "No average": ", average=0"}
-    shares = [
-        [
-            share(name, found(name, "ours")),
-            share(name, found(name, "ours"), "mean network"),
-            *(share(name, found(name, "ours", each)) for each in options.values()),
-        ]
-        for name in FULL
-    ]
-    rows = [
-        [SETTINGS[name].title, *(percent(*each) for each in own)]
-        for name, own in zip(FULL, shares, strict=True)
-    ]
-    rows.append(["Mean", *(percent(fmean(s for s, _ in own)) for own in zip(*shares, strict=True))])
-    return table(["", "Default", "Its mean network", *options], rows)
+    ours = partial(found, method="ours")
+    columns = {"Default": _share_of(ours), "Its mean network": _share_of(ours, "mean network")}
+    return _shares(columns | {k: _share_of(partial(ours, options=v)) for k, v in options.items()})
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -102,4 +157,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "corrupted": lambda: _by_method("corrupted", "nll"),
     "best-rates": best_rates,
     "ablation": ablation,
+    "loops": loops,
+    "rivals": rivals,
+    "rival-options": rival_options,
+    "fine-tuning": fine_tuning,
 }

@@ -120,12 +120,12 @@ class Padded(nn.Module):
         return self.encoder(tokens, attention_mask=tokens > 0).logits
 
 
-def pretrained_text(folder: Path) -> Task:
-    """Every fifth intent, with 30 sentences of each on average."""
+def pretrained_text(folder: Path, every: int = 5, count: int = 900) -> Task:
+    """So many sentences, of one intent in ``every``."""
     from transformers import AutoTokenizer
 
     parts = json.loads((folder / "clinc150" / "data_small.json").read_text())
-    intents = sorted({intent for _, intent in parts["train"]})[::5]
+    intents = sorted({intent for _, intent in parts["train"]})[::every]
     tokenizer = AutoTokenizer.from_pretrained(MINILM)
 
     def encode(pairs: list[Any]) -> Rows:
@@ -141,7 +141,7 @@ def pretrained_text(folder: Path) -> Task:
         return encode(sorted(pairs, key=lambda pair: len(pair[0])))
 
     x, y = encode(known("train"))
-    rows = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))[:900]
+    rows = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))[:count]
     rest = by_length(known("val")), by_length(known("test"))
     return Task(partial(Padded, len(intents)), (x[rows], y[rows]), *rest)
 
@@ -165,12 +165,12 @@ def signals(_: Path) -> Task:
     return Task(build, (x[:1500], y[:1500]), (x[3000:5000], y[3000:5000]), (x[5000:], y[5000:]))
 
 
-def concrete(folder: Path) -> Task:
-    """The first standard split, standardised. A quarter of its training rows are for validation."""
+def concrete(folder: Path, split: int) -> Task:
+    """A standard split, standardised. A quarter of its training rows are for validation."""
     source = folder / "uci" / "concrete" / "data"
     table = torch.tensor(np.loadtxt(source / "data.txt")).float()
     train, test = (
-        torch.tensor(np.loadtxt(source / f"index_{part}_0.txt")).long()
+        torch.tensor(np.loadtxt(source / f"index_{part}_{split}.txt")).long()
         for part in ("train", "test")
     )
     table = (table - table[train].mean(0)) / table[train].std(0)
@@ -180,15 +180,22 @@ def concrete(folder: Path) -> Task:
 
 @dataclass(frozen=True)
 class Setting:
-    """A ``full`` one has an ensemble, MC dropout, other rates and the ablation too."""
+    """A ``full`` one has an ensemble, the rivals, other rates and the ablation too.
+
+    With ``splits``, ``load`` takes a split's number too, and each score is their mean.
+    """
 
     title: str
-    load: Callable[[Path], Task]
+    load: Callable[..., Task]
     epochs: int
     lr: float = 0.01
     batch_size: int = 128
     full: bool = True
     pretrained: bool = False
+    splits: int = 0
+
+    def tasks(self, folder: Path) -> list[Task]:
+        return [self.load(folder, split) for split in range(self.splits)] or [self.load(folder)]
 
 
 _FINE_TUNED: dict[str, Any] = {"batch_size": 32, "full": False, "pretrained": True}
@@ -198,11 +205,14 @@ SETTINGS = {
     "overfitted": Setting("CIFAR-100, overfitted", overfitted, 20),
     "augmented": Setting("CIFAR-100, augmented", augmented, 15),
     "resnet32": Setting("ResNet-32", partial(residual, depth=32), 25),
-    "concrete": Setting("Concrete (a table)", concrete, 200),
+    "concrete": Setting("Concrete (a table)", concrete, 200, splits=10),
     "fashion-mlp": Setting("Fashion-MNIST, MLP", fashion_mlp, 30),
     "resnet110": Setting(
         "ResNet-110", partial(residual, depth=110, as_identity=True), 15, full=False
     ),
     "minilm": Setting("Pretrained MiniLM", pretrained_text, 4, 4e-4, **_FINE_TUNED),
+    "minilm-few": Setting(
+        "MiniLM, fewer rows", partial(pretrained_text, every=3, count=700), 4, 4e-4, **_FINE_TUNED
+    ),
     "resnet18": Setting("Pretrained ResNet-18", pretrained_resnet, 4, 1e-3, **_FINE_TUNED),
 }

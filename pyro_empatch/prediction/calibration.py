@@ -1,6 +1,7 @@
 """Fit a temperature, or the weights of a mixture, to held-out rows."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -118,25 +119,42 @@ class Calibrator:
     def score(self, *, tempered: bool = False) -> Score:
         """The draws' mean NLL for one target; or, ``tempered``, their mixture's at its best."""
         heads = self.fit.heads
-        head, total, mass, count = heads[self.site or next(iter(heads))], 0.0, 0.0, 0
-        profiles = []
-        for draws in map(list, self._passes()):
-            for weight, distribution, y in draws:
-                if isinstance(head, Loss):
-                    terms = head.log_likelihood(distribution, y)
-                else:
-                    terms = y.counted(y.log_prob(distribution))
-                counts = y.counted(torch.ones_like(terms))
-                total -= weight * float(terms.sum())
-                mass += weight * float(counts.sum())
-            count += int((counts > 0).sum())
+        head = heads[self.site or next(iter(heads))]
+        tally, profiles = _Tally(head), []
+        for draws in map(tally.counting, self._passes()):
             if tempered and head.tempers:
-                profiles.append(_profile(iter(draws)))
-        temperature = 1.0
+                profiles.append(_profile(draws))
+            else:
+                deque(draws, maxlen=0)
+        temperature, total, count = 1.0, tally.nll, tally.targets
         if profiles and count:
             temperature, total = _best_temperature(profiles)
-        from_zero = isinstance(head, Loss) or class_log_probs(distribution) is not None
-        return Score(total / mass if count else 0.0, count, from_zero, temperature)
+        return Score(total / tally.mass if count else 0.0, count, tally.from_zero, temperature)
+
+
+@dataclass
+class _Tally:
+    """The draws' mean total ``nll``, over so many ``targets``, whose weights sum to ``mass``."""
+
+    head: Likelihood
+    nll: float = 0.0
+    mass: float = 0.0
+    targets: int = 0
+    from_zero: bool = False
+
+    def counting(self, draws: Each) -> Each:
+        """One batch's draws, each added as it passes, so that only one is in memory."""
+        for weight, distribution, y in draws:
+            if isinstance(self.head, Loss):
+                terms = self.head.log_likelihood(distribution, y)
+            else:
+                terms = y.counted(y.log_prob(distribution))
+            counts = y.counted(torch.ones_like(terms))
+            self.nll -= weight * float(terms.sum())
+            self.mass += weight * float(counts.sum())
+            yield weight, distribution, y
+        self.targets += int((counts > 0).sum())
+        self.from_zero = isinstance(self.head, Loss) or class_log_probs(distribution) is not None
 
 
 def _best_temperature(profiles: list[Tensor]) -> tuple[float, float]:

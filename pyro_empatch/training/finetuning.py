@@ -5,7 +5,6 @@ from itertools import chain
 
 from .._core.batches import Batch
 from .._core.processes import randomness_kept
-from ..network.doubt import stamp_of
 from .rates import StepHooks
 from .recipe import Recipe
 from .steps import Stepper
@@ -29,7 +28,7 @@ def gains_from_held_out_rows(recipe: Recipe, stepper: Stepper, stopped_early: bo
 def train_on_held_out_rows(recipe: Recipe, stepper: Stepper) -> None:
     """Take one pass over them, in turn with training batches, so that those are not forgotten.
 
-    The temperature stays, and so does what the Laplace pass measured while the rows were new.
+    The temperature stays. The Laplace pass has to come afterwards, since the features move.
     """
     fit, ending, choice = recipe.fit, recipe.ending(), recipe.choose()
     held, train = recipe.split.held, recipe.split.train
@@ -55,7 +54,3 @@ def train_on_held_out_rows(recipe: Recipe, stepper: Stepper) -> None:
             ending.measure_components()
     finally:
         ending.set_spread(choice.spread or 0.0)
-        fit.write_mean()
-        fit.mark_fitted()
-    if fit.lifted.doubt is not None:
-        fit.lifted.doubt.stamp = stamp_of(fit.lifted.bind())

@@ -160,9 +160,10 @@ def _train(parts: Parts, bar: tqdm) -> None:
                 break
             parts.save_if_due()
         monitor.choose()
+        if ends_on_held_out := gains_from_held_out_rows(recipe, stepper, history.stopped_early):
+            train_on_held_out_rows(recipe, stepper)
     monitor.conclude()
-    if gains_from_held_out_rows(recipe, stepper, history.stopped_early):
-        train_on_held_out_rows(recipe, stepper)
+    if ends_on_held_out:
         history.summary += " Then trained once on the held-out rows."
     parts.save()  # So that loading it gives the fit that is returned.
 

@@ -8,6 +8,7 @@ import torch
 
 from models import mlp
 from pyro_empatch import EnsemblePatchGuide, lift, predict
+from pyro_empatch.training import measure_doubt
 
 from ..scenarios import classes, fit, trained
 
@@ -53,7 +54,12 @@ def test_a_network_trained_from_scratch_has_no_such_pass():
     assert Counter(counts.values()) == {3: 540}
 
 
-def test_the_false_alarms_stay_at_their_rate(pretrained):
-    model, guide, *_ = fine_tuned(pretrained, classes(4000), batch_size=32)
+def test_the_doubt_is_that_of_the_last_weights(pretrained):
+    model, guide, *_ = fine_tuned(pretrained, data := classes(4000), batch_size=32)
+    order = torch.randperm(4000, generator=torch.Generator().manual_seed(0))
+    held, kept = (tuple(t[rows.sort().values] for t in data) for rows in order.tensor_split([189]))
+    before = predict(model, guide, data[0]).unfamiliarity
+    measure_doubt(model, guide, kept, held, max_rows=600)
+    assert (predict(model, guide, data[0]).unfamiliarity - before).abs().mean() < 1e-4
     alarms = (predict(model, guide, classes(4000)[0]).unfamiliarity > 0.9).float().mean()
     assert alarms.item() == pytest.approx(0.1, abs=0.05)

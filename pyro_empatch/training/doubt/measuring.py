@@ -45,8 +45,8 @@ def measure_doubt(
 ) -> None:
     """Give a fit its ``unfamiliarity``, and a regression's mixture bands that widen off the data.
 
-    ``fit`` ends with this. Call it after training in any other way, or on a fit from an older file.
-    It reads about ``max_rows`` of the training ``data``, and changes no weight.
+    ``fit`` and ``Recipe`` end with this. Call it after other training, or on a fit from an older
+    file. It reads about ``max_rows`` of the training ``data``, and changes no weight.
 
     :param holdout: rows that were not trained on. They say what is familiar, and how much of the
         error is noise. Without them training rows stand in, and the bands there keep their width.

@@ -1,9 +1,11 @@
 """One exported network's outputs for all its draws, in one pass where that is right."""
 
 import copy
+import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +16,25 @@ from ..network.evaluation import Evaluation, reaches_into
 from ..network.inputs import call_arguments, common_rows
 from ..network.layers import copy_of
 from ..network.runner import Runner, SiteMap
-from ..network.tiling import can_tile, is_chain, only_outputs_vary, tiled_output
+from ..network.tiling import TiledChain, can_tile, is_chain, only_outputs_vary, tiled_output
 
 _TENSOR = "a tensor"
+
+
+class _Private(NamedTuple):
+    """One thread's shells of a module, made when its first ``table`` was this one."""
+
+    table: Tensor
+    evaluation: Evaluation
+    chain: TiledChain | None
+
+
+class _Shells(threading.local):
+    def __init__(self) -> None:
+        self.of = weakref.WeakKeyDictionary[nn.Module, _Private]()
+
+
+_shells = _Shells()
 
 
 class Passes(nn.Module):
@@ -75,6 +93,10 @@ class Passes(nn.Module):
         if not self.keys:
             args, kwargs = call_arguments(self.net, x)
             return [self.net(*args, **kwargs)] * self.count, 1
+        if isinstance(x, Tensor) and not is_traced() and (chain := self._private().chain):
+            is_checked = x.dim() and (True, x.shape[0] == 1) in self.checked and True in self.ways
+            if is_checked and (output := chain(x)) is not None:
+                return [output], self.count
         with self._private_runner() as runner:
             for late in self.ways:
                 if (output := self._side_by_side(runner, x, late)) is not None:
@@ -87,9 +109,21 @@ class Passes(nn.Module):
         if is_traced():
             yield self.runner
             return
-        private = Evaluation(self.runner.site_map, self.net, nn.Identity())
+        private = self._private().evaluation
         with private.running():
             yield private.runner
+
+    def _private(self) -> _Private:
+        table, private = buffer_table(self)[next(iter(self.keys.values()))], _shells.of.get(self)
+        if private is None or private.table is not table:  # A move replaces the module's buffers.
+            shell, chain = self._shell(), None
+            if self.ways and is_chain(self.net) and not shell.is_in_place:
+                chain = TiledChain(shell.runner, self.tables())
+            private = _shells.of[self] = _Private(table, self._shell(), chain)
+        return private
+
+    def _shell(self) -> Evaluation:
+        return Evaluation(self.runner.site_map, self.net, nn.Identity())
 
     def _in_turn(self, runner: Runner, x: Data) -> list[Data]:
         tables = self.tables()
@@ -109,7 +143,7 @@ class Passes(nn.Module):
     @torch.compiler.assume_constant_result
     def _can_go_side_by_side(self, late: bool, layout: Data, *tensors: Tensor) -> bool:
         """Dynamo runs this on real inputs, since it cannot see a weight read without its layer."""
-        private = Evaluation(self.runner.site_map, self.net, nn.Identity())
+        private = self._shell()
         with torch.no_grad(), private.running():
             x = _filled(layout, iter(tensors))
             return self._checked_output(private.runner, x, late) is not None

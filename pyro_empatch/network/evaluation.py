@@ -34,15 +34,15 @@ class Evaluation:
         both: nn.Module = nn.ModuleList([net, head])
         tree = set(both.modules())
         with GLOBAL_STATE:  # No other thread has a draw in the network meanwhile.
-            self._in_place = any(_defeats_a_shell(module, tree) for module in tree)
-            self._root = both if self._in_place else shell_of(both, {})
+            self.is_in_place = any(_defeats_a_shell(module, tree) for module in tree)
+            self._root = both if self.is_in_place else shell_of(both, {})
             net, self.head = self._root.children()
             self.runner = Runner(site_map, net)
         self._known: tuple[Data, nn.Module, Data, torch.Size] | None = None
         self._stem: Stem | None = None
 
     def running(self) -> AbstractContextManager[None]:
-        return self._alone() if self._in_place else nullcontext()
+        return self._alone() if self.is_in_place else nullcontext()
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -71,7 +71,7 @@ class Evaluation:
                 return last(*inputs).view(shape)
         layer = self._only_layer_of(varying)
         if layer is None or is_traced():
-            with around, self._stem_remembered(values) if varying else _NOTHING:
+            with around, self._stem_remembered(varying) if varying else _NOTHING:
                 return read(runner(values, x))
         calls = []
         with layer.register_forward_hook(lambda _, i, o: calls.append((i, o, o.clone()))), around:
@@ -84,13 +84,11 @@ class Evaluation:
                 self._known = (x, layer, inputs, output.shape)
         return output
 
-    def _stem_remembered(self, values: Mapping[str, Tensor]) -> AbstractContextManager[None]:
-        if self._in_place or torch.is_grad_enabled() or is_traced():
+    def _stem_remembered(self, varying: Collection[str]) -> AbstractContextManager[None]:
+        if self.is_in_place or torch.is_grad_enabled() or is_traced():
             return _NOTHING
         if self._stem is None:
-            aliases = self.runner.site_map.aliases
-            sites = [alias for name in values for alias in aliases.get(name, (name,))]
-            self._stem = Stem(self.runner.modules, sites)
+            self._stem = Stem(self.runner.modules, varying)
         return self._stem.remembered()
 
     def _only_layer_of(self, names: Collection[str]) -> nn.Module | None:

@@ -217,7 +217,13 @@ class Runner:
         if swaps and self.may_run_again and torch.is_grad_enabled() and not is_traced():
             swap_again_in_backward(self.net, swaps, output)
         squeezed = lone and isinstance(output, Tensor) and output.shape[:1] != (1,)
-        return output[None] if squeezed else output
+        if squeezed and not any(source.tiled for source in (rows or {}).values()):
+            return output[None]
+        return output
+
+    def install(self, values: Mapping[str, Tensor], rows: Mapping[str, RowValues]) -> None:
+        """Put ``values`` and their hooks in for good. The network has to be a private shell."""
+        _exchange(self._swaps(values, rows)[0])
 
     def _swaps(
         self, values: Mapping[str, Tensor], rows: Mapping[str, RowValues]

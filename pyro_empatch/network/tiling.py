@@ -79,6 +79,28 @@ def tiled_output(
     return output if whole and not rows.failed else None
 
 
+class TiledChain:
+    """``tiled_output`` for a private chain, which keeps its hooks from one call to the next.
+
+    Putting them on and off would take most of a small network's time.
+    """
+
+    def __init__(self, runner: Runner, tables: Mapping[str, Tensor]) -> None:
+        self._net, self._rows = (
+            runner.net,
+            TiledRows(tables, len(next(iter(tables.values()))), 0, True),
+        )
+        runner.install(
+            {k: table[0] for k, table in tables.items()}, dict.fromkeys(tables, self._rows)
+        )
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        rows = self._rows
+        rows.num_rows, rows.differentiates, rows.failed = x.shape[0], False, False
+        output = self._net(x)
+        return None if rows.failed or output.shape[0] != rows.count * rows.num_rows else output
+
+
 def can_tile(runner: Runner, tables: Mapping[str, Tensor]) -> bool:
     """Whether the network's layers allow one pass, at no more cost than a pass for each draw."""
     roles, layers = runner.site_map.roles, runner.modules.values()

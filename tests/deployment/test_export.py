@@ -16,6 +16,7 @@ from ..scenarios import (
     COUPLINGS,
     assert_same,
     classes,
+    classifier,
     fit,
     line,
     linear_model,
@@ -204,3 +205,28 @@ def test_what_cannot_be_exported_is_named():
     net.middle = lambda _, h: net.hidden(h)
     with pytest.raises(TypeError, match="closure"):
         export(model, guide)
+
+
+def test_a_module_that_has_been_called_follows_a_move_and_other_batch_sizes():
+    (x, _), pair = classes(), classifier()
+    served = export(*pair)
+    for rows in (5, 5, 1, 1, 25, 40):
+        torch.testing.assert_close(served(x[:rows])[0], predict(*pair, x[:rows]).mean)
+    for module in (served, pair[0], pair[1]):
+        module.double()
+    torch.testing.assert_close(served(x.double())[0], predict(*pair, x).mean, atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_chain_runs_its_first_layer_once_on_the_rows_alone(rows):
+    served, x, sizes = export(*classifier()), classes(rows)[0], []
+
+    class Linears(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            sizes.extend([len(args[0])] if function is nn.functional.linear else [])
+            return function(*args, **kwargs or {})
+
+    served(x)
+    with Linears():
+        served(x)
+    assert sizes == [rows, 5 * rows]

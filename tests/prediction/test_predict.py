@@ -9,6 +9,7 @@ from pyro.infer.autoguide import AutoNormal
 from scipy import special, stats
 from sklearn import metrics
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_empatch import EnsemblePatchGuide, evaluate, lift, predict
@@ -291,3 +292,21 @@ def test_intervals_of_student_t_draws_are_exact(apart, double):
     )
     for end, level in zip(predict(model, guide, x).interval(0.9), (0.05, 0.95), strict=True):
         np.testing.assert_allclose(stats.t.cdf(end, 2 + np.e, locs).mean(0), level, atol=1e-9)
+
+
+def test_the_first_layer_runs_once_for_each_batch_and_changes_no_draw():
+    layers = nn.Conv1d(1, 4, 2), nn.ReLU(inplace=True), nn.MaxPool1d(2), nn.Flatten()
+    net = nn.Sequential(*layers, nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 3))
+    model, x, calls = lift(net, "categorical", num_data=6), torch.randn(6, 1, 5), []
+    guide = EnsemblePatchGuide(model, sigma={"*._in_gain": 0.3})
+
+    class Counted(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            calls.append(function)
+            return function(*args, **kwargs or {})
+
+    with Counted():
+        remembered = predict(model, guide, x, batch_size=3)
+    assert calls.count(torch.conv1d) == 2 and calls.count(nn.functional.linear) == 2 * 2 * 5
+    net.train = net.train  # A method of its own makes the network run in place, and whole.
+    torch.testing.assert_close(predict(model, guide, x).mean, remembered.mean)

@@ -99,8 +99,10 @@ class Recipe:
         split = data
         if not isinstance(data, Split):
             split = split_for_a_loop(fit, data, holdout, batch_size, self.shard)
-        self._probe = probe_of(split.train)
-        self._parameters = trained_parameters(fit, self._probe.first().args)
+        probe = probe_of(split.train)
+        self._parameters = trained_parameters(fit, probe.first().args)
+        is_read_again = split.held is not None or split.folds or split.train.is_one_shot
+        self._probe = probe if is_read_again else split.train
         self._earlier = {site: float(head.temperature.mean()) for site, head in fit.heads.items()}
         self._units: list[Units] = []
         self._is_started = self._is_entered = self._is_trial = False

@@ -24,7 +24,7 @@ from torch.nn import functional
 from models import CifarResNet, mlp, torchvision_resnet
 from pyro_empatch import EnsemblePatchGuide, fit, lift, predict
 from pyro_empatch.network import init_to_network
-from pyro_empatch.training import DirectLoss
+from pyro_empatch.training import DirectLoss, measure_doubt
 
 from .results import Results
 
@@ -141,6 +141,17 @@ def fit_steps(case: str) -> dict[str, Any]:
     return step_ratio(build, *make_data(case, steps + 1), size, rounds)
 
 
+def one_epoch(size: int) -> dict[str, Any]:
+    """A whole default ``fit`` of ResNet-18, against plain torch on the rows that it trains on."""
+    x, y, net = torch.randn(2048, 3, 32, 32), torch.randint(10, (2048,)), RESNET_18()
+    kept = len(x) - int(3 * len(x) ** 0.5)
+    tasks: dict[str, Task] = {
+        "plain": lambda: plain_epoch(copy.deepcopy(net), x[:kept], y[:kept], size)(),
+        "ours": lambda: fit(*pair(net, len(x)), (x, y), epochs=1, batch_size=size, progress=False),
+    }
+    return take_turns(tasks, 3)
+
+
 def svi_steps(case: str) -> dict[str, Any]:
     build, (size, *_), steps, rounds = CASES[case]
     x, y = make_data(case, 1)
@@ -212,9 +223,12 @@ def compiled_steps(case: str) -> dict[str, Any]:
 def prediction(
     build: Callable[[], nn.Module], x: Tensor, rounds: int, repeats: int = 1, **options: Any
 ) -> dict[str, Any]:
-    """The default ``predict``, against one plain network and against five."""
+    """The default ``predict``, with its Laplace pass, against one plain network and five."""
     nets = [build().eval() for _ in range(5)]
     model, guide = pair(nets[0], 50_000, **options)
+    rows = torch.randn(600 if x.dim() == 2 else 64, *x.shape[1:])
+    labels = torch.randint(10, rows.shape[:1])
+    measure_doubt(model, guide, (rows, labels), (rows[:32], labels[:32]), batch_size=32)
     tasks = {
         "plain": lambda: nets[0](x).softmax(1),
         "ensemble": lambda: torch.stack([net(x).softmax(1) for net in nets]).mean(0),
@@ -237,6 +251,7 @@ def main() -> None:
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
     jobs: dict[str, Task] = {f"fit/{case}": partial(fit_steps, case) for case in CASES}
+    jobs |= {f"epoch/batch {size}": partial(one_epoch, size) for size in (32, 128)}
     jobs |= {f"svi/{case}": partial(svi_steps, case) for case in (MLP, SMALL_18)}
     jobs |= {
         f"predict/{name}": partial(prediction, build, torch.randn(shape), 15, repeats, **options)

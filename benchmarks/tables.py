@@ -24,6 +24,10 @@ def fit_speed() -> str:
     return table(["Network", "Default"], [[key[4:], ratio(key, "ours")] for key in cases("fit")])
 
 
+def epoch_speed() -> str:
+    return table(["", "Default"], [[key[6:], ratio(key, "ours")] for key in cases("epoch")])
+
+
 def svi_speed() -> str:
     names = [
         "ours",
@@ -32,8 +36,11 @@ def svi_speed() -> str:
         "AutoNormal, all weights",
         "bayesian-torch",
     ]
-    rows = [[key[4:], *(ratio(key, n, "plain") for n in names)] for key in cases("svi")]
-    return table(["Network", "Ours", *names[1:]], rows)
+    rows = [
+        [key[4:], *(ratio(key, n, "plain") for n in names), ratio(key, *names[:2])]
+        for key in cases("svi")
+    ]
+    return table(["Network", "Ours", *names[1:], "Ours over AutoDelta"], rows)
 
 
 def compiled_speed() -> str:
@@ -91,5 +98,13 @@ def memory() -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     function.__name__.replace("_", "-"): function
-    for function in (fit_speed, svi_speed, compiled_speed, predict_speed, serving, memory)
+    for function in (
+        fit_speed,
+        epoch_speed,
+        svi_speed,
+        compiled_speed,
+        predict_speed,
+        serving,
+        memory,
+    )
 }

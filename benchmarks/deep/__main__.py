@@ -22,8 +22,8 @@ from .tasks import SETTINGS, Setting, Task
 
 SEEDS, MEMBERS = 3, 5
 RATES, DROPOUT_RATES = (0.3, 1, 3), (0.03, 0.1, 0.2)
-IVON = {"lr": (0.3, 0.1, 1), "ess": (100, 10, 1000), "hessian": (0.1, 0.01, 1)}
-SWAG = {"floor": (0.3, 0.1, 1), "scale": (0.5, 0)}
+IVON = {"lr": (0.3, 0.1, 1, 3, 10), "ess": (100, 10, 1000), "hessian": (0.1, 0.01, 1)}
+SWAG = {"floor": (0.3, 0.1, 1, 2, 4), "scale": (0.5, 0)}
 """The values that are tried for each option in turn. The first stands until its turn comes."""
 ABLATIONS = {
     "K = 1": {"num_components": 1},

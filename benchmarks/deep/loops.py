@@ -19,7 +19,7 @@ from .images import Rows
 from .methods import Scores, split_as_fit_does, training_data
 from .tasks import Setting, Task
 
-Loop = Callable[[LiftedModel, EnsemblePatchGuide, Task, Setting, Rows, Rows], None]
+Loop = Callable[[LiftedModel, EnsemblePatchGuide, Task, Setting], None]
 
 
 def _loader(task: Task, setting: Setting, rows: Rows) -> DataLoader:
@@ -29,15 +29,9 @@ def _loader(task: Task, setting: Setting, rows: Rows) -> DataLoader:
     return DataLoader(TensorDataset(*rows), setting.batch_size, shuffle=True)
 
 
-def stock_svi(
-    model: LiftedModel,
-    guide: EnsemblePatchGuide,
-    task: Task,
-    setting: Setting,
-    rows: Rows,
-    held: Rows,
-) -> None:
+def stock_svi(model: LiftedModel, guide: EnsemblePatchGuide, task: Task, setting: Setting) -> None:
     pyro.clear_param_store()
+    rows, held = split_as_fit_does(task.train)
     svi = SVI(model, guide, pyro.optim.Adam({"lr": setting.lr}), Trace_ELBO())
     data = training_data(task, rows, setting.batch_size)
     with Recipe(model, guide, data, holdout=held, epochs=setting.epochs) as recipe:
@@ -47,12 +41,7 @@ def stock_svi(
 
 
 def in_lightning(
-    model: LiftedModel,
-    guide: EnsemblePatchGuide,
-    task: Task,
-    setting: Setting,
-    rows: Rows,
-    held: Rows,
+    model: LiftedModel, guide: EnsemblePatchGuide, task: Task, setting: Setting
 ) -> None:
     import lightning
 
@@ -70,19 +59,13 @@ def in_lightning(
             return torch.optim.Adam(self.parameters(), setting.lr, fused=True)
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    rows, held = split_as_fit_does(task.train)
     callbacks: list[Any] = [RecipeCallback(held)]
     trainer = lightning.Trainer(max_epochs=setting.epochs, barebones=True, callbacks=callbacks)
     trainer.fit(Module(), _loader(task, setting, rows))
 
 
-def in_trainer(
-    model: LiftedModel,
-    guide: EnsemblePatchGuide,
-    task: Task,
-    setting: Setting,
-    rows: Rows,
-    held: Rows,
-) -> None:
+def in_trainer(model: LiftedModel, guide: EnsemblePatchGuide, task: Task, setting: Setting) -> None:
     """At a constant rate, and otherwise with its defaults, which clip the gradient."""
     import transformers
 
@@ -92,6 +75,7 @@ def in_trainer(
         x, y = default_collate(items)
         return {"input": x if task.augment is None else task.augment(x), "labels": y}
 
+    rows, held = split_as_fit_does(task.train)
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -119,9 +103,9 @@ LOOPS: dict[str, Loop] = {"SVI": stock_svi, "Lightning": in_lightning, "Trainer"
 
 
 def scores(loop: Loop, task: Task, setting: Setting) -> Scores:
-    rows, held = split_as_fit_does(task.train)
+    rows, _ = split_as_fit_does(task.train)
     model = lift(task.build(), task.likelihood, num_data=len(rows[1]))
     guide = EnsemblePatchGuide(model)
     with warnings.catch_warnings(action="ignore"):  # Advice on workers and pinned memory.
-        loop(model, guide, task, setting, rows, held)
+        loop(model, guide, task, setting)
     return {"test": evaluate(model, guide, task.test)}

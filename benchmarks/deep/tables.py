@@ -36,8 +36,13 @@ def tuned(name: str, method: str, *, dropout: bool) -> tuple[str, list[Any]]:
 def rival(name: str, method: str) -> tuple[str, list[Any]]:
     """The options that validation rows chose for a rival, and its seeds with those."""
     results, start = Results("deep").read(), f"{name}/{method}, "
-    chosen = next(key[:-2] for key in results if key.startswith(start) and key.endswith("/1"))
-    return chosen.removeprefix(start), runs(results, chosen)
+    tried = {
+        key.removesuffix("/0"): run["validation"]["nll"]
+        for key, run in results.items()
+        if key.startswith(start) and key.endswith("/0")
+    }
+    best = min(tried, key=tried.__getitem__)
+    return best.removeprefix(start), runs(results, best)
 
 
 def share(name: str, own: list[Any], part: str = "test") -> tuple[float, float]:

@@ -13,7 +13,11 @@ from torch import nn
 
 from pyro_empatch import EnsemblePatchGuide, evaluate, fit
 
-TASKS = {"digits": datasets.load_digits, "breast cancer": datasets.load_breast_cancer}
+TASKS = {
+    "digits": datasets.load_digits,
+    "breast cancer": datasets.load_breast_cancer,
+    "diabetes": datasets.load_diabetes,
+}
 GUIDES = {
     "joint": partial(EnsemblePatchGuide, coupling="joint"),
     "layer": partial(EnsemblePatchGuide, coupling="layer"),
@@ -33,25 +37,28 @@ class Network(PyroModule):
             layer.bias = PyroSample(dist.Normal(0.0, 1.0).expand(shape[:1]).to_event(1))
 
     def forward(self, x: torch.Tensor, y: torch.Tensor | None = None) -> None:
-        logits = self.layers[1](self.layers[0](x).relu())
+        output = self.layers[1](self.layers[0](x).relu())
+        if output.shape[1] > 1:
+            likelihood = dist.Categorical(logits=output)
+        else:
+            likelihood = dist.Normal(output[:, 0], pyro.sample("noise", dist.HalfNormal(1.0)))
         with pyro.plate("rows", len(x)):
-            pyro.sample("obs", dist.Categorical(logits=logits), obs=y)
+            pyro.sample("obs", likelihood, obs=y)
 
 
-def scores(task: str, kind: str, seed: int) -> dict[str, float]:
-    """The NLL on validation and on test rows, after 500 steps on 300 rows."""
-    pyro.clear_param_store()
+def scores(task: str, kind: str, seed: int) -> dict[str, dict[str, float]]:
+    """The test scores after 500 steps on 250 rows, with and without 60 held-out ones."""
     pyro.set_rng_seed(seed)
     inputs, labels = TASKS[task](return_X_y=True)
-    x, y = (
-        torch.tensor((inputs - inputs.mean(0)) / np.maximum(inputs.std(0), 1e-3)).float(),
-        torch.tensor(labels),
-    )
-    x, order = x.clamp(-4, 4), torch.randperm(len(y))
-    train, *others = ((x[rows], y[rows]) for rows in (order[:300], *order[300:].chunk(2)))
-    guide = GUIDES[kind](model := Network(x.shape[1], 32, int(y.max()) + 1))
-    fit(model, guide, train, epochs=500, lr=0.02, progress=False)
-    return {
-        name: evaluate(model, guide, data)["nll"]
-        for name, data in zip(("validation", "test"), others, strict=True)
-    }
+    x = torch.tensor((inputs - inputs.mean(0)) / np.maximum(inputs.std(0), 1e-3)).float()
+    x, y, order = x.clamp(-4, 4), torch.tensor(labels), torch.randperm(len(labels))
+    outputs = 1 if y.is_floating_point() else int(y.max()) + 1
+    y = ((y - y.mean()) / y.std()).float() if outputs == 1 else y
+    train, held, test = ((x[rows], y[rows]) for rows in order.tensor_split([250, 310]))
+    results = {}
+    for name, holdout in (("calibrated", held), ("not calibrated", None)):
+        pyro.clear_param_store()
+        guide = GUIDES[kind](model := Network(x.shape[1], 32, outputs))
+        fit(model, guide, train, epochs=500, lr=0.02, holdout=holdout, progress=False)
+        results[name] = evaluate(model, guide, test)
+    return results

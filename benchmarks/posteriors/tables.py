@@ -111,11 +111,16 @@ def svi() -> str:
 def modules() -> str:
     found, kinds = section("modules"), ("joint", "layer", "AutoNormal")
     rows = [
-        [f"{task}, {part}", *(column(runs(found, f"{task}/{kind}"), part) for kind in kinds)]
+        [
+            f"{task}, {label}, {part}",
+            *(column(runs(found, f"{task}/{kind}"), part, score) for kind in kinds),
+        ]
         for task in dict.fromkeys(key.partition("/")[0] for key in found)
-        for part in ("validation", "test")
+        for score, label in (("nll", "NLL"), ("coverage", "coverage of 90%"))
+        for part in ("calibrated", "not calibrated")
+        if score in found[f"{task}/joint/0"][part]
     ]
-    return table(["NLL", '`coupling="joint"`', '`coupling="layer"`', "`AutoNormal`"], rows)
+    return table(["", '`coupling="joint"`', '`coupling="layer"`', "`AutoNormal`"], rows)
 
 
 def modes() -> str:

@@ -11,6 +11,7 @@ autodoc_default_options = {
     "member-order": "bysource",
     # What the package's own parts call, and what scikit-learn adds.
     "exclude-members": "bind, check_targets, cool, heads, inputs, log_likelihood, nll, output_axis,"
-    "parts, read, targets, tensor_of, set_fit_request, set_predict_request, set_score_request",
+    "parts, read, targets, tensor_of, set_fit_request, set_predict_request, set_score_request,"
+    "choose, ending, numbered_batches, trial",
 }
 autodoc_typehints = "none"

@@ -41,10 +41,10 @@ class WhitenedComponents(Components):
             return False
         return bool(self.buffers[f"{PREFIX}converged"] or self.buffers[_STEPS] >= _SETTLING_STEPS)
 
-    def _means(self) -> tuple[dict[str, Tensor], None]:
+    def means(self) -> dict[str, Tensor]:
         # A small unit keeps the noise of Adam's rare steps from scattering the components.
         unit = self.buffers.get(_UNIT, 1)
-        return {name: learned * unit for name, learned in self.learned().items()}, None
+        return {name: learned * unit for name, learned in self.learned().items()}
 
     def frame(self) -> dict[str, Tensor]:
         """The parameters through which gradients move T."""

@@ -47,7 +47,9 @@ def test_the_trainer_evaluates_and_predicts_as_we_do(make, rows, tmp_path):
 
 @pytest.mark.parametrize("step", [20, 30])
 @pytest.mark.parametrize(("make", "rows"), [(classifier, classes), (regressor, prices)])
-def test_resuming_between_or_inside_epochs_ends_alike(make, rows, step, tmp_path):
+def test_resuming_between_or_inside_epochs_ends_alike(make, rows, step, tmp_path, monkeypatch):
+    # Transformers 4.45 cannot otherwise read back the state that it saves of NumPy's generator.
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     train, held, pair, resumed = records(rows()), records(rows()), make(), make()
     options = {"num_train_epochs": 9, "save_strategy": "steps", "save_steps": 10}
     hub_trainer(pair, tmp_path, train, RecipeCallback(held), **options).train()

@@ -120,7 +120,8 @@ class Benchmark:
         lr, full, pretrained = self.setting.lr, self.setting.full, self.setting.pretrained
         if stage == "plain":
             self.run(self.jobs(self.plain, MEMBERS if full or pretrained else SEEDS, lr=lr))
-            self.run(self.jobs(self.all_rows, MEMBERS * pretrained, lr=lr))
+            for rate in (lr, 2 * lr) if pretrained else ():
+                self.run(self.jobs(self.all_rows, MEMBERS, lr=rate))
             self.run({f"{self.name}/ensemble/0": partial(self.ensemble, lr)} if full else {})
         elif stage == "main":
             self.run(self.jobs(self.ours, MEMBERS if pretrained else SEEDS, lr=lr))

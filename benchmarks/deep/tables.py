@@ -137,16 +137,17 @@ def rival_options() -> str:
 
 
 def fine_tuning() -> str:
-    methods = {"AdamW, the same rows": "plain", "AdamW, all rows": "all_rows", "Ours": "ours"}
     rows = []
     for name, setting in SETTINGS.items():
+        faster = runs(Results("deep").read(), f"{name}/all_rows, lr={2 * setting.lr:g}")
+        methods = found(name, "plain"), found(name, "all_rows"), faster, found(name, "ours")
         for score, label, worst in (("nll", "NLL", max), ("accuracy", "accuracy", min)):
             cells = (
                 f"{column(seeds, 'test', score)} ({worst(run['test'][score] for run in seeds):.3f})"
-                for seeds in (found(name, method) for method in methods.values())
+                for seeds in methods
             )
             rows += [[f"{setting.title}, {label}", *cells]] if setting.pretrained else []
-    return table(["", *methods], rows)
+    return table(["", "AdamW, the same rows", "All rows", "And twice the rate", "Ours"], rows)
 
 
 def ablation() -> str:

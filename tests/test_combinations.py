@@ -15,6 +15,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
+from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroModule
 from scipy.optimize import minimize_scalar
@@ -29,7 +30,7 @@ from pyro_empatch.deployment import one_pass
 from pyro_empatch.guide import gather
 from pyro_empatch.network import Weighted, init_to_network
 from pyro_empatch.prediction import Conformal, calibrate
-from pyro_empatch.training import measure_doubt
+from pyro_empatch.training import Recipe, measure_doubt
 
 from .scenarios import fit, retrofit
 
@@ -37,6 +38,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS, DRAWS = 60, 100
 GUIDES = {
     "default": EnsemblePatchGuide,
+    "recipe": EnsemblePatchGuide,
     "free": partial(EnsemblePatchGuide, gains=None, coupling="joint"),
     "point": EnsemblePatchGuide.map,
     "AutoNormal": partial(AutoNormal, init_loc_fn=init_to_network, init_scale=0.02),
@@ -79,6 +81,14 @@ def squared_error(output, y):
     return (output - y).square()
 
 
+def under_svi(model, guide, data, *, lr, **options):
+    svi = SVI(model, guide, pyro.optim.Adam({"lr": lr}), Trace_ELBO())
+    with Recipe(model, guide, data, **options) as recipe:
+        for _ in recipe:
+            for batch in recipe.batches():
+                svi.step(*batch)
+
+
 @dataclass
 class Cell:
     kind: str
@@ -96,8 +106,9 @@ class Cell:
         self.pair = self.build()
         # The reference knows a mixture's draws, and not what widens them: see check_doubt.
         options = {} if self.kind == "posterior" else {"epochs": 5, "lr": 0.1, "doubt": False}
+        train = under_svi if self.kind == "recipe" else fit
         for member in self.members(self.pair) * (self.kind != "retrofit"):
-            fit(*member, self.data(), **options)
+            train(*member, self.data(), **options)
 
     def build(self):
         def member():
@@ -117,7 +128,7 @@ class Cell:
                 model = ep.lift(
                     Net(self.likelihood), likelihood, num_data=ROWS, sites="head", output="head"
                 )
-            gains = self.kind == "default" and self.likelihood != "hand-written"
+            gains = self.kind in ("default", "recipe") and self.likelihood != "hand-written"
             return model, GUIDES[self.kind](model, **{"gains": "inputs"} if gains else {})
 
         if self.kind != "ensemble":

@@ -4,6 +4,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pyro
@@ -65,8 +66,10 @@ def in_lightning(
     trainer.fit(Module(), _loader(task, setting, rows))
 
 
-def in_trainer(model: LiftedModel, guide: EnsemblePatchGuide, task: Task, setting: Setting) -> None:
-    """At a constant rate, and otherwise with its defaults, which clip the gradient."""
+def in_trainer(
+    schedule: str, model: LiftedModel, guide: EnsemblePatchGuide, task: Task, setting: Setting
+) -> None:
+    """Train with ``Trainer``'s defaults, which clip the gradient, on the given schedule."""
     import transformers
 
     from pyro_empatch.integrations.transformers import RecipeCallback, TrainerModel
@@ -81,7 +84,7 @@ def in_trainer(model: LiftedModel, guide: EnsemblePatchGuide, task: Task, settin
             folder,
             num_train_epochs=setting.epochs,
             learning_rate=setting.lr,
-            lr_scheduler_type="constant",
+            lr_scheduler_type=schedule,
             per_device_train_batch_size=setting.batch_size,
             seed=int(torch.randint(2**31, ())),
             save_strategy="no",
@@ -99,7 +102,12 @@ def in_trainer(model: LiftedModel, guide: EnsemblePatchGuide, task: Task, settin
         trainer.train()
 
 
-LOOPS: dict[str, Loop] = {"SVI": stock_svi, "Lightning": in_lightning, "Trainer": in_trainer}
+LOOPS: dict[str, Loop] = {
+    "SVI": stock_svi,
+    "Lightning": in_lightning,
+    "Trainer": partial(in_trainer, "constant"),
+    "Trainer, linear": partial(in_trainer, "linear"),
+}
 
 
 def scores(loop: Loop, task: Task, setting: Setting) -> Scores:

@@ -96,6 +96,8 @@ def test_operations_on_lists():
     assert [norm.item() for norm in foreign.norms(tensors)] == [5, 1]
     foreign.add_each(tensors, [torch.ones(2), torch.ones(1)], 2)
     assert torch.cat(tensors).tolist() == [5, 6, 3]
+    foreign.lerp_each(tensors, [torch.ones(2), -torch.ones(1)], 0.25)
+    assert torch.cat(tensors).tolist() == [4, 4.75, 2]
 
 
 def test_the_store_holds_the_very_tensor():

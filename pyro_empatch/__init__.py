@@ -3,11 +3,12 @@
 from .deployment import export
 from .diagnostics import to_arviz
 from .guide import EnsemblePatchGuide
+from .laplace import retrofit
 from .network import lift
 from .prediction import evaluate, predict
 from .sampling import sample
 from .storage import load, save
-from .training import fit, retrofit
+from .training import fit
 
 __version__ = "0.1.0"
 

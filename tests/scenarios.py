@@ -136,10 +136,11 @@ def resampling_seed(guide):
 
 
 def state_of(model, guide):
-    """What training changes. The doubt is measured afterwards."""
+    """What training changes. The Laplace approximation and fingerprints follow from that."""
     model_state = model.state_dict() if isinstance(model, nn.Module) else {}
-    model_state = {k: v for k, v in model_state.items() if not k.startswith("doubt")}
-    return copy.deepcopy({**model_state, **guide.state_dict()})
+    state = {**model_state, **guide.state_dict()}
+    derived = ("laplace", "fingerprint")
+    return copy.deepcopy({k: v for k, v in state.items() if not k.startswith(derived)})
 
 
 def seeded_mean(model, guide, x):

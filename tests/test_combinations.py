@@ -183,7 +183,8 @@ class Cell:
             output = hidden @ draw["head.weight"].T + draw["head.bias"]
             head = next(iter(model.likelihood.heads().values()))
             if self.likelihood == "categorical":
-                outputs.append(output[:, 1:] / head.temperature)
+                offset = 0 if head.offset is None else head.offset
+                outputs.append((output[:, 1:] + offset) / head.temperature)
             else:
                 outputs.append(output[:, 0])
                 scales.append(

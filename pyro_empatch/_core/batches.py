@@ -11,9 +11,18 @@ from torch.utils import data as loading
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 
 from .processes import Shard
-from .tensors import Data, as_tensors, count_rows, is_opaque, lengths_in, map_tensors, tensors_in
+from .tensors import (
+    Data,
+    Nest,
+    as_tensors,
+    count_rows,
+    is_opaque,
+    lengths_in,
+    map_tensors,
+    tensors_in,
+)
 
-Arguments = tuple[Data, ...]
+Arguments = tuple[Nest, ...]
 Arrange = Callable[[Data], Arguments]
 """Turns what the user gave, or what a loader yields, into the model's arguments."""
 _EVERY_ROW = (loading.SequentialSampler, loading.RandomSampler, DistributedSampler)
@@ -56,7 +65,9 @@ class TensorBatches:
             return
         self.num_rows = count_rows(args)
         full, rest = divmod(self.num_rows, batch_size * shard.size)
-        self._sizes = [batch_size * shard.size] * full + [rest] * bool(rest)
+        self._sizes = [batch_size * shard.size] * full
+        if rest:
+            self._sizes.append(rest)
         if shuffle and full and 0 < rest < fewest_rows * shard.size:
             self._sizes[-2:] = [sum(self._sizes[-2:])]
 
@@ -239,9 +250,9 @@ def first_rows(batches: Iterable[Batch], count: int) -> "LoaderBatches":
         kept.append(batch.args)
         if (rows := rows + batch.size) >= count:
             break
-    found = LoaderBatches(kept, tuple)
-    found.num_rows = rows
-    return found
+    in_memory = LoaderBatches(kept, tuple)
+    in_memory.num_rows = rows
+    return in_memory
 
 
 def with_row_numbers(data: Data) -> DataLoader:

@@ -141,11 +141,11 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors))
 
 
-def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor], alpha: float) -> None:
+def foreach_add(targets: Sequence[Tensor], terms: Sequence[Tensor], alpha: float) -> None:
     torch._foreach_add_(list(targets), list(terms), alpha=alpha)
 
 
-def lerp_each(tensors: Sequence[Tensor], ends: Sequence[Tensor], share: float) -> None:
+def foreach_lerp(tensors: Sequence[Tensor], ends: Sequence[Tensor], share: float) -> None:
     torch._foreach_lerp_(list(tensors), list(ends), share)
 
 
@@ -162,7 +162,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def supplied_values() -> dict[str, Tensor]:
     """What the active ``replay``, ``condition`` and ``substitute`` handlers hold for sites."""
-    found: dict[str, Tensor] = {}
+    values: dict[str, Tensor] = {}
     for handler in poutine.runtime._PYRO_STACK:
         source = None
         if isinstance(handler, ReplayMessenger):
@@ -171,8 +171,8 @@ def supplied_values() -> dict[str, Tensor]:
             source = handler.data
         if isinstance(source, poutine.Trace):
             source = {name: node.get("value") for name, node in source.nodes.items()}
-        found.update(source or {})
-    return found
+        values.update(source or {})
+    return values
 
 
 def mps_generator() -> torch.Generator:
@@ -336,8 +336,10 @@ def copy_with_guides(pair: T, memo: dict[int, object], fresh: Callable[[str], st
 
     The copies get ``fresh`` names, or they would read the originals' parameters from the store.
     """
-    roots = [each for each in cast(Sequence[object], pair) if isinstance(each, nn.Module)]
-    guides = [each for root in roots for each in root.modules() if isinstance(each, AutoGuide)]
+    roots = [part for part in cast(Sequence[object], pair) if isinstance(part, nn.Module)]
+    guides = [
+        module for root in roots for module in root.modules() if isinstance(module, AutoGuide)
+    ]
     held = [(guide, guide._model, guide.master) for guide in guides]
     try:
         twin = copy.deepcopy(pair, memo)

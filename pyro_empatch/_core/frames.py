@@ -1,10 +1,38 @@
 """Match data frames by their labels: columns to those of the fit, and rows to each other."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from .tensors import Data
+
+
+def rows_by_label(table: Data, index: Data, what: str) -> Data:
+    """A pandas object with its rows in the order of ``index``, or None if it has other labels."""
+    if index.equals(table.index):
+        return table
+    if len(index) != len(table) or set(index) != set(table.index):
+        return None
+    if not index.is_unique:
+        raise ValueError(
+            f"The index of {what} is in another order than the inputs', and its labels repeat. Put "
+            "them in one order, or pass one of them as .to_numpy() to match rows by position."
+        )
+    return table.loc[index]
+
+
+def columns_by_name(frame: Data, names: Sequence[Hashable], what: str) -> Data:
+    """The frame's columns that were fitted, in their order then."""
+    columns = list(frame.columns)
+    present = set(columns)
+    missing = [name for name in names if name not in present]
+    if missing or len(present) < len(columns):
+        problem = f"lacks the column {missing[0]!r}" if missing else "has two columns of one name"
+        raise ValueError(
+            f"{what} {problem}. The fit was trained on the columns {list(names)!r:.300}, each "
+            "once. Rename its columns, or pass an array in the right order."
+        )
+    return frame[list(names)]
 
 
 @dataclass
@@ -47,12 +75,10 @@ class Columns:
         if not hasattr(table, "iloc"):
             return table
         first = next(t.index for t in tables if hasattr(t, "iloc") and len(t) == len(table))
-        for index in (first,) if self.index is None else (self.index, first):
-            if index.equals(table.index):
-                return table
-            unique = len(index) == len(table) and index.is_unique and table.index.is_unique
-            if unique and index.isin(table.index).all():
-                return table.loc[index]
+        candidates = [first] if self.index is None else [self.index, first]
+        for index in candidates:
+            if (matched := rows_by_label(table, index, "a pandas object")) is not None:
+                return matched
         raise ValueError(
             "The inputs and targets are pandas objects whose indexes differ, so their rows may not "
             "belong together. If they are in the same order, pass one of them as .to_numpy()."
@@ -66,16 +92,9 @@ class Columns:
         if not names or not self.known or names in self.known:
             return table
         best = max(self.known, key=lambda k: (len(set(k) & set(names)), len(k) == len(names)))
-        missing = [name for name in best if name not in names]
-        if len(missing) == len(best) != len(names):
+        if set(best).isdisjoint(names) and len(best) != len(names):
             return table  # Something else, such as targets that came as an array in training.
-        if missing or len(set(names)) < len(names):
-            raise ValueError(
-                f"The fit was trained on the columns {best}, each once, but this frame has "
-                f"{names}. It lacks {missing}. Rename its columns, or pass an array in the right "
-                "order."
-            )
-        return table[best]
+        return columns_by_name(table, best, "This frame")
 
 
 def _names(table: Data) -> list[str] | None:
@@ -92,7 +111,8 @@ def _tables(nest: Data) -> Iterator[Data]:
     if isinstance(nest, tuple | Mapping) or (
         isinstance(nest, list) and nest and _is_table(nest[0])
     ):
-        for item in nest.values() if isinstance(nest, Mapping) else nest:
+        items = nest.values() if isinstance(nest, Mapping) else nest
+        for item in items:
             yield from _tables(item)
     elif _is_table(nest):
         yield nest

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from .foreign import mps_generator
-from .tensors import Data
 
 GLOBAL_STATE = threading.RLock()
 """Held while using what all threads share: torch's generators, and Pyro's handlers and store."""
@@ -44,12 +43,14 @@ def seeded(seed: int) -> Iterator[None]:
 
 def generators() -> dict[str, torch.Generator]:
     """Torch's global generator on each device that may be in use."""
-    found = {"cpu": torch.default_generator}
+    by_device = {"cpu": torch.default_generator}
     if torch.cuda.is_initialized():
-        found |= {f"cuda:{i}": each for i, each in enumerate(torch.cuda.default_generators)}
+        by_device |= {
+            f"cuda:{i}": generator for i, generator in enumerate(torch.cuda.default_generators)
+        }
     if torch.backends.mps.is_available():
-        found["mps"] = mps_generator()
-    return found
+        by_device["mps"] = mps_generator()
+    return by_device
 
 
 T = TypeVar("T")
@@ -74,7 +75,7 @@ def is_shared() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
-def from_each_process(item: T, shard: Shard) -> list[T]:
+def all_gather(item: T, shard: Shard) -> list[T]:
     """Every process's ``item``, in the order of the ranks."""
     items = [item] * shard.size
     if shard.size > 1:
@@ -90,9 +91,11 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
         tensor.detach().copy_(shared)
 
 
-def average_over_processes(tensors: Iterable[Tensor], shard: Shard) -> None:
+def all_reduce_mean(tensors: Iterable[Tensor], shard: Shard) -> None:
     """Replace each floating-point tensor by its mean over the processes."""
-    for tensor in tensors if shard.size > 1 else ():
+    if shard.size == 1:
+        return
+    for tensor in tensors:
         if tensor.is_floating_point():
             distributed.all_reduce(tensor)
             tensor /= shard.size
@@ -107,7 +110,7 @@ def shared_seed(shard: Shard = Shard()) -> int:
     """A seed from the first process's global generator."""
     with GLOBAL_STATE:
         seed = int(torch.randint(2**31, (), device="cpu"))
-    return from_each_process(seed, shard)[0]
+    return all_gather(seed, shard)[0]
 
 
 Seed = int | torch.Generator
@@ -122,22 +125,30 @@ def seed_from(seed: Seed) -> int:
     return int(seed)
 
 
-def random_state(generator: torch.Generator | None) -> dict[str, Data]:
+class RandomState(TypedDict):
+    torch: Tensor
+    devices: dict[str, Tensor]
+    python: tuple[object, ...]
+    numpy: dict[str, object]
+    loader: Tensor | None
+
+
+def random_state(generator: torch.Generator | None) -> RandomState:
     """Every generator that shuffling, drawing or augmentation is likely to use."""
     return {
         "torch": torch.get_rng_state(),
-        "devices": {name: each.get_state() for name, each in generators().items()},
+        "devices": {name: source.get_state() for name, source in generators().items()},
         "python": random.getstate(),
         "numpy": np.random.get_state(),
         "loader": None if generator is None else generator.get_state(),
     }
 
 
-def set_random_state(state: dict[str, Data], generator: torch.Generator | None) -> None:
+def set_random_state(state: RandomState, generator: torch.Generator | None) -> None:
     torch.set_rng_state(state["torch"])
-    for name, each in generators().items():
+    for name, source in generators().items():
         if name in state.get("devices", ()):
-            each.set_state(state["devices"][name])
+            source.set_state(state["devices"][name])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     if generator is not None and state["loader"] is not None:

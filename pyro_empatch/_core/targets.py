@@ -1,11 +1,13 @@
 """Targets in the shape and type that a distribution expects, with those that are missing marked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, transform_to
+from torch.nn import functional
 
 from .tensors import Data, is_readable
 
@@ -103,7 +105,7 @@ def read_targets(
             "lift a mapping from their names to likelihoods."
         )
     labels, shape = isinstance(base, Categorical), base.batch_shape + base.event_shape
-    soft = labels and is_soft(y, base.logits, class_dim)  # type: ignore[attr-defined]
+    soft = isinstance(base, Categorical) and is_soft(y, base.logits, class_dim)
     y = y.movedim(class_dim, -1) if soft else reshape_targets(y, shape, labels)
     missing = y.isnan() if y.is_floating_point() else torch.zeros_like(y, dtype=torch.bool)
     if ignore is not None and isinstance(base, Categorical | Bernoulli):
@@ -114,7 +116,7 @@ def read_targets(
         parameters = (
             v for v in vars(base).values() if isinstance(v, Tensor) and v.is_floating_point()
         )
-        y = y.to(next((each.dtype for each in parameters), torch.get_default_dtype()))
+        y = y.to(next((parameter.dtype for parameter in parameters), torch.get_default_dtype()))
     soft |= isinstance(base, Bernoulli) and (not is_readable(y) or bool((y.frac() > 0).any()))
     if is_readable(y) and not missing.any():
         return Targets(y, None, weights, soft)
@@ -143,10 +145,10 @@ def reshape_targets(y: Tensor, shape: tuple[int, ...], labels: bool = False) -> 
     if y.shape == shape:
         return y
     if [n for n in y.shape if n != 1] != [n for n in shape if n != 1]:
-        hint = " Labels are class numbers, and lift's class_dim locates the classes." * labels
+        hint = " Labels are class numbers, and lift's class_dim locates the classes."
         raise ValueError(
             f"The targets have shape {tuple(y.shape)}, but the model predicts shape "
-            f"{tuple(shape)}. Give one target for each prediction.{hint}"
+            f"{tuple(shape)}. Give one target for each prediction.{hint if labels else ''}"
         )
     return y.reshape(shape)
 
@@ -177,3 +179,16 @@ def check_probabilities(y: Tensor, class_dim: int | None, ignore: int | None) ->
             f"{shown}soft labels are probabilities from 0 to 1, which sum to 1 over any classes. "
             "For classes that can occur together, use the 'bernoulli' likelihood."
         )
+
+
+def padded(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Batches joined along ``dim``. Those of shorter sequences or smaller images end in NaN."""
+    shapes = [part.shape[dim + 1 :] for part in parts]
+    largest = [max(lengths) for lengths in zip(*shapes, strict=True)]
+    whole = []
+    for part, shape in zip(parts, shapes, strict=True):
+        lacking = [most - length for most, length in zip(largest, shape, strict=True)]
+        widths = [width for amount in reversed(lacking) for width in (0, amount)]
+        mark = torch.nan if part.is_floating_point() else IGNORED
+        whole.append(functional.pad(part, widths, value=mark) if any(lacking) else part)
+    return torch.cat(whole, dim)

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeAlias, TypeVar, get_args
@@ -19,8 +19,15 @@ from torch.nn.utils.rnn import PackedSequence
 from .foreign import is_traced
 
 Data: TypeAlias = Any
-"""What a user gives a model, or a network returns: tensors, arrays, frames or any nest of them."""
+"""What a user hands over, before it is read: tensors, arrays, frames, loaders or nests of them."""
+Nest: TypeAlias = Tensor | Sequence["Nest"] | Mapping[str, "Nest"] | None
+"""Data that have been read: a network's inputs, output or targets. A graph passes for a mapping."""
+Json: TypeAlias = Any
+"""What ``json.loads`` returns."""
+Keywords: TypeAlias = Mapping[str, object]
+"""The keyword arguments of a model."""
 P = ParamSpec("P")
+N = TypeVar("N")
 R = TypeVar("R")
 _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 """Torch can hardly compute with these."""
@@ -41,19 +48,23 @@ def require_memory(size: float, what: str, fix: str, device: torch.device | None
         )
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], nest: Data) -> Data:
-    """Apply ``function`` to each tensor in a nest of tuples, lists and mappings."""
+def map_tensors(function: Callable[[Tensor], Tensor], nest: N) -> N:
+    """Apply ``function`` to each tensor in a nest of tuples, lists, mappings and graphs."""
+    return _mapped(function, nest)
+
+
+def _mapped(function: Callable[[Tensor], Tensor], nest: Data) -> Data:
     if isinstance(nest, Tensor):
         return function(nest)
     if isinstance(nest, PackedSequence):  # Its other tensors are bookkeeping.
         data = function(nest.data)
-        order = (None if each is None else each.to(data.device) for each in nest[2:])
+        order = (None if indices is None else indices.to(data.device) for indices in nest[2:])
         return PackedSequence(data, nest.batch_sizes, *order)
     if isinstance(nest, (tuple, list)):
-        items = [map_tensors(function, item) for item in nest]
+        items = [_mapped(function, item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
     if isinstance(nest, Mapping):
-        return {key: map_tensors(function, value) for key, value in nest.items()}
+        return {key: _mapped(function, value) for key, value in nest.items()}
     return copy.copy(nest).apply(function) if is_graph(nest) else nest
 
 
@@ -62,7 +73,7 @@ def is_graph(item: object) -> bool:
     return hasattr(type(item), "node_stores")
 
 
-def is_opaque(nest: Data) -> bool:
+def is_opaque(nest: object) -> bool:
     """Whether ``nest`` holds a batch that cannot be cut into rows."""
     if isinstance(nest, PackedSequence) or is_graph(nest):
         return True
@@ -112,8 +123,9 @@ def _is_number_list(item: object) -> bool:
 
 
 def _from_array(source: Data) -> Tensor:
-    kinds = getattr(source, "dtypes", None)
-    for column, kind in kinds.items() if hasattr(kinds, "items") else ():  # type: ignore[union-attr]
+    dtypes = getattr(source, "dtypes", {})  # A series has a single one.
+    by_column = dict(dtypes.items()) if hasattr(dtypes, "items") else {}
+    for column, kind in by_column.items():
         if kind.kind in "mM" or str(kind).startswith("period"):
             raise TypeError(
                 f"The column {column!r} holds dates or times. Encode it as numbers first, for "
@@ -144,7 +156,7 @@ class Placement:
     device: torch.device | None = None
     dtype: torch.dtype | None = None
 
-    def __call__(self, nest: Data) -> Data:
+    def __call__(self, nest: N) -> N:
         return map_tensors(self._move, nest)
 
     @property
@@ -171,11 +183,16 @@ class Placement:
         return tensor.to(device=self.device, dtype=dtype)
 
 
-def lengths_in(nest: Data) -> list[int]:
+def first_rows_of(nest: N, count: int) -> N:
+    """The first rows of each tensor that has any."""
+    return map_tensors(lambda tensor: tensor[:count] if tensor.dim() else tensor, nest)
+
+
+def lengths_in(nest: object) -> list[int]:
     return [len(tensor) for tensor in tensors_in(nest) if tensor.dim()]
 
 
-def count_rows(nest: Data) -> int:
+def count_rows(nest: object) -> int:
     """The shared, non-zero length of the tensors in ``nest``."""
     lengths = lengths_in(nest)
     if len(set(lengths)) > 1:
@@ -189,7 +206,7 @@ def count_rows(nest: Data) -> int:
     return lengths[0]
 
 
-def check_finite(nest: Data, *, missing: bool = False) -> None:
+def check_finite(nest: object, *, missing: bool = False) -> None:
     """Raise if ``nest`` holds an infinity, or a NaN unless it may be ``missing``."""
     for tensor in tensors_in(nest):
         # The sum is a cheap first test that allocates nothing; it can also overflow.
@@ -205,7 +222,7 @@ def check_finite(nest: Data, *, missing: bool = False) -> None:
 
 
 @contextmanager
-def naming_nans(nest: Data) -> Iterator[None]:
+def naming_nans(nest: object) -> Iterator[None]:
     """If a model rejects a value, and ``nest`` holds a NaN, say where that is."""
     try:
         yield
@@ -224,7 +241,7 @@ def check_option(name: str, value: object, literal: object) -> None:
         raise ValueError(f"{name} must be one of {get_args(literal)}, not {value!r}.")
 
 
-def fingerprint(tensors: Mapping[str, Tensor], header: str = "") -> str:
+def checksum(tensors: Mapping[str, Tensor], header: str = "") -> str:
     """SHA-256 of the header, then each tensor's name, type, shape and bytes, in name order."""
     total = hashlib.sha256(header.encode())
     for name in sorted(tensors):
@@ -257,7 +274,7 @@ def json_tensor(content: object) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(content).encode()), dtype=torch.uint8)
 
 
-def json_of(tensor: Tensor) -> Data:
+def json_of(tensor: Tensor) -> Json:
     return json.loads(tensor.to("cpu", torch.uint8).numpy().tobytes())
 
 

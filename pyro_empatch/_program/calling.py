@@ -30,7 +30,8 @@ _WEIGHTS = "sample_weight"
 
 def placement_of(model: Model) -> Placement:
     owner = model.net if isinstance(model, LiftedModel) else model
-    for parameter in owner.parameters() if isinstance(owner, nn.Module) else ():
+    parameters = owner.parameters() if isinstance(owner, nn.Module) else ()
+    for parameter in parameters:
         if parameter.is_floating_point():
             return Placement(parameter.device, parameter.dtype)
     return Placement(None, None if owner is model else torch.get_default_dtype())
@@ -139,7 +140,7 @@ def signature_of(model: Model) -> inspect.Signature:
     return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
 
 
-def accepts(model: Model, /, *args: Data, **kwargs: Data) -> bool:
+def accepts(model: Model, /, *args: object, **kwargs: object) -> bool:
     try:
         signature_of(model).bind(*args, **kwargs)
     except TypeError:

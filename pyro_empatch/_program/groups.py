@@ -9,7 +9,6 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .._core.foreign import is_deterministic
-from .._core.tensors import Data
 from .traces import data_nodes
 
 
@@ -33,8 +32,10 @@ class NewGroups(Messenger):
             msg["value"] = fn.sample()
             return
         shape = fn.batch_shape + fn.event_shape
-        self.plated += [name] * bool(shape)
-        for frame in (each for each in msg["cond_indep_stack"] if each.vectorized):
+        if shape:
+            self.plated.append(name)
+        frames = [frame for frame in msg["cond_indep_stack"] if frame.vectorized]
+        for frame in frames:
             dim = frame.dim - fn.event_dim
             if value.dim() == len(shape) and value.shape[dim] != frame.size:
                 self.resized[name] = frame.name
@@ -43,7 +44,7 @@ class NewGroups(Messenger):
             msg["value"] = fn.sample().to(value, copy=True)
             msg["value"][known] = value[known]
 
-    def __exit__(self, kind: type[BaseException] | None, *rest: Data) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         super().__exit__(kind, *rest)
         if kind is IndexError and self.plated:
             raise ValueError(
@@ -56,10 +57,10 @@ class NewGroups(Messenger):
         """Raise if a resized plate holds the data too, since then its entries are other rows."""
         nodes = data_nodes(trace, self.values).values() if self.resized else ()
         plates = {frame.name for node in nodes for frame in node["cond_indep_stack"]}
-        for name in (name for name, plate in self.resized.items() if plate in plates):
+        if by_row := [name for name, plate in self.resized.items() if plate in plates]:
             raise ValueError(
-                f"The latent {name!r} has a value for each row of other data. Leave it out of the "
-                "samples, which have the draws first and any chains joined."
+                f"The latent {by_row[0]!r} has a value for each row of other data. Leave it out of "
+                "the samples, which have the draws first and any chains joined."
             )
 
 

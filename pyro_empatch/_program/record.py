@@ -6,34 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import torch
 from pyro.poutine import Trace
 from torch import Tensor, nn
 
 from .._core.batches import Arguments
 from .._core.foreign import constraint_table, store_param, stored_params
 from .._core.frames import Columns
-from .._core.tensors import Data, digest, tensors_in
-from ..network.tenancy import Tenancy, occupy, tenant_of
+from .._core.tensors import Json, digest, tensors_in
+from ..network.fingerprint import GUIDE, NETWORK, Fingerprint, fitted_tensors, site_copies
+from ..network.lifted import LiftedModel
+from ..network.ownership import Ownership, owner_of, take_over
 from .calling import Model, lifted_in
 from .tempering import SiteTemperature
 from .traces import is_enumerated, sample_nodes
-
-
-class WeightFingerprint:
-    """A few entries from across each tensor. Moving or casting the tensors is no change."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._entries = [
-            each.detach().take(torch.arange(0, size, size // 61 + 1, device=each.device))
-            for each in tensors
-            if (size := each.numel())
-        ]
-
-    def matches(self, tensors: Iterable[Tensor]) -> bool:
-        now = WeightFingerprint(tensors)._entries
-        pairs = zip(self._entries, now, strict=True)
-        return len(now) == len(self._entries) and all(torch.equal(a.to(b), b) for a, b in pairs)
 
 
 class StoredParams:
@@ -49,7 +34,9 @@ class StoredParams:
     def take(self, names: Iterable[str]) -> None:
         """Leave every other fit a copy, and put this one's values in the store."""
         store = stored_params()
-        for name in (name for name in names if name in store):
+        for name in names:
+            if name not in store:
+                continue
             for other in _holders:
                 if other is not self and other.values.get(name) is store[name]:
                     other.values[name] = store[name].detach().clone()
@@ -115,7 +102,7 @@ class Provenance:
         return bool(self.local) and first is not None and digest(first) != self.first_argument
 
 
-def _first(args: Data) -> Tensor | None:
+def _first(args: Arguments) -> Tensor | None:
     return next((tensor for tensor in tensors_in(args) if tensor.dim()), None)
 
 
@@ -130,27 +117,24 @@ class FitRecord:
     columns: Columns = field(default_factory=Columns)
     rows: Provenance = field(default_factory=Provenance)
     params: StoredParams = field(default_factory=StoredParams)
-    tenancy: Tenancy = field(default_factory=Tenancy)
+    ownership: Ownership = field(default_factory=Ownership)
     heads: dict[str, SiteTemperature] = field(default_factory=dict)
     was_fitted: bool = False
-    _fitted: tuple[WeightFingerprint, WeightFingerprint, int] | None = None
+    _fitted: Fingerprint | None = None
 
     def temperatures(self) -> dict[str, tuple[str | None, float]]:
         """The ``heads``, as JSON can hold them."""
         return {site: (h.tempers, float(h.temperature.mean())) for site, h in self.heads.items()}
 
-    def take_temperatures(self, saved: Mapping[str, Data]) -> None:
+    def take_temperatures(self, saved: Json) -> None:
         self.heads = {site: SiteTemperature(*head) for site, head in saved.items()}
 
     def model_of(self, model: Model, guide: object) -> Model:
         """``model``, or the guide's copy of it if another guide has trained its network since."""
-        kept, original = self.tenancy.kept, lifted_in(getattr(guide, "model", None) or model)
+        kept, original = self.ownership.kept, lifted_in(getattr(guide, "model", None) or model)
         if kept is None or original is None or getattr(model, "net", None) is not original.net:
             return model
-        held = WeightFingerprint([*kept.parameters(), *kept.buffers()])
-        if tenant_of(original) is None and held.matches(
-            [*original.parameters(), *original.buffers()]
-        ):
+        if owner_of(original) is None and _are_alike(kept, original):
             self.take_network(model)  # Something took gradients, as NUTS does, but no steps.
             return model
         return kept
@@ -158,44 +142,49 @@ class FitRecord:
     def take_network(self, model: Model) -> None:
         """Make a lifted network this guide's, before it is trained or loaded."""
         if (lifted := lifted_in(model)) is not None:
-            occupy(lifted, self.tenancy)
+            take_over(lifted, self.ownership)
 
     def mark_fitted(self, model: Model, guide: object, fitted: bool = True) -> None:
         if (lifted := lifted_in(model)) is not None and isinstance(guide, nn.Module):
-            runner, self.was_fitted = lifted.bind(), True
-            weights = map(WeightFingerprint, (guide.parameters(), runner.points.values()))
-            self._fitted = (next(weights), next(weights), runner.batches_seen()) if fitted else None
+            self.was_fitted = True
+            self._fitted = _fingerprint(lifted, guide) if fitted else None
 
     def warn_if_refitted(self, model: Model, guide: nn.Module) -> None:
         """Warn if the network's weights are not those that the guide was fitted with."""
-        if (lifted := lifted_in(model)) is None or lifted is self.tenancy.kept:
+        if (lifted := lifted_in(model)) is None or lifted is self.ownership.kept:
             return
-        original, problem = lifted_in(getattr(guide, "model", None) or model), None
-        foreign = original is not None and original.net is not lifted.net
-        if self._fitted is None and not foreign:
+        original = lifted_in(getattr(guide, "model", None) or model) or lifted
+        is_foreign = original.net is not lifted.net
+        if self._fitted is None and not is_foreign:
             return
-        runner = lifted.bind()
-        means, points, batches = self._fitted or (None, None, 0)
-        points = points or WeightFingerprint((original or lifted).bind().points.values())
-        same = points.matches(runner.points.values())
-        if foreign and not same:
+        fitted = self._fitted or _fingerprint(original, guide)
+        changed = fitted.changed(fitted_tensors(lifted.bind(), dict(guide.named_parameters())))
+        if is_foreign and any(name.startswith(NETWORK) for name in changed):
             problem = (
                 "This guide was built for another model, whose network has different weights. "
                 "Pass guide.model."
             )
-        # One batch may only have been a look at the loss.
-        elif (
-            means is not None
-            and not (same and abs(runner.batches_seen() - batches) <= 1)
-            and means.matches(guide.parameters())
-        ):
+        elif changed and not any(name.startswith(GUIDE) for name in changed):
             problem = (
                 "The network's point estimates or running statistics have changed since this "
                 "guide was fitted, so the two may no longer belong together. Change a copy of the "
                 "network, or fit again."
             )
-        if problem is not None:
-            warnings.warn(problem, stacklevel=2)
+        else:
+            return
+        warnings.warn(problem, stacklevel=2)
+
+
+def _fingerprint(model: LiftedModel, guide: nn.Module) -> Fingerprint:
+    runner = model.bind()
+    return Fingerprint.of(
+        fitted_tensors(runner, dict(guide.named_parameters())), site_copies(runner)
+    )
+
+
+def _are_alike(first: nn.Module, second: nn.Module) -> bool:
+    then, now = (dict([*m.named_parameters(), *m.named_buffers()]) for m in (first, second))
+    return then.keys() == now.keys() and not Fingerprint.of(then).changed(now)
 
 
 def record_of(guide: object) -> FitRecord:

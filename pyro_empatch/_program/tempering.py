@@ -1,20 +1,15 @@
 """A temperature on the observed sites of a hand-written model, such as a ``PyroModule`` network."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-import pyro.distributions as dist
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
-from torch import Tensor
 from torch.distributions import (
     Bernoulli,
     Categorical,
-    Distribution,
-    Independent,
     Laplace,
     Normal,
     StudentT,
@@ -55,16 +50,4 @@ class Tempered(Messenger):
 
     def _pyro_sample(self, msg: Message) -> None:
         if (head := self.heads.get(msg["name"])) is not None:
-            msg["fn"] = _tempered(msg["fn"], float(head.temperature.mean()))
-
-
-def _tempered(distribution: Distribution, factor: Tensor | float) -> Distribution:
-    """``tempered``, inside any ``to_event``, as a distribution that Pyro can sample."""
-    if isinstance(distribution, Independent):
-        twin = copy.copy(distribution)
-        twin.base_dist = _tempered(distribution.base_dist, factor)
-        return twin
-    if isinstance(distribution, Categorical | Bernoulli):
-        kind = dist.Categorical if isinstance(distribution, Categorical) else dist.Bernoulli
-        return kind(logits=distribution.logits / factor, validate_args=False)
-    return tempered(distribution, factor)
+            msg["fn"] = tempered(msg["fn"], float(head.temperature.mean()))

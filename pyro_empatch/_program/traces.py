@@ -56,9 +56,13 @@ def parameters_of(trace: Trace, *owners: object) -> list[Tensor]:
     The global store may hold another network's parameters under an owner's names.
     """
     values = [trace.nodes[name]["value"] for name in trace.param_nodes]
-    found = [each.unconstrained() if hasattr(each, "unconstrained") else each for each in values]
-    found += [p for owner in owners if isinstance(owner, nn.Module) for p in owner.parameters()]
-    return [parameter for parameter in dict.fromkeys(found) if parameter.requires_grad]
+    parameters = [
+        value.unconstrained() if hasattr(value, "unconstrained") else value for value in values
+    ]
+    parameters += [
+        p for owner in owners if isinstance(owner, nn.Module) for p in owner.parameters()
+    ]
+    return [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
 
 
 def data_nodes(trace: Trace, latents: Collection[str]) -> dict[str, Message]:
@@ -124,8 +128,10 @@ class Given(ConditionMessenger):
 
 def warn_about_priors(free: Mapping[str, Message], site: str | None) -> None:
     """Warn about each global latent that the samples lack, and so is drawn from its prior."""
-    names = list(free)
-    for name in names[: names.index(site or OBSERVED)] if (site or OBSERVED) in free else ():
+    names, site = list(free), site or OBSERVED
+    if site not in free:
+        return
+    for name in names[: names.index(site)]:
         if not free[name]["cond_indep_stack"]:
             warnings.warn(
                 f"The samples lack {name!r}, so it is drawn from its prior.", stacklevel=2

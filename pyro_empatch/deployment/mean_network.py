@@ -1,7 +1,6 @@
 """The mixture's mean network, for those who cannot afford a pass for each draw."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 
@@ -10,20 +9,19 @@ import torch
 from .._core.batches import Batches
 from .._core.processes import GLOBAL_STATE
 from .._core.tensors import Data
-from .._program.linearised import LinearisedProgram
 from ..guide.guide import EnsemblePatchGuide
-from ..network.doubt import stamp_of
+from ..laplace.measuring import for_mean_network
 from ..network.layers import copy_of, module_mode, remeasure
 from ..network.lifted import LiftedModel
 from ..prediction.batches import batches_for
 from ..prediction.calibration import Calibrator
-from ..prediction.fit import Source
+from ..prediction.fit import Fit, Source
 from ..prediction.kinds import resolve
-from ..training.doubt.measuring import MOST_HELD
-from ..training.doubt.passes import rank_reference
 from ..training.holdout import active_heads
 
-_BATCHES, _WORST_GAP = 32, 0.3
+_NORM_BATCHES = 32
+_WORST_GAP, _WORST_EXCESS = 0.3, 0.1
+"""The mean is refused if its error is larger by this share, and its NLL by so many nats."""
 
 
 @torch.no_grad()
@@ -45,67 +43,51 @@ def one_pass(
     batches, means = batches_for(fit, data, batch_size), fit.guide.mean()
     with GLOBAL_STATE:
         single = copy_of(fit.lifted)
-    network, runner = single.site_map, single.bind(follow=True)
-    doubt, single.doubt = copy.deepcopy(fit.doubt(unfamiliarity=True)), None
-    anchor = {name: table[key].clone() for name, ((table, key), *_) in runner.places.items()}
+    runner, single.posthoc = single.bind(follow=True), None
+    own = {name: tensor.clone() for name, tensor in runner.held().items()}
     single.prior.keep_centres(runner)
     runner.hold(means)
-    network.factors = {}
-    for head in single.likelihood.heads().values():
-        head.temperature = head.temperature.new_ones(())
-    point = EnsemblePatchGuide.map(single)
-
-    if doubt is not None and fit.is_retrofit:  # Its anchor is this very network.
-        doubt.heads = {site: each for site, each in doubt.heads.items() if not each.classes}
-        doubt.is_retrofit = doubt.is_linear = False
-    if doubt is not None and doubt.heads:
-        doubt.values = {} if fit.is_retrofit else anchor | doubt.values
-        doubt.stamp, single.doubt = stamp_of(runner), doubt
-
-    def cooled() -> dict[str, tuple[float, float]]:
-        """For each head, the best temperature and the NLL there."""
-        point_fit, heads = resolve(single, point), single.likelihood.heads()
-        return {
-            s: Calibrator(point_fit, batches, 1, s).best_temperature()
-            for s in heads
-            if heads[s].tempers
-        }
-
-    best = cooled()
-    if runner.batch_norms and best:
-        kept = {name: tensor.clone() for name, tensor in runner.buffers().items()}
-        _measure_statistics(single, batches)
-        fresh = cooled()
-        if sum(nll for _, nll in fresh.values()) < sum(nll for _, nll in best.values()):
-            best = fresh
-        else:
-            runner.hold(kept)
-    for site, (temperature, _) in best.items():
-        single.likelihood.heads()[site].temperature.fill_(temperature)
-    if doubt is not None and not doubt.heads:  # Ranks among its own features need no other pass.
-        doubt.values, doubt.stamp, doubt.caveat, single.doubt = {}, stamp_of(runner), None, doubt
-        rank_reference(
-            LinearisedProgram(single, resolve(single, point).record, doubt),
-            batches.some(MOST_HELD),
-            False,
+    single.site_map.factors = {}
+    single.likelihood.reset_temperature()
+    point = resolve(single, EnsemblePatchGuide.map(single))
+    single.posthoc = for_mean_network(fit, own, point, None)
+    sites = active_heads(fit, batches)
+    _calibrate(point, single, [site for site in sites if point.heads[site].tempers], batches)
+    single.posthoc = for_mean_network(fit, own, point, batches)
+    for site in sites:
+        alone, mixed = (
+            Calibrator(f, batches, None, site).score(tempered=True) for f in (point, fit)
         )
-    for site in active_heads(fit, batches):
-        pair = (Calibrator(each, batches, None, site) for each in (resolve(single, point), fit))
-        alone, mixed = (each.score(tempered=True) for each in pair)
-        if alone.gap_to(mixed) > _WORST_GAP and alone.nll - mixed.nll > 0.1:
+        if alone.gap_to(mixed) > _WORST_GAP and alone.nll - mixed.nll > _WORST_EXCESS:
             raise ValueError(
                 f"The components' mean is a poor network: its NLL is {alone.nll:.3g}, against "
                 f"their mixture's {mixed.nll:.3g}. Take one of them instead, with sample_network."
             )
-    resolve(single, point).mark_fitted()
-    return single, point
+    point.mark_fitted()
+    return single, point.guide
+
+
+def _calibrate(point: Fit, model: LiftedModel, sites: Sequence[str], batches: Batches) -> None:
+    """Set each head's temperature, under whichever BatchNorm statistics predict better."""
+    calibrators, runner = [Calibrator(point, batches, 1, site) for site in sites], model.bind()
+
+    def best_nll() -> float:
+        return sum(calibrator.best_temperature()[1] for calibrator in calibrators)
+
+    if runner.batch_norms and calibrators:
+        before, kept = best_nll(), {name: t.clone() for name, t in runner.buffers().items()}
+        _measure_statistics(model, batches)
+        if not best_nll() < before:
+            runner.hold(kept)
+    for calibrator in calibrators:
+        calibrator.calibrate()
 
 
 def _measure_statistics(model: LiftedModel, batches: Batches) -> None:
     runner = model.bind()
     passes = (
         (batch.size, partial(runner, runner.buffers(), runner.placement(batch.args[0])))
-        for batch in islice(batches.epoch(), _BATCHES)
+        for batch in islice(batches.epoch(), _NORM_BATCHES)
     )
     with module_mode(model, training=False):
         remeasure(runner.batch_norms, passes)

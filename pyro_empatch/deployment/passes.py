@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.foreign import buffer_table, is_traced
-from .._core.tensors import Data, map_tensors, tensors_in
+from .._core.tensors import Nest, map_tensors, tensors_in
 from ..network.evaluation import Evaluation, reaches_into
 from ..network.inputs import call_arguments, common_rows
 from ..network.layers import copy_of
@@ -88,15 +88,15 @@ class Passes(nn.Module):
         """The values that differ between the draws, as [S, ...]."""
         return {name: buffer_table(self)[key] for name, key in self.keys.items()}
 
-    def outputs(self, x: Data) -> tuple[list[Data], int]:
+    def outputs(self, x: Nest) -> tuple[list[Nest], int]:
         """The network's outputs, and how many draws' rows each holds."""
         if not self.keys:
             args, kwargs = call_arguments(self.net, x)
             return [self.net(*args, **kwargs)] * self.count, 1
         if isinstance(x, Tensor) and not is_traced() and (chain := self._private().chain):
             is_checked = x.dim() and (True, x.shape[0] == 1) in self.checked and True in self.ways
-            if is_checked and (output := chain(x)) is not None:
-                return [output], self.count
+            if is_checked and (tiled := chain(x)) is not None:
+                return [tiled], self.count
         with self._private_runner() as runner:
             for late in self.ways:
                 if (output := self._side_by_side(runner, x, late)) is not None:
@@ -118,19 +118,19 @@ class Passes(nn.Module):
         if private is None or private.table is not table:  # A move replaces the module's buffers.
             shell, chain = self._shell(), None
             if self.ways and is_chain(self.net) and not shell.is_in_place:
-                chain = TiledChain(shell.runner, self.tables())
-            private = _shells.of[self] = _Private(table, self._shell(), chain)
+                chain = TiledChain(self._shell().runner, self.tables())  # Its hooks stay on.
+            private = _shells.of[self] = _Private(table, shell, chain)
         return private
 
     def _shell(self) -> Evaluation:
         return Evaluation(self.runner.site_map, self.net, nn.Identity())
 
-    def _in_turn(self, runner: Runner, x: Data) -> list[Data]:
+    def _in_turn(self, runner: Runner, x: Nest) -> list[Nest]:
         tables = self.tables()
         draws = [{name: table[i] for name, table in tables.items()} for i in range(self.count)]
         return [runner(draw, x) for draw in draws]
 
-    def _side_by_side(self, runner: Runner, x: Data, late: bool) -> Data:
+    def _side_by_side(self, runner: Runner, x: Nest, late: bool) -> Nest:
         """The output of one pass over all draws, or None if these inputs rule that out."""
         if torch.compiler.is_dynamo_compiling():
             layout = map_tensors(lambda _: cast(Tensor, _TENSOR), x)
@@ -141,14 +141,14 @@ class Passes(nn.Module):
         return self._checked_output(runner, x, late)
 
     @torch.compiler.assume_constant_result
-    def _can_go_side_by_side(self, late: bool, layout: Data, *tensors: Tensor) -> bool:
+    def _can_go_side_by_side(self, late: bool, layout: object, *tensors: Tensor) -> bool:
         """Dynamo runs this on real inputs, since it cannot see a weight read without its layer."""
         private = self._shell()
         with torch.no_grad(), private.running():
             x = _filled(layout, iter(tensors))
             return self._checked_output(private.runner, x, late) is not None
 
-    def _checked_output(self, runner: Runner, x: Data, late: bool) -> Data:
+    def _checked_output(self, runner: Runner, x: Nest, late: bool) -> Nest:
         try:
             output = tiled_output(runner, {}, self.tables(), x, late)
         except (RuntimeError, ValueError, IndexError):
@@ -162,22 +162,22 @@ class Passes(nn.Module):
         return output
 
     @torch.no_grad()
-    def _agrees(self, output: Data, runner: Runner, x: Data) -> bool:
+    def _agrees(self, output: Nest, runner: Runner, x: Nest) -> bool:
         """Whether the draws gave the same side by side as they do in turn."""
         outputs = [output, *self._in_turn(runner, x)]
-        for together, *each in zip(*map(tensors_in, outputs), strict=True):
+        for together, *in_turn in zip(*map(tensors_in, outputs), strict=True):
             if together.dim() and together.is_floating_point() and together.numel():
-                apart = torch.cat(each)
+                apart = torch.cat(in_turn)
                 margin = torch.finfo(apart.dtype).eps ** 0.5 * apart.nan_to_num(0, 0, 0).abs().max()
                 if together.shape != apart.shape or ((together - apart).abs() > margin).any():
                     return False
         return True
 
 
-def _filled(layout: Data, tensors: Iterator[Tensor]) -> Data:
+def _filled(layout: object, tensors: Iterator[Tensor]) -> Nest:
     """The nest ``layout``, with the ``tensors`` back in their places."""
     if isinstance(layout, Mapping):
         return {key: _filled(part, tensors) for key, part in layout.items()}
     if isinstance(layout, tuple | list):
         return tuple(_filled(part, tensors) for part in layout)
-    return next(tensors) if layout == _TENSOR else layout
+    return next(tensors) if layout == _TENSOR else cast(Nest, layout)

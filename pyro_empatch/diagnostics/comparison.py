@@ -7,20 +7,16 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor
 
-from .._core.prediction import ClassPrediction, Prediction
-from .._core.scores import (
-    metrics_of,
-    observed_only,
-    paired_log_probs,
-    score_prediction,
-    stacking_weights,
-)
 from .._core.tensors import Data, check_option
 from .._program.calling import Model
-from ..prediction.batches import BatchPredictor, batches_for, score_each
+from ..prediction.batches import batches_for
+from ..prediction.draws import Draws
 from ..prediction.fit import Source
 from ..prediction.kinds import resolve
-from ..prediction.plan import Plan
+from ..prediction.result import ClassPrediction, Prediction
+from ..prediction.scores import metrics_of, observed_only, paired_log_probs
+from ..prediction.scoring import score_all
+from ..prediction.stacking import stacking_weights
 
 if TYPE_CHECKING:
     import pandas
@@ -50,9 +46,9 @@ def compare(
     if not isinstance(fits, Mapping) or not fits:
         raise TypeError("compare needs a mapping from names to fits, as in {'ours': guide}.")
     resolved = [resolve(*(fit if isinstance(fit, tuple) else (None, fit))) for fit in fits.values()]
-    plan, lead = Plan(0), next((fit for fit in resolved if fit.lifted), resolved[0])
-    sources = [BatchPredictor(fit, num_samples, plan) for fit in resolved]
-    scores = score_each(sources, batches_for(lead, data, batch_size), site)
+    lead = next((fit for fit in resolved if fit.lifted), resolved[0])
+    sources = [Draws(fit, num_samples) for fit in resolved]
+    scores = score_all(sources, batches_for(lead, data, batch_size), site)
     log_probs = paired_log_probs(scores)
     differences = log_probs - log_probs[log_probs.sum(1).argmax()]
     root = math.sqrt(log_probs.shape[1])
@@ -62,11 +58,11 @@ def compare(
             "se": float(terms.std()) * root,
             "elpd_diff": float(difference.sum()),
             "dse": float(difference.std()) * root,
-            **metrics_of(each),
+            **metrics_of(fit_scores),
             "parameters": sum(tensor.numel() for tensor in fit.learned()),
             "weight": float(weight),
         }
-        for terms, difference, each, fit, weight in zip(
+        for terms, difference, fit_scores, fit, weight in zip(
             log_probs, differences, scores, resolved, stacking_weights(log_probs), strict=True
         )
     ]
@@ -83,13 +79,13 @@ def risk_coverage(
     import pandas
 
     check_option("by", by, Uncertainty)
-    scores = score_prediction(prediction, y)
+    scores = prediction.scores(y)
     is_class = isinstance(prediction, ClassPrediction)
     loss = ~scores["correct"] if is_class else scores["error"].square()
-    kept = observed_only({"loss": loss, "doubt": getattr(prediction, by)}, prediction.read(y))
-    weights = next((w for name, w in kept.items() if name not in ("loss", "doubt")), None)
-    weights = torch.ones_like(kept["doubt"]) if weights is None else weights
-    thresholds, group = kept["doubt"].unique(return_inverse=True)  # Ties go together.
+    kept = observed_only({"loss": loss, "uncertainty": getattr(prediction, by)}, prediction.read(y))
+    weights = next((w for name, w in kept.items() if name not in ("loss", "uncertainty")), None)
+    weights = torch.ones_like(kept["uncertainty"]) if weights is None else weights
+    thresholds, group = kept["uncertainty"].unique(return_inverse=True)  # Ties go together.
     answered, lost = (
         group.bincount(w.double()).cumsum(0) for w in (weights, weights * kept["loss"])
     )
@@ -106,14 +102,16 @@ def unfamiliar_auroc(
 ) -> float:
     """The chance that an unfamiliar row has more of ``by`` than a familiar one, on its average."""
     check_option("by", by, Uncertainty)
-    return auroc(*(_by_row(getattr(each, by)) for each in (familiar, unfamiliar)))
+    return auroc(*(_by_row(getattr(prediction, by)) for prediction in (familiar, unfamiliar)))
 
 
 def auroc(lower: Tensor, higher: Tensor) -> float:
     """The chance that one of ``higher`` exceeds one of ``lower``, with half for a tie."""
     from scipy.stats import mannwhitneyu
 
-    wins = mannwhitneyu(*(each.double().numpy() for each in (higher, lower)), method="asymptotic")
+    wins = mannwhitneyu(
+        *(scores.double().numpy() for scores in (higher, lower)), method="asymptotic"
+    )
     return float(wins.statistic) / (len(lower) * len(higher))
 
 

@@ -10,16 +10,17 @@ from torch.nn import functional
 
 from .._core.processes import Seed, seed_from, seeded, shared_seed
 from .._core.tensors import Data
-from .._family.mixture import log_mixture
 from .._program.calling import Model
 from ..guide.guide import EnsemblePatchGuide
-from ..guide.posterior.importance import importance
+from ..posterior.importance import importance
+from ..posterior.mixture import log_mixture
 from ..prediction.batches import whole_data
 from ..prediction.kinds import resolve
 from ..sampling.result import Chains
 from ..sampling.running import run_chains
 
 _DRAWS, _FEWEST_EFFECTIVE = 16_000, 1000
+_CHAIN_ESS, _CHAIN_DRAWS = 1600, 100_000
 
 
 class Evidence(NamedTuple):
@@ -46,18 +47,20 @@ def log_evidence(
             "log_evidence needs a fitted EnsemblePatchGuide.posterior, or chains from sample."
         )
     batches = whole_data(fit, data, None)
-    fit.guide.state.set_up(fit.guide, batches[0], {})
     fixed = seeded(shared_seed() if seed is None else seed_from(seed))
-    with fixed, fit.program().log_joint(components, batches) as joint:
-        found = importance(joint, components, _DRAWS, shared_seed())
-        ess, proposed, count = found.relative_ess, found.log_weights, len(found.points)
-        if ess > 0.9 or (found.pareto_k < 0.5 and ess * count > _FEWEST_EFFECTIVE):
+    with fixed, fit.log_joint(batches) as joint:
+        weighted = importance(joint, components.simulate, _DRAWS)
+        ess, proposed, count = weighted.relative_ess, weighted.log_weights, len(weighted.points)
+        if ess > 0.9 or (weighted.pareto_k < 0.5 and ess * count > _FEWEST_EFFECTIVE):
             error = _relative_error(proposed)
             return Evidence(float(proposed.logsumexp(0)) - math.log(count), error, "importance")
-        sampler, problem = run_chains(joint, components, 1600, None, 100_000, False)
-        y, log_prob = (torch.stack([each.position[i] for each in sampler.draws], 1) for i in (0, 1))
-        u, affine = sampler.guide.affine.invert(y.flatten(0, 1)), sampler.guide.affine
-        log_q = log_mixture(u, sampler.guide.means, components.mixture.weights) - affine.log_det()
+        run, problem = run_chains(joint, components, _CHAIN_ESS, None, _CHAIN_DRAWS, False)
+        positions = [transition.position for transition in run.transitions]
+        y = torch.stack([position.y for position in positions], 1)
+        log_prob = torch.stack([position.log_prob for position in positions], 1)
+        whitening, means = components.on_the_cpu()
+        u = whitening.affine.invert(y.flatten(0, 1))
+        log_q = log_mixture(u, means, components.mixture.weights) - whitening.affine.log_det()
         evidence = _bridge(proposed, log_prob - log_q.view_as(log_prob))
     if problem is not None or evidence.se > 0.5:
         cause = problem or "The guide and the posterior hardly overlap."

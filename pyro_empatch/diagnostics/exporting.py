@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._core.batches import Arguments
 from .._core.processes import shared_seed
-from .._core.tensors import Data, check_finite, lengths_in, require_memory, tensors_in
+from .._core.tensors import Data, Keywords, check_finite, lengths_in, require_memory, tensors_in
 from .._program.calling import (
     Model,
     model_argument,
@@ -25,9 +25,10 @@ from .._program.program import Sample
 from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel
 from ..network.selection import Sites, Weight, select_sites
+from ..prediction.draws import Draws
 from ..prediction.fit import Fit, Source
 from ..prediction.kinds import resolve
-from ..prediction.plan import Plan
+from ..prediction.request import check_num_samples
 from .groups import Exported, assemble, to_numpy
 from .outcome import Outcome, prior_guide, run_draw
 from .verdict import resampled
@@ -79,7 +80,8 @@ def to_arviz(
     if num_samples is None:
         room = _USUAL_SCALARS // max(lengths_in((args, kwargs)), default=1)
         num_samples = min(fit.usual_draws(export=True), max(room, 200))
-    plan, source = Plan(shared_seed(), num_samples, exact=False), fit
+    check_num_samples(num_samples)
+    seed, source = shared_seed(), fit
     if resample:
         source = resolve(model, resampled(fit, [args], kwargs, num_samples))
     if fit.record.rows.are_other(args):
@@ -93,12 +95,13 @@ def to_arviz(
         new = with_missing_arguments(model, without_targets(model, False, fit.columns)(predictions))
         check_finite(new)
     networks = set()
-    for number, sample in enumerate(source.stream(plan)(args, kwargs)):
+    draws = Draws(source, num_samples, seed=seed, equal_weights=True)
+    for number, sample in enumerate(draws.samples(args, kwargs)):
         outcome = run_draw(sample, args, kwargs, batch_size)
         if number == 0:
             first, latents = outcome, set(sample.values)
             chosen = _posterior_sites(fit, sites, outcome)
-        found = {
+        variables = {
             "posterior": {name: outcome.latent[name] for name in chosen},
             "posterior_predictive": outcome.simulated,
             "sample_stats": {**_choices(sample), **sample.stats},
@@ -107,21 +110,20 @@ def to_arviz(
             "predictions": {} if new is None else run_draw(sample, new, {}, batch_size).simulated,
         }
         if number == 0:
-            _require_room(found, num_samples * (2 if prior else 1))
-        _store(groups, found, number, num_samples)
+            _require_room(variables, num_samples * (2 if prior else 1))
+        _store(groups, variables, number, num_samples)
         networks.add(_identity(sample))
     for arrays in groups.values():  # Stored samples may be fewer than were asked for.
         arrays.update({name: array[: number + 1] for name, array in arrays.items()})
     if prior:
-        stream = resolve(model, prior_guide(model, latents)).stream
-        for number, sample in enumerate(
-            stream(Plan(plan.seed + num_samples, num_samples))(args, kwargs)
-        ):
+        from_prior = resolve(model, prior_guide(model, latents))
+        draws = Draws(from_prior, num_samples, seed=seed + num_samples)
+        for number, sample in enumerate(draws.samples(args, kwargs)):
             outcome = run_draw(sample, args, kwargs, batch_size)
             # Gains are sites only where a guide supplies them.
             drawn = {name: outcome.latent[name] for name in chosen if name in outcome.latent}
-            found = {"prior": drawn, "prior_predictive": outcome.simulated}
-            _store(groups, found, number, num_samples)
+            variables = {"prior": drawn, "prior_predictive": outcome.simulated}
+            _store(groups, variables, number, num_samples)
 
     groups["observed_data"] = {name: to_numpy(y).copy() for name, y in first.observed.items()}
     names: dict[str, Sequence[str | None]] = {"component": ["choice"], **first.plates}
@@ -139,7 +141,9 @@ def to_arviz(
     return assemble(groups, names | dict(dims or {}), coords or {}, counted, fit.num_chains)
 
 
-def _arguments(model: Model, args: Arguments, kwargs: Data) -> tuple[Arguments, dict[str, Data]]:
+def _arguments(
+    model: Model, args: Arguments, kwargs: Keywords
+) -> tuple[Arguments, dict[str, Data]]:
     if isinstance(model, LiftedModel):
         given = signature_of(model).bind(*args, **kwargs).arguments
         x, y = given["x"], given.get("y")
@@ -183,8 +187,8 @@ def _identity(sample: Sample) -> object:
     return sample.member, tuple(float(value.double().sum()) for value in sample.values.values())
 
 
-def _require_room(found: dict[str, dict[str, Tensor]], num_samples: int) -> None:
-    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(found))
+def _require_room(variables: dict[str, dict[str, Tensor]], num_samples: int) -> None:
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(variables))
     require_memory(
         size * num_samples,
         f"The export of {num_samples:,} draws",
@@ -193,9 +197,9 @@ def _require_room(found: dict[str, dict[str, Tensor]], num_samples: int) -> None
 
 
 def _store(
-    groups: dict[str, Arrays], found: dict[str, dict[str, Tensor]], number: int, count: int
+    groups: dict[str, Arrays], variables: dict[str, dict[str, Tensor]], number: int, count: int
 ) -> None:
-    for group, tensors in found.items():
+    for group, tensors in variables.items():
         for name, tensor in tensors.items():
             array = to_numpy(tensor)
             if number == 0:
@@ -203,13 +207,15 @@ def _store(
             groups[group][name][number] = array
 
 
-def _constants(model: Model, args: Arguments, kwargs: Data, observed: dict[str, Tensor]) -> Arrays:
+def _constants(
+    model: Model, args: Arguments, kwargs: Keywords, observed: dict[str, Tensor]
+) -> Arrays:
     """The model's tensor arguments that are not observations, under their own names."""
     given = dict(signature_of(model).bind(*args, **kwargs).arguments)
     if isinstance(model, LiftedModel):
         given.pop("y", None)
         observed = {}
-    flat: dict[str, Data] = {}
+    flat: dict[str, object] = {}
     for name, value in given.items():
         if isinstance(value, Mapping):
             taken = given.keys() - {name} | flat.keys()

@@ -67,14 +67,14 @@ def assemble(
                 array, given, seen = array.reshape(*array.shape[:2], -1), [None], seen.ravel()
             for axis, (dim, size) in enumerate(zip(given, array.shape[len(lead) :], strict=False)):
                 dim = dim or f"{name}_dim_{axis}"
-                found = _labels(dim, size, coords, group)
+                ticks = _labels(dim, size, coords, group)
                 if not seen.all():
-                    array, found = array[..., seen], found[seen]
-                for each in map(safe_name, (dim, f"{dim}_dim", f"{name}_dim_{axis}")):
-                    free = each not in taken and each not in names
-                    if free and np.array_equal(labels.setdefault(each, found), found):
+                    array, ticks = array[..., seen], ticks[seen]
+                for candidate in map(safe_name, (dim, f"{dim}_dim", f"{name}_dim_{axis}")):
+                    free = candidate not in taken and candidate not in names
+                    if free and np.array_equal(labels.setdefault(candidate, ticks), ticks):
                         break
-                names.append(each)
+                names.append(candidate)
             variables[safe_name(name)] = (names, array)
         datasets[group] = xarray.Dataset(variables, labels, attrs)
     if is_arviz_1():

@@ -14,11 +14,11 @@ from torch import Tensor
 from .._core.batches import Arguments, open_batches
 from .._core.distributions import per_row
 from .._core.foreign import is_deterministic, mask_of
-from .._core.prediction import padded
-from .._core.targets import Targets, leading
-from .._core.tensors import Data
+from .._core.targets import Targets, leading, padded
+from .._core.tensors import Keywords
 from .._program.calling import Model
-from .._program.program import DirectProgram, Sample, program_of
+from .._program.direct import DirectProgram, runs_directly
+from .._program.program import Sample
 from .._program.traces import (
     data_nodes,
     is_enumerated,
@@ -44,7 +44,7 @@ class Outcome:
     plates: dict[str, list[str | None]] = field(default_factory=dict)
 
 
-def run_draw(sample: Sample, args: Arguments, kwargs: Data, batch_size: int) -> Outcome:
+def run_draw(sample: Sample, args: Arguments, kwargs: Keywords, batch_size: int) -> Outcome:
     program = sample.program
     if isinstance(program, DirectProgram):
         return _run_lifted(program, sample, args, batch_size)
@@ -162,18 +162,19 @@ def _run_lifted(
     program: DirectProgram, sample: Sample, args: Arguments, batch_size: int
 ) -> Outcome:
     outcome = Outcome(dict(sample.values))
-    found: defaultdict[tuple[str, str], list[Tensor]] = defaultdict(list)
+    by_batch: defaultdict[tuple[str, str], list[Tensor]] = defaultdict(list)
     for batch in open_batches(args, tuple, batch_size).epoch():
-        for site, part in program.parts(sample, batch.args).items():
-            distribution, y = program.read(part)
-            found["simulated", site].append(distribution.sample())
+        (forward,) = program.passes([sample], batch.args)
+        for site in forward.parts:
+            ((_, distribution, y, _),) = program.read(forward, site)
+            by_batch["simulated", site].append(distribution.sample())
             if y is not None:
-                found["observed", site].append(_with_gaps(y))
+                by_batch["observed", site].append(_with_gaps(y))
                 if not isinstance(distribution, Outputs):
                     terms, seen = _by_row(y.log_prob(distribution), y)
-                    found["log_likelihood", site].append(terms)
-                    found["counted", site].append(seen)
-    for (group, site), parts in found.items():
+                    by_batch["log_likelihood", site].append(terms)
+                    by_batch["counted", site].append(seen)
+    for (group, site), parts in by_batch.items():
         getattr(outcome, group)[site], outcome.plates[site] = padded(parts), ["data"]
     for name, value in program.place.precise(dict(sample.values)).items():
         prior = program.model.prior.of_site(name, value.shape, program.evaluation.runner)
@@ -203,4 +204,4 @@ def prior_guide(model: Model, latents: Collection[str]) -> Model:
     hidden = poutine.block(
         model, hide_fn=lambda site: site["type"] == "sample" and site["name"] not in latents
     )
-    return (lambda *_: hidden(None)) if program_of(model).is_direct else hidden
+    return (lambda *_: hidden(None)) if runs_directly(model) else hidden

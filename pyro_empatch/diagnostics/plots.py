@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import torch
 
-from .._core.prediction import ClassPrediction, Prediction
-from .._core.scores import ECE_BINS, metrics_of, observed_only, score_prediction
 from .._core.tensors import Data, as_tensors, check_option
+from ..prediction.result import ClassPrediction, Prediction
+from ..prediction.scores import ECE_BINS, metrics_of, observed_only
 from .comparison import Uncertainty, auroc, risk_coverage
 from .groups import Exported, is_arviz_1, to_numpy
 
@@ -41,7 +41,7 @@ def _as_typed(texts: Iterable["Text"]) -> None:
 
 def _named(predictions: Predictions, *, classes: bool) -> Mapping[str, Prediction]:
     named = predictions if isinstance(predictions, Mapping) else {"prediction": predictions}
-    if any(isinstance(each, ClassPrediction) != classes for each in named.values()):
+    if any(isinstance(prediction, ClassPrediction) != classes for prediction in named.values()):
         raise TypeError("plot_reliability is for classes; plot_coverage and plot_bands are not.")
     return named
 
@@ -53,7 +53,7 @@ def plot_reliability(
     ax = _axes(ax, xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1.03), ylim=(-0.03, 1.03))
     ax.plot([0, 1], [0, 1], color="grey", linestyle=":", linewidth=1)
     for name, prediction in _named(predictions, classes=True).items():
-        scores = observed_only(score_prediction(prediction, y), prediction.read(y))
+        scores = observed_only(prediction.scores(y), prediction.read(y))
         confidence, correct = to_numpy(scores["confidence"]), to_numpy(scores["correct"])
         member = np.minimum((confidence * bins).astype(int), bins - 1)
         count = np.bincount(member)
@@ -72,7 +72,7 @@ def plot_reliability(
 def plot_risk_coverage(
     predictions: Predictions, y: Data, *, by: Uncertainty = "uncertainty", ax: "Axes | None" = None
 ) -> "Axes":
-    """The risk that is left when the most doubtful cases go unanswered."""
+    """The risk that is left when the most uncertain cases go unanswered."""
     ax = _axes(ax, xlabel="Share answered", ylabel="Risk", xlim=(0, 1))
     named = predictions if isinstance(predictions, Mapping) else {"prediction": predictions}
     for name, prediction in named.items():
@@ -108,7 +108,9 @@ def plot_uncertainty(
 ) -> "Axes":
     """Histograms of ``"uncertainty"``, ``"noise"`` or ``"disagreement"``, with their AUROC."""
     check_option("part", part, Uncertainty)
-    known, unknown = (getattr(each, part).flatten().cpu() for each in (familiar, unfamiliar))
+    known, unknown = (
+        getattr(prediction, part).flatten().cpu() for prediction in (familiar, unfamiliar)
+    )
     both = torch.cat([known, unknown])
     ax = _axes(
         ax, xlabel=part.capitalize(), ylabel="Density", title=f"AUROC {auroc(known, unknown):.3f}"
@@ -171,7 +173,7 @@ def plot_marginals(
     import matplotlib
     from matplotlib.text import Text
 
-    named = {f" {name}": each for name, each in posteriors.items()}
+    named = {f" {name}": posterior for name, posterior in posteriors.items()}
     options = {"var_names": var_names, "combined": True}
     with matplotlib.rc_context({"text.parse_math": False}):
         if is_arviz_1():

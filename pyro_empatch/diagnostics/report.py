@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from .._core.distributions import per_row
-from .._core.prediction import Averager
 from .._core.processes import shared_seed
 from .._core.tensors import Data
 from .._program.calling import Model, lifted_in
 from ..guide.guide import EnsemblePatchGuide
-from ..prediction.batches import BatchPredictor, batches_for, require_targets, whole_data
+from ..prediction.averaging import Averager
+from ..prediction.batches import batches_for, require_targets, whole_data
+from ..prediction.draws import Draws
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
-from ..prediction.plan import Plan
 from .verdict import Verdict, check_posterior, misplaced
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def diagnose(
         raise TypeError(f"diagnose reads an EnsemblePatchGuide, not a {type(guide).__name__}.")
     if fit.posterior is not None:
         check = check_posterior(fit, fit.posterior, whole_data(fit, data, batch_size), num_samples)
-        moments = {name: each.moments() for name, each in fit.posterior.marginals().items()}
+        moments = {name: marginal.moments() for name, marginal in fit.posterior.marginals().items()}
         count = sum(mean.numel() for mean, _ in moments.values())
         report = Report(_spreads(moments), torch.nan, torch.nan, count, False, **vars(check))
     else:
@@ -152,15 +152,15 @@ def _variation(
     fit: Fit, data: Data, count: int, batch_size: int | None, site: str | None
 ) -> tuple[float, float]:
     """The disagreement's share of the uncertainty, and the effective number of parameters."""
-    draws = BatchPredictor(fit, count, Plan(shared_seed()))
+    draws = Draws(fit, count, seed=shared_seed())
     disagreement = uncertainty = variation = 0.0
     num_rows = 0
     for batch in batches_for(fit, data, batch_size).epoch():
         scored: list[tuple[float, Tensor]] = []
         averager = Averager(-1)
-        for sample, distribution, y in draws.distributions(batch.args, site):
-            scored.append((sample.weight, per_row(require_targets(y).log_prob(distribution))))
-            averager.add(sample.weight, distribution)
+        for weight, distribution, y, _ in draws.conditionals(batch.args, site):
+            scored.append((weight, per_row(require_targets(y).log_prob(distribution))))
+            averager.add(weight, distribution)
         prediction = averager.prediction()
         disagreement += float(prediction.disagreement.sum())
         uncertainty += float(prediction.uncertainty.sum())

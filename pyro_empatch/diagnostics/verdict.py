@@ -11,28 +11,26 @@ from torch import Tensor
 
 from .._core.batches import Arguments
 from .._core.processes import seeded, shared_seed
-from .._core.tensors import Data
-from .._family.components import Components
-from .._family.site import flatten, unflatten
-from .._family.whitened import WhitenedComponents
+from .._core.tensors import Data, Keywords
 from .._program.calling import Model
+from .._program.site import flatten, unflatten
+from ..guide.components import Components
 from ..guide.guide import EnsemblePatchGuide
-from ..guide.posterior.gaussian import nearest_gaussian
-from ..guide.posterior.importance import importance
+from ..guide.whitened import WhitenedComponents
+from ..posterior.gaussian import nearest_gaussian
+from ..posterior.importance import importance
 from ..prediction.batches import whole_data
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
-from ..prediction.plan import Plan
-from ..sampling.convergence import convergence
+from ..prediction.request import check_num_samples
 from ..sampling.running import constrained, run_chains
-from ..sampling.sampler import shortfall
 
 Verdict = Literal["good", "resample", "poor"]
 
 _DRAWS = 8000
 _LARGEST_K, _NEARLY_EQUAL = 0.7, 0.25
 _CLEARLY_CLOSE, _FURTHEST = 0.06, 0.15
-_CHAIN_ESS, _CHAIN_DRAWS = 1600, 24_000
+_CHAIN_ESS, _TELLING_ESS, _CHAIN_DRAWS = 1600, 400, 24_000
 _MOST_CHECKED = 100
 _ADVICE = {
     "good": "The draws are close to the posterior, unless it has a mode that the fit never found.",
@@ -68,24 +66,29 @@ def check_posterior(
     Importance weights measure it where they are nearly equal. Elsewhere they miss what no draw
     reaches, so chains are run.
     """
-    fit.guide.state.set_up(fit.guide, batches[0], {})
-    with fit.program().log_joint(components, batches) as joint, seeded(shared_seed()):
-        found = importance(joint, components, count or _DRAWS, shared_seed())
-        k, ess, points = found.pareto_k, found.relative_ess, _scalars(components, found.points)
-        equal = torch.full_like(found.weights, 1 / len(points))
-        shifts = weighted = distances(points, equal, points, found.weights)
+    with fit.log_joint(batches) as joint, seeded(shared_seed()):
+        proposed = importance(joint, components.simulate, count or _DRAWS)
+        k, ess, points = (
+            proposed.pareto_k,
+            proposed.relative_ess,
+            _scalars(components, proposed.points),
+        )
+        equal = torch.full_like(proposed.weights, 1 / len(points))
+        shifts = weighted = distances(points, equal, points, proposed.weights)
         even, problem = ess > 0.9 or (ess > 0.5 and k < 0.5), None
         if components.converged and not (even and shifts.max() <= _CLEARLY_CLOSE):
-            sampler, problem = run_chains(joint, components, _CHAIN_ESS, None, _CHAIN_DRAWS, False)
-            exact = _scalars(components, sampler.latents().flatten(0, 1))
+            run, problem = run_chains(joint, components, _CHAIN_ESS, None, _CHAIN_DRAWS, False)
+            exact = _scalars(components, run.latents.flatten(0, 1))
             masses = torch.full((len(exact),), 1 / len(exact), dtype=exact.dtype)
-            shifts, weighted = (distances(points, w, exact, masses) for w in (equal, found.weights))
+            shifts, weighted = (
+                distances(points, w, exact, masses) for w in (equal, proposed.weights)
+            )
             # Fewer draws than were wanted still show a distance that is large.
-            problem = problem if shortfall(convergence(sampler.latents()), 400) > 1 else None
+            problem = problem if run.convergence.shortfall(_TELLING_ESS) > 1 else None
         shapes = {
-            name: v.shape[1:] for name, v in constrained(components, found.points[:1]).items()
+            name: v.shape[1:] for name, v in constrained(components, proposed.points[:1]).items()
         }
-    worst = {name: float(each.max()) for name, each in unflatten(shifts, shapes).items()}
+    worst = {name: float(of_site.max()) for name, of_site in unflatten(shifts, shapes).items()}
     doubtful = {n: worst[n] for n in sorted(worst, key=lambda n: -worst[n]) if worst[n] > _FURTHEST}
     mended = k <= _LARGEST_K and weighted.max() <= _FURTHEST
     verdict: Verdict = "good" if not doubtful else "resample" if mended else "poor"
@@ -93,8 +96,8 @@ def check_posterior(
     advice = _ADVICE[verdict].format(named)
     if not components.converged:
         verdict, advice = "poor", _NOT_CONVERGED
-    elif found.impossible > 0.01:
-        verdict, advice = "poor", _IMPOSSIBLE.format(found.impossible)
+    elif proposed.impossible > 0.01:
+        verdict, advice = "poor", _IMPOSSIBLE.format(proposed.impossible)
     elif problem is not None and verdict != "poor":
         verdict, advice = "poor", _UNCHECKED
     return Check(verdict, advice, components.converged, k, ess, max(worst.values()), doubtful)
@@ -123,22 +126,23 @@ def distances(
     return (gaps / spread).nan_to_num(math.inf).where(gaps > 0, 0)
 
 
-def resampled(fit: Fit, batches: list[Arguments], kwargs: Data, count: int) -> dict[str, Tensor]:
+def resampled(
+    fit: Fit, batches: list[Arguments], kwargs: Keywords, count: int
+) -> dict[str, Tensor]:
     """``count`` draws, picked by their smoothed importance weights from ten times as many."""
     if (components := fit.posterior) is None:
         raise TypeError("Importance resampling needs a guide from EnsemblePatchGuide.posterior.")
-    fit.guide.state.set_up(fit.guide, batches[0], kwargs)
-    with fit.program().log_joint(components, batches, kwargs) as joint:
-        found = importance(joint, components, 10 * count, shared_seed())
-    if found.pareto_k > _LARGEST_K and found.relative_ess < _NEARLY_EQUAL:
+    with fit.log_joint(batches, kwargs) as joint:
+        proposed = importance(joint, components.simulate, 10 * count)
+    if proposed.pareto_k > _LARGEST_K and proposed.relative_ess < _NEARLY_EQUAL:
         warnings.warn(
-            f"The importance weights are too uneven to resample by: k̂ is {found.pareto_k:.2f}, and "
-            f"{found.relative_ess:.1%} of the draws count. Use sample.",
+            f"The importance weights are too uneven to resample by: k̂ is {proposed.pareto_k:.2f}, "
+            f"and {proposed.relative_ess:.1%} of the draws count. Use sample.",
             stacklevel=4,
         )
     levels = (torch.randperm(count, device="cpu") + torch.rand((), device="cpu")) / count
-    picks = torch.searchsorted(found.weights.cumsum(0)[:-1], levels.double())
-    return constrained(components, found.points[picks])
+    picks = torch.searchsorted(proposed.weights.cumsum(0)[:-1], levels.double())
+    return constrained(components, proposed.points[picks])
 
 
 @torch.no_grad()
@@ -150,7 +154,8 @@ def resample(
     ``data`` are those of the fit. The result serves as a guide in ``predict`` and ``compare``.
     """
     fit = resolve(model, guide)
-    return resampled(fit, whole_data(fit, data, None), {}, Plan(0, num_samples).count)
+    check_num_samples(num_samples)
+    return resampled(fit, whole_data(fit, data, None), {}, num_samples)
 
 
 def misplaced(fit: Fit, components: Components, batches: list[Arguments]) -> str | None:
@@ -164,7 +169,7 @@ def misplaced(fit: Fit, components: Components, batches: list[Arguments]) -> str
     # A model whose density cannot be had on its own terms is not checked.
     with (
         suppress(ValueError, NotImplementedError),
-        fit.program().log_joint(components, batches) as joint,
+        fit.log_joint(batches) as joint,
     ):
         fitted = nearest_gaussian(joint)
         low, high = (

@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .. import predict
+from .._core.tensors import Data
 from ..network import Likelihood
+from ..network.describing import LikelihoodName
 from ..prediction import Prediction, sample_outputs
 from .columns import Numbers, categories_of
 from .features import Features
 from .frames import (
-    Data,
     as_frame,
     group_column,
     in_column_order,
@@ -34,7 +35,7 @@ from .frames import (
 from .network import TableNetwork, patched
 from .plots import Curves, plot_effect
 from .rows import Rows, canonical, folds, joined
-from .search import Candidate, Found, Pair, Search, longest_rung
+from .search import Candidate, Pair, Search, Winner, longest_rung
 from .table import Reader, Table
 
 if TYPE_CHECKING:
@@ -112,16 +113,16 @@ class TableEstimator(BaseEstimator):
         kept = np.flatnonzero(~self._left_out(table, numbers, counted))
         order, weights = canonical(table.take(kept), numbers[kept], weights[counted][kept])
         order = kept[order]
-        groups, times = (None if each is None else each[order] for each in (groups, times))
+        groups, times = (None if column is None else column[order] for column in (groups, times))
         table, numbers = table.take(order), numbers[order]
         rows, splits = self._rows(table, numbers, weights, groups, times)
         most = self.max_steps or longest_rung(len(order))
         bar = tqdm(unit="step", delay=_QUIET_SECONDS, leave=False, disable=not self.progress)
         with bar, warnings.catch_warnings():  # A batch of skewed targets can look badly scaled.
             warnings.filterwarnings("ignore", "The targets, which lie from")
-            found = Search(self._build, self._calibrate, most, bar).run(rows, splits)
-            self._carry_over(found)
-        (model, guide), self.n_steps_ = found.pair, found.steps
+            winner = Search(self._build, self._calibrate, most, bar).run(rows, splits)
+            self._carry_over(winner)
+        (model, guide), self.n_steps_ = winner.pair, winner.steps
         # In single precision a row's prediction would depend a little on the rest of its batch.
         self.model_, self.guide_ = model.double().eval(), guide.double()
         self._finish(table, numbers, grouped=groups is not None)
@@ -149,10 +150,12 @@ class TableEstimator(BaseEstimator):
             new = features(table.take(held), pooled)
             known = rows.take(held)
             # A held-out group is judged as new, and as known from its own other rows.
-            views = [known._replace(x=_single(new)), *[known] * bool(features.nested.any())]
+            views = [known._replace(x=_single(new))]
+            if features.nested.any():
+                views.append(known)
             return Rows(_single(x), *(part[train] for part in rows[1:])), joined(views)
 
-        return rows, (encoded(*each) for each in folds(numbers[:, 0], groups, times))
+        return rows, (encoded(*fold) for fold in folds(numbers[:, 0], groups, times))
 
     def _build(self, rows: Rows, candidate: Candidate) -> Pair:
         outputs, likelihood, shape = self._head()
@@ -243,14 +246,14 @@ class TableEstimator(BaseEstimator):
         """The targets as training takes them, and on the scale on which levels' effects add."""
         raise NotImplementedError
 
-    def _head(self) -> tuple[int, Likelihood | str, nn.Module]:
+    def _head(self) -> tuple[int, Likelihood | LikelihoodName, nn.Module]:
         """The number of the network's outputs, its likelihood, and a layer that shapes them."""
         raise NotImplementedError
 
     def _calibrate(self, pair: Pair, held: Rows) -> float:
         raise NotImplementedError
 
-    def _carry_over(self, found: Found) -> None:
+    def _carry_over(self, winner: Winner) -> None:
         """Adapt the calibration to the fit that has seen all rows."""
 
     def _finish(self, table: Table, numbers: np.ndarray, *, grouped: bool) -> None:

@@ -1,18 +1,26 @@
 """Fit the few numbers of a regressor's noise to held-out rows, for each target apart."""
 
 import math
-from collections.abc import Callable
 
+import numpy as np
 import torch
 from scipy.special import stdtr
 from torch import Tensor
 from torch.distributions import StudentT
 
+from ..network.layers import module_mode
+from ..prediction.temperature import minimise, minimise_tabulated
 from .noise import TableNoise, softened
 from .rows import Rows
 
-_NARROWER, _WIDER, _BLENDS = 0.25, 1.0, (0.0, 0.15, 0.45, 0.85)
+_NARROWER, _WIDER = 0.25, 1.0
+"""The prior's standard deviation for a log factor on the noise, below and above zero."""
+_BLENDS = (0.0, 0.15, 0.45, 0.85)
+_TEMPERATURE_REACH, _UNSEEN_REACH, _RETUNING_REACH = 4.0, 2.0, 0.4
+"""How far a log factor may move: at first, for unseen levels, and for each option that is tried."""
 _PROB, _SLACK, _STRICTNESS = 0.9, 1.5, 5.0
+"""A coverage may miss by so many standard errors. Beyond that, a miss of 1 costs so many nats."""
+_COVERAGE_GRID = np.sinh(np.linspace(-2.0, 2.0, 17)) / math.sinh(2.0)
 
 
 class Calibration:
@@ -40,9 +48,9 @@ class Calibration:
         noise.temperature, noise.doubt, noise.blend = ones, ones, 0 * ones
         noise.usual = noise.log_spread(self.outputs).mean((0, 1)).exp()
         noise.tail = ones * noise.tails[len(noise.tails) // 2]
-        self._tune("temperature", 4.0, self._nll)
+        self._tune("temperature", _TEMPERATURE_REACH)
         if self.per_group:
-            self._tune("doubt", 2.0, self._nll)
+            self._tune("doubt", _UNSEEN_REACH)
         return float(self._choose("blend", _BLENDS).mean())
 
     @torch.no_grad()
@@ -50,47 +58,61 @@ class Calibration:
         """Choose the tails too. Where no shape fits, give up some likelihood for the coverage."""
         self.tune_spreads()
         self._choose("tail", self.noise.tails)
-        if self._miss().any():
-            self._tune("temperature", 1.0, lambda: self._nll() + _STRICTNESS * self._miss())
+        if not (misses := self._miss() > 0).any():
+            return
+        noise, temperature, losses = self.noise, self.noise.temperature, []
+        for log_factor in _COVERAGE_GRID:  # A coverage has no gradient.
+            noise.temperature = temperature * math.exp(log_factor)
+            losses.append(self._nll() + _STRICTNESS * self._miss())
+        by_target = torch.stack(losses, 1).double().numpy()
+        best = [minimise_tabulated(_COVERAGE_GRID, losses)[0] for losses in by_target]
+        noise.temperature = temperature * temperature.new_tensor(best).exp().where(misses, 1)
 
     def _nll(self) -> Tensor:
-        each = self.noise.each(self.outputs).log_prob(self.y)
+        log_probs = self.noise.by_target(self.outputs).log_prob(self.y)
         off = self.noise.temperature.log() + self.noise.log_widening()
         prior = (off / torch.where(off < 0, _NARROWER, _WIDER)) ** 2 * self.per_row
         prior += self.noise.doubt.log() ** 2 * self.per_group
-        return self.shares @ softened(math.log(len(each)) - each.logsumexp(0)) + prior / 2
+        return self.shares @ softened(math.log(len(log_probs)) - log_probs.logsumexp(0)) + prior / 2
 
     def _miss(self) -> Tensor:
         """How much further the 90% intervals' coverage is from 90% than chance explains."""
-        each, y = self.noise.each(self.outputs), self.y.double()
-        if isinstance(each, StudentT):
-            below = torch.from_numpy(stdtr(each.df.numpy(), ((y - each.loc) / each.scale).numpy()))
+        components, y = self.noise.by_target(self.outputs), self.y.double()
+        if isinstance(components, StudentT):
+            below = torch.from_numpy(
+                stdtr(components.df.numpy(), ((y - components.loc) / components.scale).numpy())
+            )
         else:  # A value that has mass takes a random place within it.
-            below = each.cdf(y - 1e-12 * (y + 1e-12)).lerp(each.cdf(y), self.jitter.double())
+            below = components.cdf(y - 1e-12 * (y + 1e-12)).lerp(
+                components.cdf(y), self.jitter.double()
+            )
         covered = self.shares @ ((below.mean(0) - 0.5).abs() < _PROB / 2).to(self.shares)
         return (
             (covered - _PROB).abs() - _SLACK * (_PROB * (1 - _PROB) * self.per_row) ** 0.5
         ).relu()
 
-    def _tune(self, name: str, reach: float, loss: Callable[[], Tensor]) -> Tensor:
-        """Move a factor's logarithm by up to ``reach``, in halving steps, and return the loss."""
-        best, lowest = getattr(self.noise, name), loss()
-        while (reach := reach / 2) > 0.015:
-            for step in (reach, -reach):
-                setattr(self.noise, name, tried := best * math.exp(step))
-                value = loss()
-                best, lowest = tried.where(value < lowest, best), value.fmin(lowest)
-        setattr(self.noise, name, best)
-        return lowest
+    def _tune(self, name: str, reach: float) -> Tensor:
+        """Move each target's factor ``name`` by a log of up to ``reach``, and return the NLLs."""
+        start = getattr(self.noise, name)
+
+        def nll(log_factors: Tensor) -> Tensor:
+            setattr(self.noise, name, start * log_factors.exp().to(start))
+            return self._nll()
+
+        with module_mode(self.noise, training=False):  # In training it has no temperature.
+            best = minimise(
+                lambda x: nll(x).sum(), [0.0] * len(start), [(-reach, reach)] * len(start)
+            )
+        return nll(best)
 
     def _choose(self, name: str, options: tuple[float, ...]) -> Tensor:
         """Set the option that is best at its own best temperature, and return the loss."""
-        noise, found = self.noise, []
+        noise, trials = self.noise, []
         for option in options:
             setattr(noise, name, option * self.ones)
-            lowest = self._tune("temperature", 0.4, self._nll)
-            found.append(torch.stack([lowest, noise.temperature, option * self.ones]))
-        tried = torch.stack(found, 1)  # [3, options, targets]
+            lowest = self._tune("temperature", _RETUNING_REACH)
+            trials.append(torch.stack([lowest, noise.temperature, option * self.ones]))
+        tried = torch.stack(trials, 1)  # [3, options, targets]
         lowest, noise.temperature, best = tried[:, tried[0].argmin(0), torch.arange(len(lowest))]
         setattr(noise, name, best)
         return lowest

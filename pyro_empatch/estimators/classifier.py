@@ -1,5 +1,7 @@
 """``EnsemblePatchClassifier``."""
 
+from typing import cast
+
 import numpy as np
 import pandas as pd
 import torch
@@ -7,18 +9,21 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import type_of_target
 from torch import Tensor, nn
+from torch.distributions import Categorical
 
 from .. import evaluate
+from .._core.tensors import Data
+from ..network.describing import LikelihoodName
 from ..prediction import calibrate
 from .base import BATCH_SIZE, RandomState, TableEstimator
 from .columns import UNSEEN
-from .frames import Data, in_row_order
+from .frames import in_row_order
 from .plots import Curves
 from .rows import Rows
 from .search import Pair
 from .table import Table
 
-_MOST_POOLED, _MOST_HIDDEN, _DOUBTS = 10, 1000, (1.5, 4.0, 10.0, 25.0, 60.0)
+_MOST_POOLED, _MOST_HIDDEN, _UNSEEN_FACTORS = 10, 1000, (1.5, 4.0, 10.0, 25.0, 60.0)
 
 
 class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
@@ -32,15 +37,17 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
     _widest_prior = 1.0  # A label says less than a number, and is sooner learned by heart.
 
     def predict(self, X: Data) -> np.ndarray:
-        return self._labels(np.stack([each.argmax(1) for each in self._probabilities(X)], 1))
+        return self._labels(
+            np.stack([probabilities.argmax(1) for probabilities in self._probabilities(X)], 1)
+        )
 
     def predict_proba(self, X: Data) -> np.ndarray | list[np.ndarray]:
-        each = self._probabilities(X)
-        return each if len(each) > 1 else each[0]
+        by_target = self._probabilities(X)
+        return by_target if len(by_target) > 1 else by_target[0]
 
     def predict_log_proba(self, X: Data) -> np.ndarray | list[np.ndarray]:
-        each = [np.log(probabilities) for probabilities in self._probabilities(X)]
-        return each if len(each) > 1 else each[0]
+        by_target = [np.log(probabilities) for probabilities in self._probabilities(X)]
+        return by_target if len(by_target) > 1 else by_target[0]
 
     def log_prob(self, X: Data, y: Data) -> np.ndarray:
         """The log probability of each row's label, summed over its targets."""
@@ -62,12 +69,12 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
         return [mean[:, i, : len(classes)] for i, classes in enumerate(self._classes)]
 
     def _labels(self, codes: np.ndarray) -> np.ndarray:
-        each = [values[codes[:, i]] for i, values in enumerate(self._classes)]
-        kinds = {values.dtype.kind for values in each}
+        by_target = [values[codes[:, i]] for i, values in enumerate(self._classes)]
+        kinds = {values.dtype.kind for values in by_target}
         return (
-            each[0]
-            if len(each) == 1
-            else np.stack(each, 1, dtype=object if len(kinds) > 1 else None)
+            by_target[0]
+            if len(by_target) == 1
+            else np.stack(by_target, 1, dtype=object if len(kinds) > 1 else None)
         )
 
     def _read_targets(self, targets: pd.DataFrame) -> np.ndarray:
@@ -76,37 +83,39 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
         return self._as_numbers(targets)
 
     def _as_numbers(self, targets: pd.DataFrame) -> np.ndarray:
-        each = []
+        by_target = []
         for (name, column), classes in zip(targets.items(), self._classes, strict=True):
-            each.append(codes := pd.Index(classes).get_indexer(np.asarray(column)))
+            by_target.append(codes := pd.Index(classes).get_indexer(np.asarray(column)))
             if (codes < 0).any():
                 raise ValueError(
                     f"The target {name!r} has the label {column.iloc[codes.argmin()]!r}, which "
                     f"fit never saw. The classes are {classes.tolist()[:10]}."
                 )
-        return np.column_stack(each).astype(np.int64)
+        return np.column_stack(by_target).astype(np.int64)
 
     def _for_training(
         self, numbers: np.ndarray, exposure: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Levels get an effect on each of the commonest classes, or on one of two."""
-        each = []
+        by_target = []
         for labels in numbers.T:
             commonest = np.argsort(-np.bincount(labels), kind="stable")
-            each.append(labels[:, None] == commonest[: 1 if len(commonest) == 2 else _MOST_POOLED])
-        return numbers, 2.0 * np.column_stack(each)
+            by_target.append(
+                labels[:, None] == commonest[: 1 if len(commonest) == 2 else _MOST_POOLED]
+            )
+        return numbers, 2.0 * np.column_stack(by_target)
 
-    def _head(self) -> tuple[int, str, nn.Module]:
+    def _head(self) -> tuple[int, LikelihoodName, nn.Module]:
         counts = [len(classes) for classes in self._classes]
         return len(counts) * max(counts), "categorical", _Logits(counts)
 
     def _finish(self, table: Table, numbers: np.ndarray, *, grouped: bool) -> None:
-        """Set the doubt of an unseen level, by hiding those of the column that matters most."""
+        """Set the factor on an unseen level's variance, by hiding those of the main column."""
         if not table.codes.shape[1]:
             return
         some = torch.randperm(len(numbers))[:_MOST_HIDDEN].numpy()
         table, factor = table.take(some), self.model_.net.get_buffer("shape.doubt")
-        variances = [each.variance.mean() for each in self._pooled[: table.codes.shape[1]]]
+        variances = [column.variance.mean() for column in self._pooled[: table.codes.shape[1]]]
         table.codes[:, np.argmax(variances)] = UNSEEN
         x, y = map(torch.from_numpy, (self._features(table, self._pooled), numbers[some]))
 
@@ -114,12 +123,14 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
             factor.fill_(doubt)
             return float(self._predict(x).log_prob(y.squeeze(1)).mean())
 
-        factor.fill_(max(_DOUBTS, key=log_likelihood))
+        factor.fill_(max(_UNSEEN_FACTORS, key=log_likelihood))
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
-        outputs = self._outputs(*self.encode(frame)) / self.model_.likelihood.temperature
-        probabilities = outputs.softmax(-1).reshape(*outputs.shape[:2], self.n_outputs_, -1).numpy()
-        means = [probabilities[:, :, i, : len(each)] for i, each in enumerate(self._classes)]
+        outputs = self._outputs(*self.encode(frame))
+        with torch.no_grad():
+            calibrated = cast(Categorical, self.model_.likelihood.base(outputs)).probs
+        probabilities = calibrated.reshape(*outputs.shape[:2], self.n_outputs_, -1).numpy()
+        means = [probabilities[:, :, i, : len(classes)] for i, classes in enumerate(self._classes)]
         pairs = zip(self._target_names, self._classes, strict=True)
         names = [f"P({name} = {label})" for name, classes in pairs for label in classes]
         return Curves(names, np.concatenate(means, -1), None)
@@ -136,7 +147,9 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
 
 def _classes_of(column: pd.Series) -> np.ndarray:
     labels = np.asarray(column)
-    if labels.dtype == object and len({type(each) for each in pd.unique(labels)} - {np.str_, str}):
+    if labels.dtype == object and len(
+        {type(label) for label in pd.unique(labels)} - {np.str_, str}
+    ):
         raise ValueError(f"Unknown label type: the target {column.name!r} mixes kinds of label.")
     if labels.dtype.kind == "f" and np.isinf(labels).any():
         raise ValueError(f"The target {column.name!r} holds infinity, which is no label.")
@@ -161,7 +174,7 @@ class _Logits(nn.Module):
 
     def __init__(self, counts: list[int]) -> None:
         super().__init__()
-        self.register_buffer("doubt", torch.tensor(_DOUBTS[0]))
+        self.register_buffer("doubt", torch.tensor(_UNSEEN_FACTORS[0]))
         self.register_buffer("absent", torch.arange(max(counts)) >= torch.tensor(counts)[:, None])
 
     def forward(self, x: Tensor) -> Tensor:

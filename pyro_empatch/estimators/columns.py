@@ -50,14 +50,16 @@ class Dates:
         else:
             codes, values = _present(column)
             first = is_day_first(values, column.name) if self.day_first is None else self.day_first
-            found = [date_of(value, bool(first)) for value in values]
-            if None in found:
+            dates = [date_of(value, bool(first)) for value in values]
+            if None in dates:
                 raise ValueError(
                     f"The column {column.name!r} must hold dates, all spelt in one way, but has "
-                    f"{values[found.index(None)]!r}. Correct that, or use pandas.to_datetime."
+                    f"{values[dates.index(None)]!r}. Correct that, or use pandas.to_datetime."
                 )
-            each = [self._local(time, column.name).asm8.astype("datetime64[s]") for time in found]
-            clock = np.array([*each, "NaT"], dtype="datetime64[s]")[codes]
+            moments = [
+                self._local(time, column.name).asm8.astype("datetime64[s]") for time in dates
+            ]
+            clock = np.array([*moments, "NaT"], dtype="datetime64[s]")[codes]
         return np.where(np.isnat(clock), np.nan, clock.astype(np.int64))
 
     def _local(self, times: pd.DatetimeIndex, name: Hashable) -> pd.DatetimeIndex:
@@ -113,8 +115,8 @@ def column_of(column: pd.Series, score: np.ndarray) -> Column:
             ):
                 return categories_of(column, score)
             decimal = decimal if any("," in str(v) or "." in str(v) for v in values) else None
-    found = numbers(column, decimal)
-    plain = found[(abs(found) < _HUGE) & ~np.isin(np.trunc(found), _NINES)]
+    floats = numbers(column, decimal)
+    plain = floats[(abs(floats) < _HUGE) & ~np.isin(np.trunc(floats), _NINES)]
     return Numbers(decimal, plain.min(), plain.max()) if len(plain) else Numbers(decimal)
 
 
@@ -149,8 +151,8 @@ def _is_code(value: object) -> bool:
     return text.isdigit() and (len(text) > 15 or (len(text) > 1 and text[0] == "0"))
 
 
-def _mostly(found: list[object]) -> bool:
-    return len(found) > 0 and sum(map(bool, found)) >= 0.9 * len(found)
+def _mostly(matches: list[object]) -> bool:
+    return len(matches) > 0 and sum(map(bool, matches)) >= 0.9 * len(matches)
 
 
 def numbers(column: pd.Series, decimal: str | None = None, *, exact: bool = False) -> np.ndarray:
@@ -160,7 +162,7 @@ def numbers(column: pd.Series, decimal: str | None = None, *, exact: bool = Fals
     if types.is_timedelta64_dtype(column):
         column = column.dt.total_seconds()
     if types.is_numeric_dtype(column):
-        found = column.to_numpy(dtype=np.float64, na_value=np.nan)
+        floats = column.to_numpy(dtype=np.float64, na_value=np.nan)
     else:
         codes, values = _present(column)
         decimal = decimal or decimal_mark(values, column.name, exact=exact)
@@ -171,13 +173,13 @@ def numbers(column: pd.Series, decimal: str | None = None, *, exact: bool = Fals
                 f"{values[np.isnan(read).argmax()]!r}. Correct that, or replace it by NaN. For "
                 "codes, make the column's dtype 'category' in fit."
             )
-        found = np.append(read, np.nan)[codes]
-    if np.isinf(found).any():
+        floats = np.append(read, np.nan)[codes]
+    if np.isinf(floats).any():
         raise ValueError(
-            f"The column {column.name!r} holds infinity, first in row {np.isinf(found).argmax()}. "
+            f"The column {column.name!r} holds infinity, first in row {np.isinf(floats).argmax()}. "
             "Replace it by NaN or a finite number."
         )
-    return found
+    return floats
 
 
 def _distinct(column: pd.Series) -> tuple[np.ndarray, list[object]]:

@@ -38,8 +38,8 @@ class WithZeros(dist.TorchDistribution):
         return (1 - self.zero) * (self._variance() + self.zero * self.size.square())
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        each = self.expand(torch.Size(sample_shape) + self.batch_shape)
-        return each._sample().detach() * (torch.rand_like(each.zero) >= each.zero)
+        expanded = self.expand(torch.Size(sample_shape) + self.batch_shape)
+        return expanded._sample().detach() * (torch.rand_like(expanded.zero) >= expanded.zero)
 
     def cdf(self, value: Tensor) -> Tensor:
         return (value >= 0) * (self.zero + (1 - self.zero) * self._cdf(value.clamp_min(0)))
@@ -75,7 +75,7 @@ class Count(WithZeros):
     def _cdf(self, value: Tensor) -> Tensor:
         shape = self.spread**-2
         arguments = shape, value.floor() + 1, shape / (shape + self.size)
-        return torch.from_numpy(special.betainc(*(each.numpy() for each in arguments)))
+        return torch.from_numpy(special.betainc(*(argument.numpy() for argument in arguments)))
 
 
 class Positive(WithZeros):
@@ -113,22 +113,22 @@ class Positive(WithZeros):
         return torch.from_numpy(special.gammainc(self._shape().numpy(), root.numpy()))
 
 
-def quantile(each: WithZeros, level: Tensor | float) -> Tensor:
+def quantile(components: WithZeros, level: Tensor | float) -> Tensor:
     """The quantile of the even mixture over dimension 0, by bisection within Cantelli's bounds."""
-    mean = each.mean.mean(0)
-    deviation = (each.variance + (each.mean - mean).square()).mean(0).sqrt()
-    odds, whole = (level / (1 - level)) ** 0.5, isinstance(each, Count)
+    mean = components.mean.mean(0)
+    deviation = (components.variance + (components.mean - mean).square()).mean(0).sqrt()
+    odds, whole = (level / (1 - level)) ** 0.5, isinstance(components, Count)
     low, high = (mean - deviation / odds).clamp_min(0), mean + deviation * odds
     if whole:
         low, high = low.floor() - 1, high.ceil()
     for _ in range(math.ceil((high - low).max().log2()) if whole else _HALVINGS):
         middle = ((low + high) / 2).floor() if whole else (low + high) / 2
-        reached = each.cdf(middle).mean(0) >= level
+        reached = components.cdf(middle).mean(0) >= level
         low, high = low.where(reached, middle), middle.where(reached, high)
-    return high.where(each.zero.mean(0) < level, 0)
+    return high.where(components.zero.mean(0) < level, 0)
 
 
-def interval(each: WithZeros, prob: float) -> tuple[Tensor, Tensor]:
+def interval(components: WithZeros, prob: float) -> tuple[Tensor, Tensor]:
     """The interval of that mixture whose probability is nearest to ``prob``.
 
     Where single values have mass, the one between the central quantiles would hold much more.
@@ -136,15 +136,15 @@ def interval(each: WithZeros, prob: float) -> tuple[Tensor, Tensor]:
 
     def nearest(level: Tensor | float) -> tuple[Tensor, Tensor]:
         """The whole number whose distribution function is nearest to ``level``, and that value."""
-        end = quantile(each, level)
-        before, at = each.cdf(end - 1).mean(0), each.cdf(end).mean(0)
+        end = quantile(components, level)
+        before, at = components.cdf(end - 1).mean(0), components.cdf(end).mean(0)
         earlier = level - before < at - level
         return end - earlier.double(), before.where(earlier, at)
 
     tail = (1 - prob) / 2
-    if isinstance(each, Count):
+    if isinstance(components, Count):
         last_below, below = nearest(tail)
         upper = nearest((below + prob).clamp_max(1 - tail / 10))[0]
         return last_below + 1, upper.maximum(last_below + 1)
-    lower = quantile(each, tail)
-    return lower, quantile(each, prob + tail * (lower > 0).double())
+    lower = quantile(components, tail)
+    return lower, quantile(components, prob + tail * (lower > 0).double())

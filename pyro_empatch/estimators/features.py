@@ -46,7 +46,7 @@ class Features:
 
     :param sizes: the number of levels in each column of categories.
     :param work: the targets [rows, targets], on the scale on which effects add.
-    :ivar bounded: the loud numbers that do not, like a trend, leave their range in a forecast.
+    :ivar bounded: the selected numbers that do not, like a trend, leave their range in a forecast.
     :ivar nested: for each column of levels, whether a new group brings new ones.
     """
 
@@ -65,22 +65,28 @@ class Features:
         self.linear = np.sort(np.argsort(-covariances, kind="stable")[:_MOST_LINEAR])
         later = np.zeros(len(work), bool) if times is None else times > np.quantile(times, 0.8)
         beyond = (numbers[later] > numbers[~later].max(0)).sum(0) > later.sum() / 2
-        self.bounded = [i for i in np.flatnonzero(self.screen.loud).tolist() if not beyond[i]]
+        self.bounded = [i for i in np.flatnonzero(self.screen.selected).tolist() if not beyond[i]]
         sources = self.scaler.kept[self.screen.columns]
         repeated = [i for i in self.linear if i < len(sources) and _repeats(numbers[:, i], later)]
         self.knots = {i: np.unique(np.quantile(numbers[:, i], _KNOTS)) for i in repeated}
         left = pool(self._basis(numbers), table.codes, sizes, work, np.ones(len(work)))[1]
-        found = {i: np.unique(numbers[:, i], return_inverse=True)[1] for i in repeated}
-        clarity = {i: max(evidence(found[i], each) for each in left.T) for i in repeated}
+        value_codes = {i: np.unique(numbers[:, i], return_inverse=True)[1] for i in repeated}
+        clarity = {
+            i: max(evidence(value_codes[i], residuals) for residuals in left.T) for i in repeated
+        }
         clearest = sorted(repeated, key=lambda i: -clarity[i])[:_MOST_REPEATED]
         raw = [sources[i] for i in clearest if clarity[i] > _CLEAR]
         self.values = {i: pd.Index(np.unique(table.numbers[:, i])) for i in raw}
-        self.sizes, codes = sizes + [len(each) for each in self.values.values()], self._codes(table)
+        self.sizes, codes = (
+            sizes + [len(distinct) for distinct in self.values.values()],
+            self._codes(table),
+        )
         self.nested = np.array([_is_nested(column, groups) for column in codes.T], bool)
         self.flagged = []
         for column, nested in enumerate(self.nested):
-            counts, room = np.bincount(codes[:, column]), column < len(sizes) and not nested
-            commonest = np.argsort(-counts, kind="stable")[: _MOST_FLAGGED * room]
+            counts = np.bincount(codes[:, column])
+            most = _MOST_FLAGGED if column < len(sizes) and not nested else 0
+            commonest = np.argsort(-counts, kind="stable")[:most]
             self.flagged.append(commonest[counts[commonest] >= _WELL_FILLED])
 
     def learn(
@@ -94,15 +100,15 @@ class Features:
         numbers, codes = self.screen(self.scaler(table.numbers)), self._codes(table)
         basis, weights = self._basis(numbers), weights * table.exposure
         pooled = pool(basis, codes, self.sizes, work, weights := weights / weights.mean())[0]
-        found, crossed = self._look_up(codes, pooled), np.zeros(codes.shape, bool)
+        effects, crossed = self._look_up(codes, pooled), np.zeros(codes.shape, bool)
         for column, flagged in enumerate(self.flagged):
             crossed[:, column] = ~np.isin(codes[:, column], flagged)
         folds = np.random.default_rng(0).permutation(len(work)) % _FOLDS
         for fold in range(_FOLDS if crossed.any() and len(work) > _FOLDS else 0):
             others = pool(basis, codes, self.sizes, work, weights * (folds != fold))[0]
             cells = crossed & (folds == fold)[:, None]
-            found[cells] = self._look_up(codes, others)[cells]
-        return pooled, self._laid_out(table, numbers, codes, pooled, found, np.float32)
+            effects[cells] = self._look_up(codes, others)[cells]
+        return pooled, self._laid_out(table, numbers, codes, pooled, effects, np.float32)
 
     def __call__(self, table: Table, pooled: list[Pooled]) -> np.ndarray:
         numbers, codes = self.screen(self.scaler(table.numbers)), self._codes(table)
@@ -119,10 +125,10 @@ class Features:
 
     def _look_up(self, codes: np.ndarray, pooled: list[Pooled]) -> np.ndarray:
         """The trust in each row's levels, and then their effects: [rows, columns, 1 + targets]."""
-        found = np.zeros((*codes.shape, self.num_carried))
+        effects = np.zeros((*codes.shape, self.num_carried))
         for column, own in enumerate(pooled):
-            found[:, column] = np.column_stack([own.trust, own.effects])[codes[:, column]]
-        return found
+            effects[:, column] = np.column_stack([own.trust, own.effects])[codes[:, column]]
+        return effects
 
     def _laid_out(
         self,
@@ -130,15 +136,15 @@ class Features:
         numbers: np.ndarray,
         codes: np.ndarray,
         pooled: list[Pooled],
-        found: np.ndarray,
+        effects: np.ndarray,
         dtype: type,
     ) -> np.ndarray:
         parts, variance = [numbers], np.zeros((len(numbers), self.num_carried - 1))
         for column, (flagged, size) in enumerate(zip(self.flagged, self.sizes, strict=True)):
-            own, levels, trust = pooled[column], codes[:, column, None], found[:, column, :1]
+            own, levels, trust = pooled[column], codes[:, column, None], effects[:, column, :1]
             parts.append(np.where(levels < 0, np.float32(1 / size), levels == flagged))
             if size > 2 or len(flagged) < size:
-                parts.append(2 * found[:, column, 1:])
+                parts.append(2 * effects[:, column, 1:])
             if size - len(flagged) > _WELL_FILLED:
                 parts.append(trust.clip(own.trust[own.trust > 0].min()))
             variance += (trust == 0) * own.variance

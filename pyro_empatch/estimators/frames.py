@@ -1,14 +1,13 @@
 """What ``fit`` is given, as frames whose rows and columns are in one order."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.utils import check_array
 
-Data = Any
-"""A frame of any library, a series, an array, a sparse matrix, or lists."""
+from .._core.frames import columns_by_name, rows_by_label
+from .._core.tensors import Data
 
 
 def as_frame(table: Data) -> pd.DataFrame:
@@ -29,27 +28,19 @@ def as_frame(table: Data) -> pd.DataFrame:
 
 
 def in_column_order(frame: pd.DataFrame, names: Sequence[Hashable], what: str) -> pd.DataFrame:
-    """The columns that were fitted, by name."""
-    if missing := [name for name in names if name not in frame]:
-        raise ValueError(f"{what} lacks the column {missing[0]!r}, which was there in fit.")
+    """The columns that were fitted, by name. As in scikit-learn, there may be no others."""
+    matched = columns_by_name(frame, names, what)
     if extra := frame.columns.difference(names, sort=False).tolist():
         raise ValueError(f"{what} has a column {extra[0]!r} that was not there in fit. Drop it.")
-    return frame[list(names)]
+    return matched
 
 
 def in_row_order(given: Data, table: Data, what: str) -> Data:
     """``given`` in the table's order, if both are pandas's and have the same labels in another."""
     if not (isinstance(given, pd.Series | pd.DataFrame) and isinstance(table, pd.DataFrame)):
         return given
-    index = table.index
-    if len(given) != len(index) or given.index.equals(index) or set(given.index) != set(index):
-        return given
-    if index.has_duplicates:
-        raise ValueError(
-            f"The index of {what} is in another order than X's, and its labels repeat. Put them in "
-            f"one order, or pass {what}.to_numpy() to match rows by position."
-        )
-    return given.reindex(index)
+    matched = rows_by_label(given, table.index, what)
+    return given if matched is None else matched
 
 
 def target_frame(y: Data, rows: int) -> pd.DataFrame:

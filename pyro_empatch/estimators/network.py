@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from .. import EnsemblePatchGuide, lift
 from ..network import InputGain, LiftedModel, Likelihood, init_to_network
+from ..network.describing import LikelihoodName
 
 _BINS, _WAVES, _SIZE, _RESOLVING_ROWS = 32, 8, 4, 4000
-_SLOWEST, _FASTEST, _VOLUME, _SPREAD = 0.1, 2.0, 0.6, 0.5
+_SLOWEST, _FASTEST, _EMBEDDING_SCALE, _SPREAD = 0.1, 2.0, 0.6, 0.5
 _SAMPLE = 20_000
 
 
@@ -55,7 +56,11 @@ class Embedding(nn.Module):
         ramps = (numbers - self.starts).mul_(self.slopes).clamp_(0, 1).sub_(0.5)
         waves = torch.addcmul(self.phases, numbers, self.frequencies * self.scales)
         made = torch.baddbmm(
-            self.ramps.bmm(ramps), self.waves, waves.cos(), beta=_VOLUME, alpha=_VOLUME
+            self.ramps.bmm(ramps),
+            self.waves,
+            waves.cos(),
+            beta=_EMBEDDING_SCALE,
+            alpha=_EMBEDDING_SCALE,
         )
         if made.requires_grad:  # Products with a transposed gradient are several times slower.
             made.register_hook(Tensor.contiguous)
@@ -91,7 +96,7 @@ class TableNetwork(nn.Module):
 
 def patched(
     net: TableNetwork,
-    likelihood: Likelihood | str,
+    likelihood: Likelihood | LikelihoodName,
     rows: int,
     prior_scale: float,
     count: int,
@@ -101,8 +106,15 @@ def patched(
 
     Random ``signs`` on the inputs make them as unlike as separate networks, but slow to train.
     """
-    options = {"prior_scale": prior_scale, "prior_centre": "zero", "output": "layers.head"}
-    model = lift(net, likelihood, num_data=rows, class_dim=-1, **options)  # type: ignore[arg-type]
+    model = lift(
+        net,
+        likelihood,
+        num_data=rows,
+        prior_scale=prior_scale,
+        prior_centre="zero",
+        output="layers.head",
+        class_dim=-1,
+    )
     guide = EnsemblePatchGuide(
         model,
         count,

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn import functional
 
+from .._core.tensors import Nest
 from ..network import Likelihood
 from .distributions import Count, Positive
 
@@ -70,7 +71,7 @@ class TableNoise(Likelihood):
         """A kind of distribution, and its arguments [..., targets] for ``output``."""
         raise NotImplementedError
 
-    def each(self, output: Tensor) -> Distribution:
+    def by_target(self, output: Tensor) -> Distribution:
         """The distribution of each target, with a last dimension for them even if there is one."""
         kind, arguments = self.family(output)
         return kind(*arguments)
@@ -94,7 +95,7 @@ class TableNoise(Likelihood):
         parts[1] = square + self.floor.square()
         return parts, offset, variance
 
-    def nll(self, output: Tensor, y: object, weights: Tensor | None = None) -> Tensor:
+    def nll(self, output: Tensor, y: Nest, weights: Tensor | None = None) -> Tensor:
         """The training loss, in which a very surprising row has a bounded pull.
 
         A row counts more by its deviation above the median, as in β-NLL (Seitzer and others, 2022).
@@ -239,7 +240,7 @@ def _rounding(y: np.ndarray) -> np.ndarray:
 
     Spikes on the steps would have any density.
     """
-    each = [np.diff(np.unique(column)) for column in y.T]
+    steps = [np.diff(np.unique(column)) for column in y.T]
     return (
-        np.array([np.quantile(d, 0.25) if 0 < len(d) < len(y) / 2 else 0 for d in each]) / 12**0.5
+        np.array([np.quantile(d, 0.25) if 0 < len(d) < len(y) / 2 else 0 for d in steps]) / 12**0.5
     )

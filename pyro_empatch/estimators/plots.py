@@ -51,10 +51,15 @@ def plot_effect(
         for lower, upper, alpha in bands:
             draw = ax.vlines if apart else ax.fill_between
             draw(
-                places, lower, upper, color=lines[-1].get_color(), alpha=alpha, linewidth=8 * apart
+                places,
+                lower,
+                upper,
+                color=lines[-1].get_color(),
+                alpha=alpha,
+                linewidth=8 if apart else 0,
             )
     if apart:
-        labels = ["missing" if pd.isna(each) else _plain(each) for each in column.iloc[picked]]
+        labels = ["missing" if pd.isna(level) else _plain(level) for level in column.iloc[picked]]
         ax.set_xticks(places, labels, rotation=45, ha="right")
     ax.set(xlabel=_plain(column.name), ylabel=_plain(names[0]) if len(names) == 1 else None)
     if len(names) > 1:

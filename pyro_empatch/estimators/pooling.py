@@ -40,13 +40,13 @@ def pool(
         sparse.csc_array((weights, column, np.arange(len(y) + 1)), (size + 1, len(y)))
         for column, size in zip(codes.T, sizes, strict=True)
     ]
-    totals, noise = [each.sum(1)[:, None] for each in sums], shares @ left**2 + 1e-12
-    found = [Pooled(np.zeros((n + 1, y.shape[1])), np.zeros(n + 1), noise / 4) for n in sizes]
+    totals, noise = [indicator.sum(1)[:, None] for indicator in sums], shares @ left**2 + 1e-12
+    pooled = [Pooled(np.zeros((n + 1, y.shape[1])), np.zeros(n + 1), noise / 4) for n in sizes]
     for _ in range(_SWEEPS):
         change = inverse @ (weighted @ left - ridge * slopes)
         left, slopes = left - numbers @ change, slopes + change
         for column in np.argsort(sizes, kind="stable"):
-            (before, _, variance), total = found[column], totals[column]
+            (before, _, variance), total = pooled[column], totals[column]
             means = before + sums[column] @ left / np.maximum(total, 1e-300)
             trust = total * variance / (total * variance + noise)
             centre = (trust * means).sum(0) / trust.sum(0)
@@ -54,10 +54,10 @@ def pool(
             left -= (effects - before + centre)[codes[:, column]]
             freedom = trust.sum(0) - (trust**2).sum(0) / trust.sum(0)
             variance = (effects**2).sum(0) / np.maximum(freedom, 1e-9) + 1e-9 * noise
-            found[column] = Pooled(effects, trust.mean(1), variance)
-        used = sum(each.trust.sum() for each in found)
+            pooled[column] = Pooled(effects, trust.mean(1), variance)
+        used = sum(levels.trust.sum() for levels in pooled)
         noise = weights @ left**2 / max(count - used, count / 10) + 1e-12
-    return found, left
+    return pooled, left
 
 
 def evidence(codes: np.ndarray, residuals: np.ndarray) -> float:

@@ -11,21 +11,22 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from torch import Tensor, nn
 
+from .._core.tensors import Data
 from ..prediction import sample_outputs
 from ..training import measure_doubt
 from .base import BATCH_SIZE, RandomState, TableEstimator, Validation
 from .calibration import Calibration
 from .columns import numbers
 from .distributions import WithZeros, interval, quantile
-from .frames import Data, in_row_order, require_present
+from .frames import in_row_order, require_present
 from .noise import NOISES, RealNoise, TableNoise
 from .outliers import wild_rows
 from .plots import Curves
 from .rows import Rows, joined
-from .search import Found, Pair
+from .search import Pair, Winner
 from .table import Table
 
-_DOUBT_ROWS = 512
+_LAPLACE_ROWS = 512
 
 
 class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
@@ -93,7 +94,7 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         (x,) = self.encode(X)
         if isinstance(self._noise, RealNoise):
             return np.stack([self._shaped(end) for end in self._predict(x).interval(prob)], -1)
-        return self._of_mixtures(x, lambda each: interval(each, prob))
+        return self._of_mixtures(x, lambda components: interval(components, prob))
 
     def predict_quantiles(
         self, X: Data, quantiles: float | Sequence[float] = (0.05, 0.5, 0.95)
@@ -106,10 +107,12 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         if isinstance(self._noise, RealNoise):
             lower, upper = self._predict(x).interval(abs(2 * levels - 1).clip(1e-15).tolist())
             ends = [(lower if level < 0.5 else upper)[i] for i, level in enumerate(levels)]
-            found = np.stack([self._shaped(end) for end in ends], -1)
+            values = np.stack([self._shaped(end) for end in ends], -1)
         else:
-            found = self._of_mixtures(x, lambda each: [quantile(each, q) for q in levels.tolist()])
-        return found if np.ndim(quantiles) else found[..., 0]
+            values = self._of_mixtures(
+                x, lambda components: [quantile(components, q) for q in levels.tolist()]
+            )
+        return values if np.ndim(quantiles) else values[..., 0]
 
     def log_prob(self, X: Data, y: Data) -> np.ndarray:
         """Each row's log predictive density, or probability of its count, over all its targets."""
@@ -135,8 +138,10 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     ) -> np.ndarray:
         """``function`` of the components' distributions, with its results last."""
         noise = _noise_of((self.model_, self.guide_))
-        parts = [function(noise.each(self._outputs(rows))) for rows in x.split(BATCH_SIZE)]  # type: ignore[arg-type]
-        return np.stack([self._shaped(torch.cat(each)) for each in zip(*parts, strict=True)], -1)
+        parts = [function(noise.by_target(self._outputs(rows))) for rows in x.split(BATCH_SIZE)]  # type: ignore[arg-type]
+        return np.stack(
+            [self._shaped(torch.cat(by_batch)) for by_batch in zip(*parts, strict=True)], -1
+        )
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -146,9 +151,9 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
             raise ValueError("An exposure needs distribution='count' or distribution='positive'.")
 
     def _as_numbers(self, targets: pd.DataFrame) -> np.ndarray:
-        each = []
+        by_target = []
         for name, column in targets.items():
-            each.append(y := numbers(column, exact=True))
+            by_target.append(y := numbers(column, exact=True))
             require_present(np.isnan(y), f"The target {name!r}")
             bad = (y < 0) | ((y % 1 > 0) & (self.distribution == "count"))
             if self.distribution != "real" and bad.any():
@@ -157,7 +162,7 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
                     f"distribution={self.distribution!r} rules out. A count is a whole number from "
                     "0, 'positive' takes any number from 0, and 'real' any at all."
                 )
-        return np.column_stack(each)
+        return np.column_stack(by_target)
 
     def _left_out(self, table: Table, numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
         wild = wild_rows(table, numbers / table.exposure[:, None]) & wild_rows(table, numbers)
@@ -184,17 +189,17 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     def _calibrate(self, pair: Pair, held: Rows) -> float:
         return Calibration(_noise_of(pair), _outputs(pair, held.x), held).tune_spreads()
 
-    def _carry_over(self, found: Found) -> None:
+    def _carry_over(self, winner: Winner) -> None:
         """Calibrate on every trial's held-out rows, and keep the size that their noise then has.
 
         More rows are overfitted less, so the trained noise grows although the errors do not.
         """
-        noise, outputs, held, growth = _noise_of(found.pair), [], [], []
-        for trial in found.trials:
+        noise, outputs, held, growth = _noise_of(winner.pair), [], [], []
+        for trial in winner.trials:
             outputs.append(_outputs(trial.pair, trial.held.x))
             held.append(trial.held)
             x = trial.train.x[torch.randperm(len(trial.train.x))[:BATCH_SIZE]]
-            before, after = (noise.log_spread(_outputs(p, x)) for p in (trial.pair, found.pair))
+            before, after = (noise.log_spread(_outputs(p, x)) for p in (trial.pair, winner.pair))
             growth.append((after - before).mean((0, 1)))
         Calibration(noise, torch.cat(outputs, 1), joined(held)).tune_all()
         grown = torch.stack(growth).mean(0).exp()
@@ -206,10 +211,12 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         # Noise that was calibrated on new groups holds their distance from the data already.
         if isinstance(noise, RealNoise) and not grouped:
             x, y = map(torch.from_numpy, (self._features(table, self._pooled), numbers))
-            measure_doubt(self.model_, self.guide_, (x, y.squeeze(1)), max_rows=_DOUBT_ROWS)
+            measure_doubt(self.model_, self.guide_, (x, y.squeeze(1)), max_rows=_LAPLACE_ROWS)
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
-        means = _noise_of((self.model_, self.guide_)).each(self._outputs(*self.encode(frame))).mean
+        means = (
+            _noise_of((self.model_, self.guide_)).by_target(self._outputs(*self.encode(frame))).mean
+        )
         ends = self.predict_interval(frame).reshape(len(frame), -1, 2)
         return Curves(list(map(str, self._target_names)), means.numpy(), ends)
 

@@ -4,46 +4,54 @@ import numpy as np
 from scipy import linalg, stats
 from sklearn.utils.extmath import randomized_svd
 
-_NARROW, _MOST_LOUD, _MOST_CHOSEN, _MOST_AXES, _ALWAYS_KEPT = 64, 40, 1000, 24, 256
-_SAMPLE, _FALSE_CHOICES, _CHORUS = 20_000, 0.2, 8
+_NARROW, _MOST_SELECTED, _MOST_CHOSEN, _MOST_AXES, _ALWAYS_KEPT = 64, 40, 1000, 24, 256
+_SAMPLE, _FALSE_CHOICES, _UNSELECTED_INPUTS = 20_000, 0.2, 8
 
 
 class Screen:
     """Turns many scaled ``numbers`` into those that bear on ``work``, and principal components.
 
     The other columns stay if there are the rows to learn from them, or if they clearly add to the
-    chosen ones. Together they start only as loud as a few. A narrow table is left as it is.
+    chosen ones. Their input scale makes them together as large as a few. A narrow table is left as
+    it is.
 
     :ivar columns: the columns that stay. The components follow them.
-    :ivar loud: which of the results are not turned down.
+    :ivar selected: which of the results keep an input scale of 1.
     """
 
     def __init__(self, numbers: np.ndarray, work: np.ndarray) -> None:
         (rows, count), self.mean = numbers.shape, numbers.mean(0)
-        loud = self.columns = np.arange(count)
+        selected = self.columns = np.arange(count)
         self.axes = np.zeros((count, 0))
         if count > _NARROW:
             every, all_stay = rows // _SAMPLE + 1, count <= max(rows, _ALWAYS_KEPT)
             some = np.subtract(numbers[::every], self.mean, dtype=np.float32)
-            most = min(_MOST_LOUD if all_stay else _MOST_CHOSEN, len(some) // 8)
+            most = min(_MOST_SELECTED if all_stay else _MOST_CHOSEN, len(some) // 8)
             chosen, self.axes = _forward_selection(some, work[::every], most), _shared_axes(some)
-            loud, self.columns = chosen[:_MOST_LOUD], self.columns if all_stay else np.sort(chosen)
-        is_loud = np.isin(self.columns, loud)
-        self.volumes = np.where(is_loud, 1, (_CHORUS / max((~is_loud).sum(), _CHORUS)) ** 0.5)
-        self.loud = np.append(is_loud, np.ones(self.axes.shape[1], bool))
+            selected, self.columns = (
+                chosen[:_MOST_SELECTED],
+                self.columns if all_stay else np.sort(chosen),
+            )
+        is_selected = np.isin(self.columns, selected)
+        self.input_scales = np.where(
+            is_selected,
+            1,
+            (_UNSELECTED_INPUTS / max((~is_selected).sum(), _UNSELECTED_INPUTS)) ** 0.5,
+        )
+        self.selected = np.append(is_selected, np.ones(self.axes.shape[1], bool))
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
         """The columns that stay and the components, or one column of zeros if there are none."""
-        if not len(self.loud):
+        if not len(self.selected):
             return np.zeros((len(numbers), 1))
-        kept = numbers[:, self.columns] * self.volumes
+        kept = numbers[:, self.columns] * self.input_scales
         return np.hstack([kept, numbers @ self.axes - self.mean @ self.axes])
 
 
 def _forward_selection(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
     """Up to ``most`` columns whose values or squares explain ``y`` [rows, targets], best first.
 
-    The loud ones are chosen one at a time, and the rest many at once. Each must add more clearly
+    The first few are chosen one at a time, and the rest many at once. Each must add more clearly
     than the luckiest of all would by chance. So held-out rows, which have had their say in the
     choice, hardly flatter it.
     """
@@ -58,7 +66,7 @@ def _forward_selection(x: np.ndarray, y: np.ndarray, most: int) -> np.ndarray:
         scores[chosen] = 0
         if not (clear := (scores >= least).sum()):
             break
-        best = np.argsort(-scores, kind="stable")[: 1 if len(chosen) < _MOST_LOUD else clear]
+        best = np.argsort(-scores, kind="stable")[: 1 if len(chosen) < _MOST_SELECTED else clear]
         chosen = np.append(chosen, best)[:most]
         basis = terms[:, np.append(chosen, chosen + x.shape[1])]
         left = y - basis @ linalg.lstsq(basis, y, cond=1e-4)[0]

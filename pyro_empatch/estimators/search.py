@@ -65,7 +65,7 @@ class Trial(NamedTuple):
     held: Rows
 
 
-class Found(NamedTuple):
+class Winner(NamedTuple):
     """``pair`` has seen all rows. It has the calibration of the first of ``trials``.
 
     The others repeat its training without other rows, and are trained only when they are read.
@@ -85,7 +85,7 @@ class Search:
     most: int
     bar: tqdm
 
-    def run(self, rows: Rows, splits: Iterator[tuple[Rows, Rows]]) -> Found:
+    def run(self, rows: Rows, splits: Iterator[tuple[Rows, Rows]]) -> Winner:
         """The best rung, trained again on all rows."""
         train, held = next(splits)
         self.bar.total = 3 * self.most
@@ -112,7 +112,7 @@ class Search:
                     self._train(pair, kept, best.candidate, steps)
                 yield Trial(pair, kept, left)
 
-        return Found(best.before, trials(), best.steps)
+        return Winner(best.before, trials(), best.steps)
 
     def _ladder(self, candidate: Candidate) -> list[int]:
         halvings = min(max(int(math.log2(self.most / candidate.fewest_steps)), 0), 6)

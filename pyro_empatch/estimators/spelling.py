@@ -76,11 +76,11 @@ def date_of(value: object, day_first: bool) -> pd.Timestamp | None:
     """The time that a value is or spells, or None."""
     if isinstance(value, str):
         value = name_of(value)
-        if found := _YEAR_LAST.fullmatch(value):
-            month, day = (found[2], found[1]) if day_first else (found[1], found[2])
+        if match := _YEAR_LAST.fullmatch(value):
+            month, day = (match[2], match[1]) if day_first else (match[1], match[2])
             if int(month) > 12:
                 return None
-            value = f"{month}/{day}/{found[3]}{found[4] or ''}"
+            value = f"{month}/{day}/{match[3]}{match[4] or ''}"
         elif not _DATE.match(value.lower()):
             return None
     elif isinstance(value, pd.Period):
@@ -95,8 +95,8 @@ def date_of(value: object, day_first: bool) -> pd.Timestamp | None:
 
 def is_day_first(values: Sequence[object], name: Hashable) -> bool | None:
     """Whether dates that end in the year begin with the day, or None if none of them tells."""
-    found = (_YEAR_LAST.fullmatch(name_of(value)) for value in values if isinstance(value, str))
-    pairs = [(int(each[1]), int(each[2]), each[0]) for each in found if each]
+    matches = (_YEAR_LAST.fullmatch(name_of(value)) for value in values if isinstance(value, str))
+    pairs = [(int(match[1]), int(match[2]), match[0]) for match in matches if match]
     if telling := [first > 12 for first, second, _ in pairs if max(first, second) > 12]:
         return 2 * sum(telling) > len(telling)
     if unclear := [text for first, second, text in pairs if first != second]:

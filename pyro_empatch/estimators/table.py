@@ -92,7 +92,7 @@ class Reader:
         ):
             if is_new and len(table.codes) > 1:
                 warnings.warn(
-                    f"Every value of the column {name!r} is new, so it adds only doubt. "
+                    f"Every value of the column {name!r} is new, so it adds only variance. "
                     f"Check its spelling: fit saw values such as {self.levels[name][-1]!r}.",
                     stacklevel=4,
                 )
@@ -100,7 +100,7 @@ class Reader:
     def times(self, frame: pd.DataFrame, name: Hashable | None) -> np.ndarray:
         """What orders the rows: the column ``name``, or the only dates, or else their position."""
         _require_column(frame, name, "time")
-        dates = [each for each, kind in self.columns.items() if isinstance(kind, Dates)]
+        dates = [column for column, kind in self.columns.items() if isinstance(kind, Dates)]
         if name is None and len(dates) > 1:
             raise ValueError(
                 f"X has the dates {dates}. Say with time= which of them orders the rows."

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from .._family.mixture import Mixture, Weights
 from .._program.calling import Model
+from .mixture import Mixture, Weights
 
 
 class GuideEnsemble(nn.Module):

@@ -6,7 +6,7 @@ import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, Self
+from typing import Self, TypedDict, Unpack
 
 import pyro
 import pyro.distributions as dist
@@ -24,10 +24,7 @@ from .._core.foreign import (
     set_model,
     without_handlers,
 )
-from .._core.tensors import Data
-from .._family.components import Components, Density
-from .._family.mixture import Coupling, Mixture, Weights
-from .._family.site import Marginal, Simulated
+from .._core.tensors import Data, Keywords
 from .._program.calling import Model, accepts, signature_of
 from .._program.record import record_of
 from ..network.gains import Gains
@@ -35,11 +32,28 @@ from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel, is_customised
 from ..network.selection import Sites
 from ..network.store import unique_name
+from .components import Components, Density
 from .inspection import InitLoc, given_subsamples
+from .marginals import Marginal, Simulated
+from .mixture import Coupling, Mixture, Weights
 from .start import Sigma, Start
-from .state import POINT_SIGMA, USUAL_COMPONENTS, GuideState
+from .state import MIXTURE_COMPONENTS, POINT_SIGMA, POSTERIOR_COMPONENTS, GuideState
 from .statements import SameRows, draw_components, sample_density, sample_site
 from .summary import as_table, summarise_guide
+
+
+class GuideOptions(TypedDict, total=False):
+    """The options that ``map`` and ``dropout`` pass on to the constructor."""
+
+    sites: Sites | None
+    sigma: Sigma
+    coupling: Coupling | None
+    init_loc_fn: InitLoc | None
+    init_spread: float | None
+    create_plates: Callable[..., object] | None
+    per_example: bool | None
+    density: Density
+    gains: Gains
 
 
 class EnsemblePatchGuide(AutoGuide):
@@ -97,7 +111,7 @@ class EnsemblePatchGuide(AutoGuide):
             raise ValueError(f"init_spread must be finite and not negative, not {init_spread!r}.")
         super().__init__(model, create_plates=create_plates)
         usual = POINT_SIGMA if sigma is None or isinstance(sigma, Mapping) else sigma
-        count = USUAL_COMPONENTS[False] if num_components is None else num_components
+        count = MIXTURE_COMPONENTS if num_components is None else num_components
         mixture, table = Mixture(count, weights, usual), parameter_table(self)
         components = Components(table, mixture, coupling or "layer", density, pin_zero, per_example)
         start = Start(sites, init_loc_fn, init_spread, gains, sigma, coupling)
@@ -105,32 +119,33 @@ class EnsemblePatchGuide(AutoGuide):
         plain = start == Start(gains="auto") and weights is None and per_example is None
         self.state.is_automatic = plain and density == "component" and not pin_zero
         self.state.chosen_count = num_components
-        record_of(self).tenancy.announces = True
+        record_of(self).ownership.announces = True
         self.register_state_dict_post_hook(_add_state)
         self.register_load_state_dict_pre_hook(_take_state)
         self._set_up_early()
 
     @classmethod
-    def map(cls, model: Model, **options: Any) -> Self:
+    def map(cls, model: Model, **options: Unpack[GuideOptions]) -> Self:
         """MAP estimation: one point, as in ``AutoDelta``."""
-        return cls(model, 1, **{"sigma": 0.0, "sites": "all", **options})
+        defaults: GuideOptions = {"sigma": 0.0, "sites": "all"}
+        return cls(model, 1, **(defaults | options))
 
     @classmethod
-    def dropout(cls, model: Model, p: float = 0.1, **options: Any) -> Self:
+    def dropout(cls, model: Model, p: float = 0.1, **options: Unpack[GuideOptions]) -> Self:
         """MC dropout: each unit of the patch is zero with probability ``p``, and else learned."""
         if not 0 <= p < 1:
             raise ValueError(f"The dropout rate p must be at least 0 and below 1, not {p!r}.")
         if isinstance(model, LiftedModel) and "sites" not in options:
             roles = model.site_map.roles
             options["sites"] = [name for name, role in roles.items() if role != "output"] or None
-        defaults = {"sigma": 0.0, "coupling": "unit", **options}
-        return cls(model, 2, weights=[p, 1 - p], pin_zero=True, **defaults)
+        defaults: GuideOptions = {"sigma": 0.0, "coupling": "unit"}
+        return cls(model, 2, weights=[p, 1 - p], pin_zero=True, **(defaults | options))
 
     @classmethod
     def posterior(
         cls,
         model: Model,
-        num_components: int = 64,
+        num_components: int = POSTERIOR_COMPONENTS,
         *,
         init_loc_fn: InitLoc | None = None,
         create_plates: Callable[..., object] | None = None,
@@ -156,7 +171,8 @@ class EnsemblePatchGuide(AutoGuide):
         ):
             raise TypeError("The guide needs a Pyro model. Make one from a network with lift().")
         if isinstance(model, LiftedModel) and not has_own_sites(model.net):
-            with suppress(*(TypeError, AttributeError) * is_customised(model, LiftedModel)):
+            needs_data = (TypeError, AttributeError) if is_customised(model, LiftedModel) else ()
+            with suppress(*needs_data):
                 self.state.set_up(self, (None,), {})
 
     def forward(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
@@ -179,12 +195,14 @@ class EnsemblePatchGuide(AutoGuide):
         if scored and draw.noise:
             log_q = draw.log_density(exact=components.density == "mixture")
             sample_density(f"_{self.state.prefix}_latent", log_q, draw.path_term)
-        sites, tenancy = components.sites, record_of(self).tenancy
+        sites, ownership = components.sites, record_of(self).ownership
         return {
-            name: sample_site(site, draw, plates, scored, tenancy) for name, site in sites.items()
+            name: sample_site(site, draw, plates, scored, ownership) for name, site in sites.items()
         }
 
-    def _plates_of_the_model(self, args: Arguments, kwargs: Data) -> AbstractContextManager[object]:
+    def _plates_of_the_model(
+        self, args: Arguments, kwargs: Keywords
+    ) -> AbstractContextManager[object]:
         """Where the model chooses a plate's rows, the guide's plate takes the same."""
         if not self.state.given_plates or self.create_plates is not None:
             return nullcontext()
@@ -236,15 +254,15 @@ class EnsemblePatchGuide(AutoGuide):
         """
         components = self._ready((), {}, supports=constrained)
         centres, sites = components.centres(), components.sites if constrained else {}
-        count, found = self.num_components, {}
+        count, by_site = self.num_components, {}
         for name, means in centres.items():
             if name in components.shared:
-                found[name] = means.detach().expand(count, *means.shape[1:])
+                by_site[name] = means.detach().expand(count, *means.shape[1:])
             elif name in components.patch:
-                found[name] = (
+                by_site[name] = (
                     means if means.is_leaf or components.mixing is None else means.detach()
                 )
-        return {k: sites[k].constrain(v) for k, v in found.items()} if sites else found
+        return {k: sites[k].constrain(v) for k, v in by_site.items()} if sites else by_site
 
     @torch.no_grad()
     def median(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
@@ -286,13 +304,13 @@ class EnsemblePatchGuide(AutoGuide):
     def _repr_html_(self) -> str | None:
         return as_table(self.state.components, self.model) if self.state.components.sites else None
 
-    def _spreads(self, args: Arguments, kwargs: Data) -> Mapping[str, Marginal | Simulated]:
+    def _spreads(self, args: Arguments, kwargs: Keywords) -> Mapping[str, Marginal | Simulated]:
         components = self._ready(args, kwargs)
         if caveat := self.state.caveat():
             warnings.warn(caveat, stacklevel=4)
         return components.marginals()
 
-    def _ready(self, args: Arguments, kwargs: Data, *, supports: bool = True) -> Components:
+    def _ready(self, args: Arguments, kwargs: Keywords, *, supports: bool = True) -> Components:
         """The components, set up if need be. Loaded means serve, unless ``supports`` are needed."""
         state, components = self.state, self.state.components
         if not (components.sites or (components.keys and (state.real_supports or not supports))):
@@ -322,7 +340,7 @@ class EnsemblePatchGuide(AutoGuide):
 
 def _add_state(guide: EnsemblePatchGuide, state: dict[str, Tensor], prefix: str, _: object) -> None:
     state.update({prefix + key: value for key, value in guide.state.extras(guide).items()})
-    for key in guide.state.components.frame():  # The extras have taken it up.
+    for key in guide.state.components.local_parameters():  # The extras have taken it up.
         del state[prefix + key]
 
 
@@ -332,11 +350,16 @@ def _take_state(
     entries = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
     for key in guide.state.load(guide, entries):
         del state[prefix + key]
-    held = {**guide.state.components.frame(), **buffer_table(guide)}  # Older states lack some.
-    state.update({prefix + key: each for key, each in held.items() if prefix + key not in state})
+    held = {
+        **guide.state.components.local_parameters(),
+        **buffer_table(guide),
+    }  # Older states lack some.
+    state.update(
+        {prefix + key: tensor for key, tensor in held.items() if prefix + key not in state}
+    )
 
 
-def _without_rows(function: Model | None, kwargs: dict[str, Data]) -> dict[str, Data]:
+def _without_rows(function: Model | None, kwargs: Keywords) -> Keywords:
     """``kwargs`` without the ``rows`` that ``SVI`` passes on for a randomised model."""
     if "rows" in kwargs and function is not None:
         try:

@@ -14,12 +14,13 @@ from torch.distributions import biject_to, transform_to
 from torch.distributions.transforms import identity_transform
 
 from .._core.batches import Arguments
+from .._core.distributions import support_of
 from .._core.foreign import pyro_samples
 from .._core.processes import seeded
-from .._core.tensors import Data
-from .._family.site import Site, innermost, support_of
+from .._core.tensors import Keywords
 from .._program.calling import Model, signature_of
 from .._program.record import Provenance
+from .._program.site import Site, innermost
 from .._program.traces import is_data, is_enumerated, sample_nodes
 from ..network.layers import module_mode
 from ..network.lifted import ROWS_KEY, WEIGHT_KEY, LiftedModel
@@ -52,7 +53,7 @@ def inspect_model(
     model: Model,
     start: InitLoc,
     args: Arguments,
-    kwargs: Data,
+    kwargs: Keywords,
     known: Collection[str] | None,
 ) -> Inspection:
     """Run the model once, unseen and in evaluation mode. ``known`` names the latents, if loaded."""
@@ -117,7 +118,7 @@ class _Subsamples(Messenger):
             self.rows[msg["name"]] = msg["value"]
 
 
-def given_subsamples(model: Model, args: Arguments, kwargs: Data) -> dict[str, Tensor]:
+def given_subsamples(model: Model, args: Arguments, kwargs: Keywords) -> dict[str, Tensor]:
     """The rows that the model gives its plates for these arguments."""
     with torch.no_grad(), seeded(0), undisturbed(model), _Subsamples() as given:
         InitMessenger(_feasible)(model)(*args, **kwargs)
@@ -128,7 +129,7 @@ def _feasible(node: Message) -> Tensor:
     return node["fn"].sample() if node["fn"].support.is_discrete else init_to_feasible(node)
 
 
-def _has_missing_argument(model: Model, args: Arguments, kwargs: Data) -> bool:
+def _has_missing_argument(model: Model, args: Arguments, kwargs: Keywords) -> bool:
     bound = signature_of(model).bind(*args, **kwargs)
     bound.apply_defaults()
     return any(value is None for value in (*bound.args, *bound.kwargs.values()))

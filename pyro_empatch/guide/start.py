@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from .._core.tensors import check_option, require_memory
-from .._family.components import Adaptive, Components
-from .._family.mixture import Coupling
-from .._family.site import Site, factor_site
 from .._program.calling import Model
+from .._program.site import Site
 from ..network.gains import Gains, list_gains
 from ..network.hooks import takes_hooks
 from ..network.layers import batch_norms, has_own_sites
 from ..network.lifted import WEIGHT_KEY, LiftedModel
 from ..network.selection import Selector, Sites, select_sites
+from .components import Adaptive, Components, factor_site
 from .inspection import InitLoc, Nodes, describe, unconstrain
+from .mixture import Coupling
 
 Sigma = float | Mapping[Selector, float] | None
 RESTING_SPREAD = 0.125
@@ -48,9 +48,13 @@ class Start:
 
     def __post_init__(self) -> None:
         check_option("gains", self.gains, Gains)
-        for value in self.sigma.values() if isinstance(self.sigma, Mapping) else ():
+        for value in self.site_sigmas.values():
             if not 0 < value < math.inf:
                 raise ValueError(f"A site's sigma must be positive and finite, not {value!r}.")
+
+    @property
+    def site_sigmas(self) -> Mapping[Selector, float]:
+        return self.sigma if isinstance(self.sigma, Mapping) else {}
 
     def fill(
         self, components: Components, model: Model, sites: dict[str, Site], nodes: Nodes
@@ -75,22 +79,25 @@ class Start:
             "Lower num_components, or patch less, as with sites='norm'.",
             like.device,
         )
-        each, shares = spreads(sites, patch, self.spread), components.mixture.weights
-        shares = shares[int(components.pin_zero) :] / shares[int(components.pin_zero) :].sum()
+        site_spreads, shares = spreads(sites, patch, self.spread), components.mixture.weights
+        shares = shares[1:] if components.pin_zero else shares
+        shares = shares / shares.sum()
         means = {
             name: start_means(
                 sites[name],
                 node,
                 shares if name in patch else torch.ones(1),
                 self.init_loc_fn,
-                each[name],
+                site_spreads[name],
             )
             for name, node in nodes.items()
         }
-        means |= {name: start_factor(sites[name], shares, each[name], like) for name in factors}
+        means |= {
+            name: start_factor(sites[name], shares, site_spreads[name], like) for name in factors
+        }
         sigmas = {
             name: float(sigma)
-            for selector, sigma in (self.sigma.items() if isinstance(self.sigma, Mapping) else ())
+            for selector, sigma in self.site_sigmas.items()
             for name in select_sites(selector, weights | dict.fromkeys(factors))
         }
         matrices = {
@@ -147,7 +154,7 @@ def _per_example(components: Components, model: Model, patch: list[Message], fac
         raise ValueError("per_example=True needs the patch to be sites made by lift().")
     if components.per_example is not None or None in weights:
         return bool(components.per_example)
-    roots = [model.net] if isinstance(model, LiftedModel) else [each.module for each in weights]
+    roots = [model.net] if isinstance(model, LiftedModel) else [weight.module for weight in weights]
     cheap = all(weight.role != "other" for weight in weights)
     if components.coupling == "joint":  # Every layer has to follow the rows' one component.
         cheap &= all(takes_hooks(weight.module) for weight in weights)

@@ -13,11 +13,11 @@ from pyro.poutine.runtime import Message, effectful
 from torch import Tensor
 from torch.distributions import Distribution, register_kl
 
-from .._family.components import Components, Noise
-from .._family.draw import Draw
-from .._family.site import Site
-from ..network.lifted import DRAW_KEY, TENANCY_KEY
-from ..network.tenancy import Tenancy
+from .._program.site import Site
+from ..network.lifted import DRAW_KEY, OWNERSHIP_KEY
+from ..network.ownership import Ownership
+from .components import Components, Noise
+from .draw import Draw
 
 
 @effectful(type="draw_components")
@@ -26,7 +26,7 @@ def draw_components(components: Components, index: Tensor) -> Draw:
 
 
 @dataclass(eq=False)
-class Planned(Messenger):
+class GivenComponents(Messenger):
     """Make the guide that owns ``components`` draw those of ``index``, or else its own choice."""
 
     components: Components
@@ -60,7 +60,7 @@ def sample_density(name: str, log_q: Tensor, path_term: Tensor | None) -> None:
 
 
 def sample_site(
-    site: Site, draw: Draw, plates: Mapping[str, pyro.plate], scored: bool, tenancy: Tenancy
+    site: Site, draw: Draw, plates: Mapping[str, pyro.plate], scored: bool, ownership: Ownership
 ) -> Tensor:
     """The ``sample`` statement for one site: its value, and if ``scored`` its Jacobian."""
     with ExitStack() as stack:
@@ -72,7 +72,7 @@ def sample_site(
         value = site.constrain(free)
         log_q = -site.log_jacobian(free, value) if scored and site.name in draw.noise else 0.0
         point = DeltaWithDensity(value, log_q, site.event_dim, validate_args=False)
-        return pyro.sample(site.name, point, infer={DRAW_KEY: draw, TENANCY_KEY: tenancy})
+        return pyro.sample(site.name, point, infer={DRAW_KEY: draw, OWNERSHIP_KEY: ownership})
 
 
 class DeltaWithDensity(dist.Delta):

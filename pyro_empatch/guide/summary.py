@@ -3,47 +3,25 @@
 import html
 import math
 
-from .._family.components import Components
-from .._family.scales import ScaledComponents
-from .._family.whitened import WhitenedComponents
 from .._program.calling import Model
 from ..network.lifted import LiftedModel
+from .components import Components
 
 
 def summarise_guide(components: Components, model: Model) -> str:
-    if isinstance(components, ScaledComponents):
-        doubt, shapes = (
-            getattr(model, "doubt", None),
-            {k: s.shape for k, s in components.sites.items()},
-        )
-        return "\n".join(
-            [
-                f"EnsemblePatchGuide: {doubt.summary if doubt else 'a retrofit'}",
-                *_site_lines(shapes),
-            ]
-        )
-    if isinstance(components, WhitenedComponents):
-        state = (
-            "converged"
-            if components.converged
-            else "not converged"
-            if components.is_whitened
-            else "not fitted"
-        )
+    if (headline := components.headline()) is not None:
         shapes = {name: site.shape for name, site in components.sites.items()}
-        lines = [
-            f"EnsemblePatchGuide.posterior: K = {components.mixture.num_components}, {state}",
-            f"Latents: {len(shapes)} sites, {sum(map(math.prod, shapes.values())):,} scalars",
-        ]
-        return "\n".join([*lines, *_site_lines(shapes)])
+        return "\n".join([headline, *_site_lines(shapes)])
     mixture, num_slots, learned = components.mixture, components.num_slots, components.learned()
     lifted = model if isinstance(model, LiftedModel) else None
     num_weights = sum(math.prod(s.shape) for s in components.sites.values() if s.role != "factor")
     num_weights += sum(p.numel() for p in lifted.bind().points.values()) if lifted else 0
     patched = [components.sites[name] for name in components.patch]
-    shared = [f"Shared by the components: {len(components.shared)} sites"] * bool(components.shared)
+    num_shared = len(components.shared)
+    shared = [f"Shared by the components: {num_shared} sites"] if num_shared else []
     sizes = [math.prod(site.shape) for site in patched]
-    extra = sum(learned[site.name][site.role != "factor" :].numel() for site in patched)
+    replaced = sum(math.prod(site.shape) for site in patched if site.role != "factor")
+    extra = sum(learned[site.name].numel() for site in patched) - replaced
     count = mixture.num_components
     if lifted is None:
         penalty = "set by the model's own priors"

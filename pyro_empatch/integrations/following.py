@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .._core.tensors import Data
-from ..prediction.fit import Settings
-from ..training.objective import DirectLoss
+from ..storage.file import Settings
+from ..training.direct_loss import DirectLoss
 from ..training.rates import Schedule
 from ..training.recipe import Recipe
 

@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
 from .._core.foreign import leave_out_of_ddp
-from .._core.tensors import Data, tensors_in
-from ..prediction.fit import Settings
-from ..training.objective import DirectLoss, idle_weights
+from .._core.tensors import Data, Keywords, tensors_in
+from ..storage.file import Settings
+from ..training.direct_loss import DirectLoss, idle_weights
 from ..training.recipe import Recipe
 from .following import Follower, RecipeOptions, Run, loader_like
 
@@ -134,7 +134,7 @@ def _require_same_batch(loss: DirectLoss, batch: Data) -> None:
     loaded = [tensor.clone() for tensor in tensors_in(batch)]
 
     @torch.compiler.disable
-    def check(_: nn.Module, args: Data, kwargs: Data) -> None:
+    def check(_: nn.Module, args: Data, kwargs: Keywords) -> None:
         handle.remove()
         for given in tensors_in((args, kwargs)):
             alike = (t for t in loaded if t.shape == given.shape)

@@ -13,18 +13,19 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._core.foreign import Table, leave_out_of_ddp
-from .._core.prediction import ClassPrediction
-from .._core.scores import metrics_of
 from .._core.tensors import Data, json_of, json_tensor
 from .._program.calling import with_targets, without_targets
 from ..guide.guide import EnsemblePatchGuide
 from ..network.lifted import LiftedModel
-from ..prediction.batches import BatchPredictor
-from ..prediction.fit import Settings
+from ..network.loss import Loss
+from ..prediction.draws import Draws
 from ..prediction.kinds import resolve
-from ..prediction.plan import Plan
+from ..prediction.result import ClassPrediction
+from ..prediction.scores import metrics_of
+from ..prediction.scoring import predict_batch, score_batch, score_prediction
+from ..storage.file import Settings
 from ..storage.nests import decode, encode
-from ..training.objective import DirectLoss, idle_weights
+from ..training.direct_loss import DirectLoss, idle_weights
 from ..training.recipe import Recipe
 from .following import Follower, RecipeOptions, Run, loader_like
 
@@ -89,15 +90,19 @@ class TrainerModel(nn.Module):
     @torch.no_grad()
     def _predicted(self, batch: Mapping[str, Data]) -> dict[str, Tensor]:
         model, labelled = self.loss.model, "labels" in batch
-        draws = BatchPredictor(resolve(model, self.loss.guide), None, Plan(0))
+        draws = Draws(resolve(model, self.loss.guide))
         args = (with_targets(model) if labelled else without_targets(model, True))(batch)
-        prediction, targets = predicted = draws.predict(args, None)
+        prediction, targets = predict_batch(draws, args, None)
         logits = prediction.mean
         if isinstance(prediction, ClassPrediction):
             logits = logits.logit() if prediction.is_binary else prediction.log_probs
         if targets is None:
             return {"logits": logits}
-        nll = metrics_of(draws.score(args, None, only_density=True, predicted=predicted))["nll"]
+        if isinstance(head := draws.head(None), Loss):
+            scores = score_batch(draws, args, None)
+        else:
+            scores = score_prediction(prediction, targets, head, only_density=True)
+        nll = metrics_of(scores)["nll"]
         return {"loss": logits.new_tensor(nll), "logits": logits}
 
 

@@ -95,7 +95,7 @@ def make_likelihood(
 ) -> Likelihood:
     """The likelihood that ``described`` stands for, given the names of the output ``layers``."""
     likelihood: Likelihood
-    each: dict[Data, Likelihood]
+    by_key: dict[str | int | None, Likelihood]
     if isinstance(described, Mapping):
         heads = {}
         for number, (key, entry) in enumerate(described.items()):
@@ -106,11 +106,11 @@ def make_likelihood(
             )
             heads[key] = _single(single, net, layer, options.class_dim), float(share)
         likelihood = Heads(heads)
-        each = {key: head for key, (head, _) in heads.items()}
+        by_key = {key: head for key, (head, _) in heads.items()}
     else:
-        each = {None: (likelihood := _single(described, net, layers, options.class_dim))}
-    for key, head in each.items():
-        if isinstance(head, Labels) and final_activation(net, key) == head.activation:
+        by_key = {None: (likelihood := _single(described, net, layers, options.class_dim))}
+    for output_key, head in by_key.items():
+        if isinstance(head, Labels) and final_activation(net, output_key) == head.activation:
             head.takes_probabilities = True
     options.apply(list(likelihood.heads().values()))
     return likelihood

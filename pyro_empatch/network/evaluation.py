@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._core.foreign import has_hooks, is_compiled, is_traced, plain_attributes, shell_of
 from .._core.processes import GLOBAL_STATE
-from .._core.tensors import Data
+from .._core.tensors import Nest
 from .gains import DENSE_LAYERS
 from .layers import module_mode
 from .runner import Runner, SiteMap, swapped
@@ -38,7 +38,7 @@ class Evaluation:
             self._root = both if self.is_in_place else shell_of(both, {})
             net, self.head = self._root.children()
             self.runner = Runner(site_map, net)
-        self._known: tuple[Data, nn.Module, Data, torch.Size] | None = None
+        self._known: tuple[Nest, nn.Module, tuple[Tensor, ...], torch.Size] | None = None
         self._stem: Stem | None = None
 
     def running(self) -> AbstractContextManager[None]:
@@ -52,11 +52,11 @@ class Evaluation:
     def __call__(
         self,
         values: Mapping[str, Tensor],
-        x: Data,
+        x: Nest,
         varying: Collection[str],
-        read: Callable[[Data], Data] | None,
+        read: Callable[[Nest], Nest] | None,
         around: AbstractContextManager[object] = _NOTHING,
-    ) -> Data:
+    ) -> Nest:
         """``read(output)``. The backbone runs once for ``x``, if only the last layer varies.
 
         That the layer really is last is seen on the first draw: the network returns its output.

@@ -46,16 +46,20 @@ def list_gains(net: nn.Module, gains: Gains) -> dict[str, torch.Size]:
     The first layer's inputs are the data, which nothing has yet made redundant, so they get none.
     """
     uses = Counter(p for module in net.modules() for p in module.parameters(recurse=False))
-    found, first = {}, True
+    shapes, first = {}, True
     for name, layer in net.named_modules():
         weight = parameter_table(layer).get("weight")
         # Quantised and sharded weights are subclasses, whose arithmetic is their own.
         if takes_factors(layer) and type(weight) is nn.Parameter and uses[weight] == 1:
-            kinds = ["in_gain"] * (gains in ("inputs", "both") and not first)
-            for kind in kinds + ["out_gain"] * (gains in ("outputs", "both")):
-                found[f"{name}._{kind}".lstrip(".")] = factor_shape(layer, kind, 0)
-        first &= not any(each.dim() > 1 for each in layer.parameters(recurse=False))
-    return found
+            kinds = []
+            if gains in ("inputs", "both") and not first:
+                kinds.append("in_gain")
+            if gains in ("outputs", "both"):
+                kinds.append("out_gain")
+            for kind in kinds:
+                shapes[f"{name}._{kind}".lstrip(".")] = factor_shape(layer, kind, 0)
+        first &= not any(parameter.dim() > 1 for parameter in layer.parameters(recurse=False))
+    return shapes
 
 
 def compose(weight: Tensor, factors: Mapping[str, Tensor]) -> Tensor:

@@ -133,18 +133,20 @@ class LayerHooks:
                     self.rows.record(site, False)
 
     def _before(self, layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        rows, weights = self.rows, self.weights
+        rows = self.rows
+        weights: Mapping[str, Tensor | None] = self.weights
         self._was_called, self._by_row = True, bool(args) and self._takes_rows(args[0])
         if self._by_row and rows is not None and "weight" in self.sites:
             weight = self._weight_of_the_call(rows)
             self._by_row = weight is not None or not self._dense
-            weights = {**weights, "weight": weight}  # type: ignore[dict-item]
-        for site in self.sites.values() if rows is not None else ():
-            rows.record(site, self._by_row)  # type: ignore[union-attr]
+            weights = {**weights, "weight": weight}
+        if rows is not None:
+            for site in self.sites.values():
+                rows.record(site, self._by_row)
         if not self._by_row:
             return None
         if self._ends_by_row and "bias" in weights:
-            weights = {**weights, "bias": None}  # type: ignore[dict-item]
+            weights = {**weights, "bias": None}
         vars(layer)[PARAMETERS] = weights
         if (scale := self._scale("in_gain")) is None:
             return None

@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from .._core.foreign import Convolution, parameter_table, uncompiled
 from .._core.processes import GLOBAL_STATE
-from .._core.tensors import Data, Placement, as_tensors, is_opaque, lengths_in, map_tensors
+from .._core.tensors import Data, Nest, Placement, as_tensors, is_opaque, lengths_in, map_tensors
 from .layers import module_mode
 
 
-def network_inputs(net: nn.Module, x: Data) -> Data:
+def network_inputs(net: nn.Module, x: Data) -> Nest:
     """``x`` as tensors, in the form that the network evidently needs.
 
     Whole numbers become floats unless it embeds them, a vector becomes a column or a row, and a
@@ -53,7 +53,7 @@ def network_inputs(net: nn.Module, x: Data) -> Data:
     return x if not needs_floats and (embeds or (x.abs() > 2**24).any()) else x.double()
 
 
-def common_rows(x: Data) -> int | None:
+def common_rows(x: Nest) -> int | None:
     """The first dimension that all inputs share. Graphs, sets and packed sequences have none."""
     if isinstance(x, Tensor):
         return x.shape[0]
@@ -61,7 +61,7 @@ def common_rows(x: Data) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def call_arguments(net: nn.Module, x: Data) -> tuple[tuple[Data, ...], dict[str, Data]]:
+def call_arguments(net: nn.Module, x: Nest) -> tuple[tuple[Nest, ...], dict[str, Nest]]:
     """The arguments of ``net``. Tuples and mappings are unpacked if ``forward`` takes them so."""
     if isinstance(x, Mapping | tuple | list) and not isinstance(x, nn.utils.rnn.PackedSequence):
         args, kwargs = ((), dict(x)) if isinstance(x, Mapping) else (tuple(x), {})
@@ -81,7 +81,7 @@ def predicts_tokens(net: nn.Module) -> bool:
     return head is not None or any("TokenClassification" in type(m).__name__ for m in net.modules())
 
 
-def by_name(net: nn.Module, x: Data) -> Data:
+def by_name(net: nn.Module, x: Nest) -> Nest:
     """A Hugging Face network's lone input as a mapping, to which more can be added."""
     name = getattr(net, "main_input_name", None)
     return {name: x} if name and isinstance(x, Tensor) else x
@@ -115,7 +115,7 @@ def language_pair(
     if not _shifts_labels(net, named):
         return x, y
     ids = named.get("input_ids")
-    if ids is not None and ids.shape == y.shape:
+    if isinstance(ids, Tensor) and ids.shape == y.shape:
         same = ((y == ids) | (y == ignore)).all()
         moved = ((y[:, :-1] == ids[:, 1:]) | (y[:, :-1] == ignore)).all()
         labels = bool(same and (labels or not moved)) or (labels and not moved)

@@ -79,8 +79,9 @@ def remeasure(
 ) -> None:
     """Make the running statistics the average over ``passes``: numbers of rows, with their runs."""
     before = [(layer.training, layer.momentum) for layer in layers]
-    counters = [each for layer in layers if (each := layer.num_batches_tracked) is not None]
-    counts, seen = [each.clone() for each in counters], 0
+    tracked = (layer.num_batches_tracked for layer in layers)
+    counters = [counter for counter in tracked if counter is not None]
+    counts, seen = [counter.clone() for counter in counters], 0
     try:
         for rows, run in passes:
             seen += rows
@@ -101,12 +102,15 @@ def is_trained(net: nn.Module) -> bool:
     constant nor within torch's bound of 1/√fan-in.
     """
     for layer in net.modules():
-        vectors, bound = list[Tensor](layer.parameters(recurse=False)) * is_norm(layer), -1.0
+        vectors: list[Tensor] = list(layer.parameters(recurse=False)) if is_norm(layer) else []
+        bound = -1.0
         if isinstance(layer, nn.Linear | Convolution) and not pyro_samples(layer):
             bias, weight = (parameter_table(layer).get(key) for key in ("bias", "weight"))
             if bias is not None and weight is not None and weight.numel():
                 vectors, bound = [bias], 1.01 / math.sqrt(weight[0].numel())
-        for vector in (each for each in vectors if not each.is_meta):
+        for vector in vectors:
+            if vector.is_meta:
+                continue
             if (vector != vector.flatten()[:1]).any() and vector.real.abs().max() > bound:
                 return True
     return False

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Mapping
 from functools import partial
+from typing import Protocol
 
 import pyro
 import torch
@@ -15,27 +16,37 @@ from torch.distributions import Distribution
 from .._core.foreign import Table, has_hooks, is_traced, supplied_values
 from .._core.frames import Columns
 from .._core.targets import IGNORED, Weighted
-from .._core.tensors import Data, as_tensors, check_finite, count_rows
-from .._family.draw import Draw, RowDraws
-from .doubt import DOUBT, Doubt
+from .._core.tensors import Data, Nest, Placement, as_tensors, check_finite, count_rows
+from .hooks import RowValues
 from .inputs import by_name, language_pair, network_inputs
-from .jacobians import linearised
-from .likelihood import OBSERVED, Likelihood, Part
+from .likelihood import OBSERVED, OPTIONAL_BUFFERS, Likelihood, Part
 from .loss import Loss, Outputs
+from .ownership import Ownership, follow_guides
 from .particles import Particles, Scored, split_particles
+from .posthoc import PostHoc
 from .prior import Prior
 from .runner import Runner, SiteMap
 from .selection import Weight, list_weights
 from .settings import CENTRE, SETTINGS, adopt_state, check_state, state_of
 from .store import declare, unique_name
-from .tenancy import Tenancy, follow_guides
 
 POINT_PRIOR = "_point_prior"
 # Keys of a site's ``infer`` dict, through which models, guides and handlers tell each other:
 WEIGHT_KEY = "empatch_weight"  # the network's own weight at a latent,
 DRAW_KEY = "empatch_draw"  # the ``Draw`` that a latent's value is part of,
-TENANCY_KEY = "empatch_tenancy"  # the ``Tenancy`` of the guide that drew it,
+OWNERSHIP_KEY = "empatch_ownership"  # the ``Ownership`` of the guide that drew it,
 ROWS_KEY = "empatch_rows"  # and, at the observed site, each latent's ``RowDraws``.
+
+
+class MixtureDraw(Protocol):
+    """What a model needs of the guide's draw that it finds under ``DRAW_KEY``."""
+
+    @property
+    def statistics(self) -> Mapping[str, Tensor]:
+        """The network's buffers that belong to the drawn component."""
+
+    def for_rows(self, runner: Runner, x: Nest, y: Nest) -> RowValues | None:
+        """Each row's own values, if they are to differ."""
 
 
 class LiftedModel(nn.Module):
@@ -59,7 +70,7 @@ class LiftedModel(nn.Module):
         self.num_data, self.training = num_data, net.training
         self.site_map = SiteMap([weights[name] for name in site_names], output_layers, is_usual)
         self.columns = Columns()
-        self.doubt: Doubt | None = None
+        self.posthoc: PostHoc | None = None
         self.prior = prior or Prior(prior_scale, set(), {})
         self._prefix = unique_name("LiftedModel")
         self.bind(follow=True)
@@ -75,21 +86,27 @@ class LiftedModel(nn.Module):
         self.prior.scale = scale
 
     def forget_calibration(self) -> None:
-        """Drop what was measured on the last fit's weights: the temperature, and the doubt."""
+        """Drop what was measured on the last fit's weights: the temperature, and ``posthoc``."""
         self.likelihood.reset_temperature()
-        self.doubt, self.prior.scales = None, {}
+        self.posthoc, self.prior.scales = None, {}
+
+    def change_owner(self) -> None:
+        """Drop what was measured for the last guide, now that another takes the network over."""
+        self.posthoc = None
 
     def set_sites(self, names: Collection[str]) -> None:
         """Make these weights the sites, in place of those that ``lift`` chose."""
         layers = self.site_map.output_layers
-        chosen = [each for name, each in list_weights(self.net, layers).items() if name in names]
+        chosen = [
+            weight for name, weight in list_weights(self.net, layers).items() if name in names
+        ]
         self.site_names, self.site_map = (
             tuple(w.name for w in chosen),
             SiteMap(chosen, layers, False),
         )
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__({"doubt": None} | state)
+        super().__setstate__(state)
         self._prefix = unique_name("LiftedModel")
 
     def forward(self, x: Data, y: Data = None) -> Tensor | dict[str, Tensor] | None:
@@ -97,7 +114,7 @@ class LiftedModel(nn.Module):
         runner, likelihood = self.bind(follow=True), self.likelihood
         declare_model(self, runner)
         place, shapes = runner.placement, runner.shapes(supplied_values())
-        with _Listener() as heard:
+        with _DrawRecorder() as recorded:
             values = {
                 name: pyro.sample(
                     name,
@@ -115,38 +132,41 @@ class LiftedModel(nn.Module):
             return None
         if not is_traced():
             learns = y is not None and any(value.requires_grad for value in values.values())
-            follow_guides(self, heard.tenancies, learns and torch.is_grad_enabled())
+            follow_guides(self, recorded.ownerships, learns and torch.is_grad_enabled())
         given, validate = (x, y), poutine.util.is_validation_enabled() and not is_traced()
         x, y = read_pair(self, x, y, check=validate)
         x, y = place(x), place.precise(y)
 
-        rows: dict[str, RowDraws] = {}
+        rows: dict[str, RowValues] = {}
         statistics: dict[str, Tensor] = {}
-        for draw, names in heard.sites.items():
+        for draw, names in recorded.sites.items():
             statistics |= draw.statistics
-            if by_row := runner.rows_of(draw, x, y):
+            if by_row := draw.for_rows(runner, x, y):
                 rows |= dict.fromkeys(names, by_row)
         particles, draws = split_particles(values, shapes)
         run = partial(runner, rows=rows)
-        if self.doubt is not None and self.doubt.is_retrofit:
-            run = partial(linearised, runner, linear=self.doubt.is_linear)
+        if self.posthoc is not None and self.posthoc.is_posterior:
+            run = partial(self.posthoc.run_network, runner)
         outputs = (run({**draw, **statistics}, likelihood.inputs(x, y)) for draw in draws)
-        each = [likelihood.parts(likelihood.tensor_of(output), y) for output in outputs]
+        by_particle = [likelihood.parts(likelihood.tensor_of(output), y) for output in outputs]
         points = runner.trainable_points()
         if y is not None and points and am_i_wrapped() and poutine.get_mask() is not False:
             pyro.factor(POINT_PRIOR, -self.prior.penalty(points, runner))
         sites = {
-            site: _observation([p[site] for p in each], particles, validate) for site in each[0]
+            site: _observation([p[site] for p in by_particle], particles, validate)
+            for site in by_particle[0]
         }
-        num_rows, found = int(next(iter(sites.values()))[0].batch_shape[-1]), {}
+        num_rows, observed = int(next(iter(sites.values()))[0].batch_shape[-1]), {}
         with pyro.plate("data", num_rows, dim=-1):
             for site, (distribution, value) in sites.items():
-                scale = 1.0 if y is None else each[0][site].share * self.num_data / num_rows
+                scale = 1.0 if y is None else by_particle[0][site].share * self.num_data / num_rows
                 with poutine.scale(scale=scale):
-                    found[site] = pyro.sample(site, distribution, obs=value, infer={ROWS_KEY: rows})
+                    observed[site] = pyro.sample(
+                        site, distribution, obs=value, infer={ROWS_KEY: rows}
+                    )
         if y is not None and torch.is_grad_enabled():
             self.columns.learn(given)
-        return found.get(OBSERVED, found)
+        return observed.get(OBSERVED, observed)
 
     def bind(self, *, follow: bool = False) -> Runner:
         """The network as it is now. With ``follow``, the likelihood takes its device and type."""
@@ -160,19 +180,33 @@ class LiftedModel(nn.Module):
 
 
 def _add_settings(model: LiftedModel, state: Table, prefix: str, _: object) -> None:
-    found = state_of(model.bind(), model.likelihood, model.prior, model.columns)
-    found |= {} if model.doubt is None else model.doubt.state()
-    state.update({prefix + key: value for key, value in found.items()})
+    entries = state_of(model.bind(), model.likelihood, model.prior, model.columns)
+    entries |= {} if model.posthoc is None else model.posthoc.state()
+    state.update({prefix + key: value for key, value in entries.items()})
 
 
 def _take_settings(model: LiftedModel, state: Table, prefix: str, *_: object) -> None:
-    starts = tuple(prefix + start for start in (SETTINGS, CENTRE, DOUBT))
+    starts = tuple(prefix + start for start in (SETTINGS, CENTRE, PostHoc.KEY))
     keys = [key for key in state if key.startswith(starts)]
     if prefix + SETTINGS in keys:
         entries = {key.removeprefix(prefix): state.pop(key) for key in keys}
         check_state(entries, model.net, model.likelihood, model.prior)
         adopt_state(entries, model.likelihood, model.prior, model.columns)
-        model.doubt = Doubt.of(entries)
+        model.posthoc = PostHoc.in_state(entries)
+
+
+def posthoc_of(model: LiftedModel) -> PostHoc | None:
+    """The model's post-hoc approximation, which follows the network's device and type."""
+    if (posthoc := model.posthoc) is not None:
+        like = next(weight for weight in model.net.parameters() if weight.is_floating_point())
+        model.posthoc = posthoc = posthoc.to(Placement(like.device, like.dtype))
+    return posthoc
+
+
+def is_linearised(model: LiftedModel) -> bool:
+    """Whether its sites act through the network's linearisation, and not through the network."""
+    is_posterior = model.posthoc is not None and model.posthoc.is_posterior
+    return is_posterior and model.site_map.has_hidden_sites
 
 
 def read_pair(
@@ -203,45 +237,45 @@ def read_pair(
 
 def _observation(
     parts: list[Part], particles: torch.Size, validate: bool
-) -> tuple[Distribution, Data]:
+) -> tuple[Distribution, Nest]:
     """One site's distribution and value, from its part of each particle's output."""
     head, _, y, _ = parts[0]
-    each = [head(part.output) for part in parts]
-    distribution = Particles(each, particles) if particles else each[0]
+    by_particle = [head(part.output) for part in parts]
+    distribution = Particles(by_particle, particles) if particles else by_particle[0]
     if y is None:
         return distribution, None
     if validate:
-        head.check_targets(y, each[0])
-    targets = head.targets(y, each[0])
-    if targets.is_plain and not head.reshapes_loss and not isinstance(each[0], Outputs):
+        head.check_targets(y, by_particle[0])
+    targets = head.targets(y, by_particle[0])
+    if targets.is_plain and not head.reshapes_loss and not isinstance(by_particle[0], Outputs):
         return distribution, targets.values
-    rows = torch.stack([head.log_likelihood(particle, targets) for particle in each]).view(
+    rows = torch.stack([head.log_likelihood(particle, targets) for particle in by_particle]).view(
         *particles, -1
     )
     scored = Scored(distribution, targets, rows)
     return scored, scored.value
 
 
-class _Listener(Messenger):
+class _DrawRecorder(Messenger):
     """Notes which sites were given a mixture's draw, unchanged."""
 
     def __init__(self) -> None:
-        self.sites: dict[Draw, list[str]] = {}
-        self.tenancies: list[Tenancy] = []
+        self.sites: dict[MixtureDraw, list[str]] = {}
+        self.ownerships: list[Ownership] = []
 
     def _pyro_post_sample(self, msg: Message) -> None:
         draw, name = msg["infer"].get(DRAW_KEY), msg["name"]
-        if TENANCY_KEY in msg["infer"]:
-            self.tenancies.append(msg["infer"][TENANCY_KEY])
+        if OWNERSHIP_KEY in msg["infer"]:
+            self.ownerships.append(msg["infer"][OWNERSHIP_KEY])
         if draw is not None and name in draw.slots and msg["value"] is draw.values[name]:
             self.sites.setdefault(draw, []).append(name)
 
 
 def trainable(model: LiftedModel, runner: Runner) -> dict[str, Tensor]:
     """The point estimates and the likelihood's own parameters."""
-    found = {f"net.{name}": value for name, value in runner.points.items()}
-    found.update(model.likelihood.named_parameters("likelihood"))
-    return {name: value for name, value in found.items() if value.requires_grad}
+    parameters = {f"net.{name}": value for name, value in runner.points.items()}
+    parameters.update(model.likelihood.named_parameters("likelihood"))
+    return {name: value for name, value in parameters.items() if value.requires_grad}
 
 
 def declare_model(model: LiftedModel, runner: Runner) -> None:
@@ -260,3 +294,11 @@ def is_customised(module: nn.Module, kind: type[nn.Module]) -> bool:
         type(module).forward is not kind.forward or type(module).__call__ is not kind.__call__
     )
     return overridden or "forward" in module.__dict__ or has_hooks(module)
+
+
+def has_free_shape(key: str) -> bool:
+    """Whether an entry of a model's ``state_dict`` may have any shape, or be absent."""
+    owner, _, name = f".{key}".rpartition(".")
+    is_calibration = ".likelihood" in owner and name in ("temperature", *OPTIONAL_BUFFERS)
+    is_setting = name == SETTINGS or f".{CENTRE}" in f".{key}"
+    return is_calibration or is_setting or key.partition(".")[0] == PostHoc.KEY

@@ -80,7 +80,7 @@ def lift(
             raise
         names = []
     if complex_sites := [name for name in names if weights[name].value.is_complex()]:
-        if not all(each in ("patch", "norm", "output", "all") for each in selectors):
+        if not all(selector in ("patch", "norm", "output", "all") for selector in selectors):
             raise ValueError(
                 f"{complex_sites[0]!r} is complex, so it can only be a point estimate."
             )

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import pyro.distributions as dist
 import torch
@@ -12,8 +12,6 @@ from torch.nn import functional
 
 from .._core.distributions import per_row
 from .._core.foreign import is_traced
-from .._core.prediction import Prediction
-from .._core.scores import score_prediction
 from .._core.targets import (
     IGNORED,
     Targets,
@@ -23,19 +21,25 @@ from .._core.targets import (
     read_targets,
     unwrap,
 )
-from .._core.tensors import Data
+from .._core.tensors import Data, Nest
 
 OBSERVED = "obs"
 OPTIONAL_BUFFERS = ("offset", "class_weight", "pos_weight", "shift", "stretch")
 """A likelihood's tensors that exist only once an option, a calibration or units need them."""
 
 
+class Scorable(Protocol):
+    """A ``Prediction``, as far as a likelihood needs one."""
+
+    def scores(self, y: Tensor) -> dict[str, Tensor]: ...
+
+
 class Part(NamedTuple):
     """One head: its likelihood, output and targets, and its ``share`` of the loss."""
 
     head: "Likelihood"
-    output: Data
-    y: Data
+    output: Nest
+    y: Nest
     share: float = 1.0
 
 
@@ -62,6 +66,8 @@ class Likelihood(nn.Module):
     offset: Tensor | None
     class_weight: Tensor | None
     pos_weight: Tensor | None
+    shift: Tensor | None
+    stretch: Tensor | None
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,11 +115,11 @@ class Likelihood(nn.Module):
         """The likelihood of each observed site."""
         return {OBSERVED: self}
 
-    def inputs(self, x: Data, y: Data) -> Data:
+    def inputs(self, x: Nest, y: Nest) -> Nest:
         """What the network is called with."""
         return x
 
-    def parts(self, output: Data, y: Data) -> dict[str, Part]:
+    def parts(self, output: Nest, y: Nest) -> dict[str, Part]:
         """What each observed site gets of ``tensor_of``'s output, and of the targets."""
         return {OBSERVED: Part(self, output, y)}
 
@@ -146,7 +152,7 @@ class Likelihood(nn.Module):
         """The targets' distribution, whose first batch dimension is the rows."""
         raise NotImplementedError(f"{type(self).__name__} has to define base(self, output).")
 
-    def check_targets(self, y: Data, distribution: Distribution) -> None:
+    def check_targets(self, y: Nest, distribution: Distribution) -> None:
         """Raise if ``y`` holds impossible values. This reads them, so it waits for the device."""
         base, y = unwrap(distribution), y.targets if isinstance(y, Weighted) else y
         if not isinstance(y, Tensor):
@@ -170,7 +176,7 @@ class Likelihood(nn.Module):
                         "Correct them, or choose a likelihood that allows them."
                     )
 
-    def targets(self, y: Data, distribution: Distribution) -> Targets:
+    def targets(self, y: Nest, distribution: Distribution) -> Targets:
         """``y`` as the distribution takes it, with its mask and weights."""
         return read_targets(y, distribution, self.ignore_index, self.class_dim)
 
@@ -196,15 +202,15 @@ class Likelihood(nn.Module):
             terms = targets.log_prob(base)
         return per_row(targets.counted(terms))
 
-    def nll(self, output: Data, y: Data, weights: Tensor | None = None) -> Tensor:
+    def nll(self, output: Data, y: Nest, weights: Tensor | None = None) -> Tensor:
         """The mean over the rows of the negative log-likelihood, each times its weight."""
         distribution = self(output)
         rows = self.log_likelihood(distribution, self.targets(y, distribution))
         return -(rows if weights is None else rows * weights).mean()
 
-    def scores(self, prediction: Prediction, y: Tensor) -> dict[str, Tensor]:
+    def scores(self, prediction: Scorable, y: Tensor) -> dict[str, Tensor]:
         """Numbers for each datum. ``evaluate`` reports the mean of any that a subclass adds."""
-        return score_prediction(prediction, y)
+        return prediction.scores(y)
 
 
 def _make_room(head: Likelihood, state: dict[str, Tensor], prefix: str, *_: object) -> None:
@@ -278,7 +284,7 @@ class Heads(Likelihood):
                 parts[site] = Part(head, head.tensor_of(head_output), part, share)
         return parts
 
-    def nll(self, output: Data, y: Data, weights: Tensor | None = None) -> Tensor:
+    def nll(self, output: Data, y: Nest, weights: Tensor | None = None) -> Tensor:
         parts = self.parts(output, y).values()
         return torch.stack([p.share * p.head.nll(p.output, p.y, weights) for p in parts]).sum()
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from .._core.foreign import has_hooks, is_traced
 from .._core.targets import filler_for
-from .._core.tensors import Data, is_readable
+from .._core.tensors import Data, Nest, is_readable
 from .likelihood import Likelihood
 from .output_layer import last_operation
 
@@ -66,9 +66,11 @@ class Categorical(Labels):
             logits = logits.clamp_min(torch.finfo(logits.dtype).tiny).log()
         return dist.Categorical(logits=self.calibrated(logits), validate_args=False)
 
-    def nll(self, output: Tensor, y: Data, weights: Tensor | None = None) -> Tensor:
+    def nll(self, output: Tensor, y: Nest, weights: Tensor | None = None) -> Tensor:
         self.notice(output)
-        labels = isinstance(y, Tensor) and y.dtype == torch.long and y.shape == output.shape[:1]
+        if not isinstance(y, Tensor):
+            return super().nll(output, y, weights)
+        labels = y.dtype == torch.long and y.shape == output.shape[:1]
         usual = labels and output.dim() == 2 and output.shape[1] > 1 and weights is None
         adjusted = self.reshapes_loss or self.takes_probabilities or isinstance(self.factor, Tensor)
         if not usual or adjusted or has_hooks(self):
@@ -122,8 +124,6 @@ class Regression(Likelihood):
 
     tempers = "scale"
     log_scale: nn.Parameter
-    shift: Tensor | None
-    stretch: Tensor | None
 
     def located(self, loc: Tensor) -> Tensor:
         """``loc`` in the targets' units, where the network itself has to give standard ones."""
@@ -149,9 +149,11 @@ class Normal(_Dispersed, Regression):
         scale = self.spread_over(self.log_scale, loc := _flat(output)).exp()
         return dist.Normal(self.located(loc), scale * self.factor, validate_args=False)
 
-    def nll(self, output: Tensor, y: Data, weights: Tensor | None = None) -> Tensor:
+    def nll(self, output: Tensor, y: Nest, weights: Tensor | None = None) -> Tensor:
+        if not isinstance(y, Tensor):
+            return super().nll(output, y, weights)
         loc, log_scale = _flat(output), self.log_scale
-        usual = isinstance(y, Tensor) and (y.shape, y.dtype) == (loc.shape, loc.dtype)
+        usual = (y.shape, y.dtype) == (loc.shape, loc.dtype)
         usual = usual and loc.dim() == 1 and len(log_scale) == 1 and weights is None
         adjusted = self.shift is not None or isinstance(self.factor, Tensor) or has_hooks(self)
         if usual and not adjusted and is_readable(y):

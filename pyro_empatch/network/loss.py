@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import ClassVar, NamedTuple
 
@@ -55,8 +55,8 @@ class Loss(Likelihood):
     def forward(self, output: Data) -> Distribution:
         self.notice(output)
         named = output.get("logits") if isinstance(output, Mapping) else None
-        found = tensors_in((named, getattr(output, "logits", output)))
-        return Outputs(next((each for each in found if each.dim()), None), output)
+        tensors = tensors_in((named, getattr(output, "logits", output)))
+        return Outputs(next((tensor for tensor in tensors if tensor.dim()), None), output)
 
     def check_targets(self, y: Data, distribution: Distribution) -> None:
         """Accept any targets, since only the loss knows what it takes, and note any NaN."""
@@ -143,7 +143,7 @@ class Outputs(dist.TorchDistribution):
     def variance(self) -> Tensor:
         return torch.zeros_like(self.mean)
 
-    def sample(self, sample_shape: Data = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.mean.detach().expand(*sample_shape, *self.mean.shape)
 
     def log_prob(self, value: Tensor) -> Tensor:

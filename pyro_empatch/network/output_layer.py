@@ -35,16 +35,16 @@ def find_output_layers(net: nn.Module, output: Output | None, several: bool = Fa
     candidates = [n for n, m in modules.items() if _mixes_features(m) and not _ADAPTER.search(n)]
     if len(candidates) <= 1:
         return candidates
-    found = _by_data_flow(net, candidates)
-    if found is None:
-        found = _by_convention(net, modules, candidates)
-    if len(found) != 1 and not (several and found):
-        options = found or candidates[-4:]
+    layers = _by_data_flow(net, candidates)
+    if layers is None:
+        layers = _by_convention(net, modules, candidates)
+    if len(layers) != 1 and not (several and layers):
+        options = layers or candidates[-4:]
         raise ValueError(
             f"The network's output layer is ambiguous: it could be any of {options}. "
             f"Name it, as in lift(..., output={options[-1]!r}); a list names several."
         )
-    return found
+    return layers
 
 
 def _unwrapped(net: nn.Module) -> nn.Module:
@@ -56,7 +56,9 @@ def _unwrapped(net: nn.Module) -> nn.Module:
 def _layers_under(item: str | nn.Module, modules: dict[str, nn.Module]) -> list[str]:
     root = modules.get(item) if isinstance(item, str) else item
     inside = set() if root is None else set(root.modules())
-    names = [name for name, each in modules.items() if each in inside and parameter_table(each)]
+    names = [
+        name for name, module in modules.items() if module in inside and parameter_table(module)
+    ]
     if not names:
         known = [name for name, module in modules.items() if _mixes_features(module)]
         raise ValueError(
@@ -138,7 +140,7 @@ def _by_data_flow(net: nn.Module, candidates: list[str]) -> list[str] | None:
         owners = (str(n.target).rpartition(".")[0] for n in node.all_input_nodes if _is_weight(n))
         return [owner for owner in owners if owner in candidates]
 
-    found: set[str] = set()
+    nearest: set[str] = set()
     seen: set[fx.Node] = set()
     queue = [node for node in graph.nodes if node.op == "output"]
     while queue:
@@ -148,10 +150,10 @@ def _by_data_flow(net: nn.Module, candidates: list[str]) -> list[str] | None:
             continue
         seen.add(node)
         layers = layers_of(node)
-        found.update(layers)
+        nearest.update(layers)
         if not layers:
             queue.extend(node.all_input_nodes)
-    return [name for name in candidates if name in found]
+    return [name for name in candidates if name in nearest]
 
 
 def _is_weight(node: fx.Node) -> bool:

@@ -49,8 +49,8 @@ class Particles(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         values = value.expand(self.shape()).reshape(len(self.parts), -1, *self.event_shape)
-        each = [part.log_prob(row) for part, row in zip(self.parts, values, strict=True)]
-        return torch.stack(each).reshape(self.batch_shape)
+        log_probs = [part.log_prob(row) for part, row in zip(self.parts, values, strict=True)]
+        return torch.stack(log_probs).reshape(self.batch_shape)
 
 
 class Scored(TorchDistribution):

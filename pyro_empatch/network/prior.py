@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.distributions import Distribution, constraints, transform_to
 
-from .._core.distributions import moved
+from .._core.distributions import base_constraint, moved, support_of
 from .._core.foreign import differences, is_traced, norms
 from .._core.tensors import Placement, check_option
-from .._family.site import support_of
 from .layers import is_trained
 from .runner import Runner
 from .selection import Selector, Weight, select_sites
@@ -55,7 +54,7 @@ class Prior:
 
     def fingerprints(self) -> dict[str, list[float]]:
         """Each of the user's priors by its log density at a few points."""
-        found = {}
+        densities = {}
         for name, prior in self.custom.items():
             prior = moved(prior, Placement(torch.device("cpu"), torch.float64))
             shape = prior.batch_shape + prior.event_shape
@@ -63,8 +62,8 @@ class Prior:
                 shape
             )
             points = (transform_to(support_of(prior))(free * size) for size in (-1.7, 0.1, 2.3))
-            found[name] = [float(prior.log_prob(point).mean().detach()) for point in points]
-        return found
+            densities[name] = [float(prior.log_prob(point).mean().detach()) for point in points]
+        return densities
 
     def start_of(self, name: str, point: Tensor) -> Tensor:
         if name not in self.starts:
@@ -84,8 +83,9 @@ class Prior:
                 list(shifted.values()), [self.centre_of(n, runner) for n in shifted]
             )
         total = squared_norm(gaps) * (0.5 / (self.scale**2 * rows)) if gaps else 0.0
-        for name in (name for name in weights if name in self.custom):
-            total = total - self.custom_of(name, runner).log_prob(weights[name]).sum() / rows
+        for name, weight in weights.items():
+            if name in self.custom:
+                total = total - self.custom_of(name, runner).log_prob(weight).sum() / rows
         return total
 
     def centre_of(self, name: str, runner: Runner) -> Tensor:
@@ -100,7 +100,7 @@ class Prior:
             self.start_of(name, self.centre_of(name, runner))
 
     def is_constrained(self) -> bool:
-        return not all(_is_real(each) for each in self.custom.values())
+        return not all(_is_real(prior) for prior in self.custom.values())
 
 
 def make_prior(
@@ -159,10 +159,7 @@ def _check(name: str, prior: Distribution, value: Tensor, is_site: bool) -> None
 
 
 def _is_real(prior: Distribution) -> bool:
-    support = prior.support
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint  # type: ignore[union-attr]
-    return support is constraints.real
+    return base_constraint(prior.support) is constraints.real
 
 
 def _spanning(prior: Distribution, shape: torch.Size) -> dist.TorchDistribution:
@@ -196,14 +193,14 @@ def _precise(tensor: Tensor) -> torch.dtype:
 def squared_norm(weights: Sequence[Tensor]) -> Tensor:
     """Σ‖w‖². Small weights cost least joined, and large ones with one pass over them each way."""
     if is_traced():
-        real = (torch.view_as_real(each) if each.is_complex() else each for each in weights)
-        first, *rest = (each.square().sum() for each in real)
+        real = (torch.view_as_real(weight) if weight.is_complex() else weight for weight in weights)
+        first, *rest = (weight.square().sum() for weight in real)
         return sum(rest, first)
     like = weights[0]
     alike = like.dtype in (torch.float32, torch.float64) and all(
         w.dtype == like.dtype for w in weights
     )
-    if alike and sum(each.numel() for each in weights) <= _FEW:
-        flat = torch.cat([each.flatten() for each in weights])
+    if alike and sum(weight.numel() for weight in weights) <= _FEW:
+        flat = torch.cat([weight.flatten() for weight in weights])
         return flat.dot(flat)
     return _SquaredNorm.apply(*weights)

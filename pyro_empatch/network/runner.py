@@ -23,8 +23,7 @@ from .._core.foreign import (
     params_hidden,
 )
 from .._core.processes import GLOBAL_STATE
-from .._core.tensors import Data, Placement, tensors_in
-from .._family.draw import Draw, RowDraws
+from .._core.tensors import Nest, Placement, tensors_in
 from .gains import compose, factor_shape, split_factor, takes_factors
 from .hooks import LayerHooks, RowValues, takes_hooks
 from .inputs import call_arguments, common_rows
@@ -67,7 +66,7 @@ class _Pass:
         self.undo()
 
 
-def swap_again_in_backward(net: nn.Module, swaps: Swaps, output: Data) -> None:
+def swap_again_in_backward(net: nn.Module, swaps: Swaps, output: Nest) -> None:
     """Make the swaps again in the backward pass, where checkpointed layers run again.
 
     Autograd finishes a later pass of the network before it starts on an earlier one.
@@ -89,7 +88,6 @@ def swap_again_in_backward(net: nn.Module, swaps: Swaps, output: Data) -> None:
 class SiteMap:
     """Which of a network's weights are sites, by name.
 
-    ``passes`` counts the runs that trained the running statistics.
     ``is_usual`` says that the sites are the default patch, and not the user's own choice.
     ``factors`` are those that any guide has made for it.
     """
@@ -102,7 +100,11 @@ class SiteMap:
         self.shapes = {weight.name: weight.value.shape for weight in sites}
         self.roles = {weight.name: weight.role for weight in sites}
         self.aliases = {weight.name: weight.aliases for weight in sites}
-        self.output_layers, self.passes = tuple(output_layers), 0
+        self.output_layers = tuple(output_layers)
+
+    @property
+    def has_hidden_sites(self) -> bool:
+        return any(role != "output" for role in self.roles.values())
 
 
 class Runner:
@@ -117,8 +119,8 @@ class Runner:
         self._is_compiled = any(map(is_compiled, self.modules.values()))
         # Only code other than torch's own layers can checkpoint activations.
         self.may_run_again = not all(map(_is_stock, self.modules.values()))
-        found, self.statistics = _places(self.modules), _places(self.norms, buffers=True)
-        tensors = {name: table[key] for name, (table, key) in found.items()}
+        parameter_places, self.statistics = _places(self.modules), _places(self.norms, buffers=True)
+        tensors = {name: table[key] for name, (table, key) in parameter_places.items()}
         names: dict[Tensor, list[str]] = {}
         for name, tensor in tensors.items():
             names.setdefault(tensor, []).append(name)
@@ -130,7 +132,7 @@ class Runner:
                 if alias not in tensors or (checks and tensors[alias].shape != shape):
                     raise ValueError(_changed(alias, shape, tensors.get(alias)))
             tied = [name for alias in aliases for name in names.pop(tensors[alias], [alias])]
-            self.places[site] = [found[name] for name in tied]
+            self.places[site] = [parameter_places[name] for name in tied]
         self.points = {
             name: tensors[name] for name in sorted(tied_names[0] for tied_names in names.values())
         }
@@ -145,15 +147,19 @@ class Runner:
 
     def frozen_norms(self) -> list[nn.Module]:
         """The layers with running statistics that do not train, and follow one that does not."""
-        found, trains = [], False
+        frozen, trains = [], False
         for name, module in self.modules.items():
             trainable_flags = [
                 p.requires_grad for p in parameter_table(module).values() if p is not None
             ]
             if name in self.norms and not (trains or any(trainable_flags)):
-                found.append(module)
+                frozen.append(module)
             trains = any(trainable_flags) if trainable_flags else trains
-        return found
+        return frozen
+
+    def own_weights(self) -> dict[str, Tensor]:
+        """The point estimates, and the network's own copies of its sites."""
+        return self.points | {site: self.weight(site).value for site in self.site_map.shapes}
 
     def trainable_points(self) -> dict[str, Tensor]:
         return {name: point for name, point in self.points.items() if point.requires_grad}
@@ -161,6 +167,10 @@ class Runner:
     def buffers(self) -> dict[str, Tensor]:
         """The running statistics."""
         return {name: table[key] for name, (table, key) in self.statistics.items()}
+
+    def held(self) -> dict[str, Tensor]:
+        """What the network holds in each place that a draw can fill: sites and statistics."""
+        return {name: table[key] for name, ((table, key), *_) in self.places.items()}
 
     def batches_seen(self) -> int:
         return max(
@@ -171,14 +181,9 @@ class Runner:
         module = self.modules[site.rpartition(".")[0]]
         return Weight(site, module, self.site_map.roles[site], self.site_map.aliases[site])
 
-    def rows_of(self, draw: Draw, x: Data, y: Data) -> RowDraws | None:
-        """The rows' components, if ``draw`` is to differ between them and they can be told."""
-        rows = common_rows((x, y)) if draw.by_row and self.net.training else None
-        return None if rows is None else RowDraws(draw, rows, filter(split_factor, draw.slots))
-
     def __call__(
-        self, values: Mapping[str, Tensor], x: Data, rows: Mapping[str, RowValues] | None = None
-    ) -> Data:
+        self, values: Mapping[str, Tensor], x: Nest, rows: Mapping[str, RowValues] | None = None
+    ) -> Nest:
         """The output with ``values`` in place of the sites, or of any running statistics.
 
         Those are tracked only for weights that are being trained, so that set-up runs,
@@ -190,8 +195,6 @@ class Runner:
             learning = not values or any(value.requires_grad for value in values.values())
             if not (learning and torch.is_grad_enabled()):
                 values = {name: t.clone() for name, t in self.buffers().items()} | dict(values)
-            elif not torch.compiler.is_compiling():
-                self.site_map.passes += 1
         (swaps, hooks), (args, kwargs) = (
             self._swaps(values, rows or {}),
             call_arguments(self.net, x),
@@ -207,7 +210,9 @@ class Runner:
                 stack.enter_context(GLOBAL_STATE)
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             # In evaluation alone, that path would zero the padded positions.
-            for encoder in (each for each in self._encoders if not each.training):
+            for encoder in self._encoders:
+                if encoder.training:
+                    continue
                 stack.callback(setattr, encoder, "use_nested_tensor", encoder.use_nested_tensor)
                 encoder.use_nested_tensor = False
             with swapped(swaps):
@@ -274,7 +279,7 @@ class Runner:
 
     def factors_in(self, names: Iterable[str]) -> dict[str, dict[str, str]]:
         """The factors among ``names``, by layer and kind."""
-        found: dict[str, dict[str, str]] = {}
+        by_layer: dict[str, dict[str, str]] = {}
         for name in names:
             if name not in self.places and (parts := split_factor(name)):
                 if not takes_factors(self.modules.get(parts[0])):
@@ -282,8 +287,8 @@ class Runner:
                         f"The layer {parts[0]!r} has changed since its site {name!r} was made. "
                         "Change the network first, and then lift it and build the guide."
                     )
-                found.setdefault(parts[0], {})[parts[1]] = name
-        return found
+                by_layer.setdefault(parts[0], {})[parts[1]] = name
+        return by_layer
 
     def shapes(self, supplied: Mapping[str, Tensor]) -> dict[str, torch.Size]:
         """The shape of each site: the network's own, and the factors that are ``supplied``."""

@@ -5,13 +5,14 @@ import fnmatch
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor, nn
 
 from .._core.foreign import parameter_table
-from .._family.site import Role
 from .layers import InputGain, is_norm
 
+Role = Literal["gain", "shift", "input", "output", "bias", "factor", "other"]
 Selector = str | type[nn.Module] | Callable[..., bool]
 Sites = Selector | Iterable[Selector]
 
@@ -43,10 +44,10 @@ def list_weights(net: nn.Module, output_layers: Sequence[str]) -> dict[str, Weig
             name = f"{layer}.{attribute}" if layer else attribute
             places.setdefault(parameter, []).append((name, module, role))
     weights = {}
-    for found in places.values():
-        name, module, role = found[0]
-        role = "output" if any(place[2] == "output" for place in found) else role
-        weights[name] = Weight(name, module, role, tuple(place[0] for place in found))
+    for uses in places.values():
+        name, module, role = uses[0]
+        role = "output" if any(place[2] == "output" for place in uses) else role
+        weights[name] = Weight(name, module, role, tuple(place[0] for place in uses))
     return weights
 
 
@@ -62,8 +63,9 @@ def _role(module: nn.Module, attribute: str, is_output: bool) -> Role:
 
 
 def as_selectors(sites: Sites) -> list[Selector]:
-    single = isinstance(sites, str) or callable(sites) or not isinstance(sites, Iterable)
-    return [sites] if single else list(sites)  # type: ignore[arg-type, list-item]
+    if isinstance(sites, str) or callable(sites) or not isinstance(sites, Iterable):
+        return [sites]
+    return list(sites)
 
 
 def select_sites(sites: Sites, candidates: Mapping[str, Weight | None]) -> list[str]:

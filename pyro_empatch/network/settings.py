@@ -16,7 +16,6 @@ from .._core.foreign import Table
 from .._core.frames import Columns
 from .._core.processes import randomness_kept
 from .._core.tensors import json_of, json_tensor
-from .doubt import DOUBT
 from .likelihood import OPTIONAL_BUFFERS, Likelihood
 from .prior import Prior
 from .runner import Runner
@@ -46,10 +45,9 @@ def state_of(runner: Runner, likelihood: Likelihood, prior: Prior, columns: Colu
         "activations": _activations(runner.net),
         "columns": columns.known,
     }
-    weights = {name: runner.weight(name).value for name in runner.site_map.shapes}
     centres = {
         CENTRE + name: prior.starts[name] if name in prior.starts else weight.detach().clone()
-        for name, weight in (weights | runner.points).items()
+        for name, weight in runner.own_weights().items()
         if name in prior.centred and (weight.requires_grad or name in prior.starts)
     }
     return {SETTINGS: json_tensor(settings)} | centres
@@ -93,18 +91,6 @@ def adopt_state(state: Table, likelihood: Likelihood, prior: Prior, columns: Col
     starts = (key for key in state if key.startswith(CENTRE))
     prior.starts = {key.removeprefix(CENTRE): state[key].clone() for key in starts}
     columns.known = saved["columns"]
-
-
-def has_free_shape(key: str) -> bool:
-    """Whether a ``state_dict``'s entry may have any shape, or be absent."""
-    owner, _, name = f".{key}".rpartition(".")
-    calibrated = ".likelihood" in owner and name in ("temperature", *OPTIONAL_BUFFERS)
-    return (
-        calibrated
-        or name == SETTINGS
-        or f".{CENTRE}" in f".{key}"
-        or key.partition(".")[0] == DOUBT
-    )
 
 
 def _fingerprint(head: Likelihood, shape: Sequence[int] | None) -> list[float]:

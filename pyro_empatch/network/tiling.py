@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._core.foreign import BatchNorm, has_hooks
-from .._core.tensors import Data, is_opaque, map_tensors, tensors_in
+from .._core.tensors import Nest, is_opaque, map_tensors, tensors_in
 from .gains import split_factor
 from .hooks import takes_hooks
 from .runner import Runner
@@ -62,8 +62,8 @@ class TiledRows:
 
 
 def tiled_output(
-    runner: Runner, shared: Mapping[str, Tensor], tables: Mapping[str, Tensor], x: Data, late: bool
-) -> Data:
+    runner: Runner, shared: Mapping[str, Tensor], tables: Mapping[str, Tensor], x: Nest, late: bool
+) -> Nest:
     """The output for all draws of ``tables`` [S, ...], as S blocks of rows; or None if it fails."""
     lengths = [tensor.shape[0] for tensor in tensors_in(x) if tensor.dim()]
     if is_opaque(x) or not lengths or any(length != lengths[0] for length in lengths):

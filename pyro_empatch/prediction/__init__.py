@@ -1,9 +1,10 @@
-"""Predictions and scores, and what is fitted to held-out data after training."""
+"""The predictive distribution and its scores, and what held-out rows set after training."""
 
-from .._core.prediction import Prediction
-from .calibration import calibrate, stack
+from .calibration import calibrate
 from .conformal import Conformal
 from .predicting import evaluate, predict, sample_network, sample_outputs
+from .result import Prediction
+from .stacking import stack
 
 __all__ = [
     "Conformal",

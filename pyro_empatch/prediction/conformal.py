@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.prediction import ClassPrediction, Prediction, levels_of
 from .._core.tensors import Data
+from .result import ClassPrediction, Prediction, levels_of
 
 
 def conformal_quantile(
@@ -106,10 +106,11 @@ class Conformal:
                 )
             scores = self._scores[name]
             scores = scores if self._axis is None else scores.movedim(self._axis, -2)
-            columns, what = scores.reshape(-1, math.prod(shape)), f"group {name!r}" * self._grouped
+            columns = scores.reshape(-1, math.prod(shape))
+            what = f"group {name!r}" if self._grouped else "each output"
             for limit, level in zip(limits, levels, strict=True):
-                found = conformal_quantile(columns, level, what or "each output", self._by_class)
-                limit[rows] = found.view(shape)
+                quantile = conformal_quantile(columns, level, what, self._by_class)
+                limit[rows] = quantile.view(shape)
         return limits if several else limits[0]
 
 

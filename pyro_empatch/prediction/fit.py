@@ -1,10 +1,8 @@
-"""``Fit``: the questions that every kind of fit answers, as any Pyro guide answers them."""
+"""``Fit``: a model with whatever gives its draws, as any Pyro guide gives them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager, suppress
+from typing import NamedTuple, TypeAlias
 
 import torch
 from pyro import poutine
@@ -16,28 +14,38 @@ from .._core.batches import Arguments
 from .._core.foreign import rename_guide, whole_plates, without_handlers
 from .._core.frames import Columns
 from .._core.processes import seeded
-from .._core.tensors import Data, lengths_in
-from .._family.components import Adaptive, Components
-from .._family.whitened import WhitenedComponents
-from .._program.calling import Model, lifted_in
-from .._program.linearised import LinearisedProgram
-from .._program.program import Program, Sample, program_of
+from .._core.tensors import Data, Keywords, lengths_in
+from .._program.calling import Model, lifted_in, placement_of
+from .._program.direct import program_of, runs_directly
+from .._program.program import Program, Sample
 from .._program.record import record_of
 from .._program.traces import sample_nodes
+from ..guide.components import Components
 from ..guide.guide import EnsemblePatchGuide
-from ..network.doubt import Doubt
+from ..guide.whitened import WhitenedComponents, log_joint_of
+from ..network.fingerprint import fitted_tensors
 from ..network.layers import has_own_sites, module_mode
-from ..network.lifted import LiftedModel
+from ..network.lifted import LiftedModel, posthoc_of
 from ..network.likelihood import Likelihood
+from ..network.posthoc import PostHoc
 from ..network.store import claim_entries, undisturbed, unique_name
-from .plan import Plan
+from ..posterior.joint import LogJoint
+from .request import Request
 
 Source: TypeAlias = Callable[..., object] | MCMC | Mapping[str, Tensor]
 """What gives a model's draws: a guide, an ensemble, a finished ``MCMC``, or stored samples."""
-Stream = Callable[[Arguments, Data], Iterator[Sample]]
-"""From the model's arguments to the draws: the same ones each time, without holding them all."""
-Settings = dict[str, Any]
-"""Part of a file's JSON header."""
+USUAL_DRAWS = 30
+_EXPORTED_WEIGHTS, _EXPORTED_LATENTS = 200, 1000
+"""The usual number of draws for ArviZ: of a lifted model, and of any other."""
+
+
+class Share(NamedTuple):
+    """The part of a request that falls to one ``member`` of an ensemble, or all of it to a fit."""
+
+    fit: "Fit"
+    request: Request
+    weight: float = 1.0
+    member: int | None = None
 
 
 class Fit:
@@ -101,58 +109,33 @@ class Fit:
         if self.lifted is not None:
             self.lifted.forget_calibration()
 
-    @property
-    def is_sampled_network(self) -> bool:
-        """Whether this is our mixture over a hand-written network's sampled layers."""
-        return False
+    def fitted_tensors(self) -> dict[str, Tensor]:
+        """What training changes in a lifted network and its guide, by name."""
+        assert self.lifted is not None
+        is_module = isinstance(self.guide, nn.Module)
+        parameters = dict(self.guide.named_parameters()) if is_module else {}
+        return fitted_tensors(self.lifted.bind(), parameters)
 
-    @property
-    def gains_from_averaging(self) -> bool:
-        """Whether a constant rate and an average of the weights serve it better than a cosine."""
-        return False
-
-    @property
-    def is_mixture(self) -> bool:
-        """Whether this is a lifted network under our guide, and more than a point estimate."""
-        return False
-
-    @property
-    def is_reducible(self) -> bool:
-        """Whether the loss is a lifted network's, with our mixture over all of its sites."""
-        return False
-
-    @property
-    def adaptive(self) -> Adaptive:
-        """What ``set_spread`` scales."""
-        return Adaptive()
-
-    def set_spread(self, spread: float) -> None:
-        """Scale the noise and the offsets of the gains, where there are any."""
-
-    @property
-    def is_retrofit(self) -> bool:
-        return False
-
-    def doubt(self, unfamiliarity: bool = False) -> Doubt | None:
-        """What applies to this guide of the model's doubt, with or without its familiarity."""
-        if self.lifted is None or (doubt := self.lifted.doubt) is None:
+    def posthoc(self) -> PostHoc | None:
+        """The model's post-hoc approximation, if it was measured on this very fit."""
+        if self.lifted is None or (posthoc := posthoc_of(self.lifted)) is None:
             return None
-        if doubt.is_retrofit:  # Another guide's draws go through the same linear model.
-            return Doubt(is_retrofit=True, is_linear=True) if doubt.is_linear else None
-        if doubt.heads and (self.components is None or self.posterior is not None):
+        if not posthoc.suits(None if self.components is None else self.components.kind):
             return None
-        doubt = doubt if unfamiliarity else replace(doubt, familiarity=None)
-        wanted = doubt.heads or doubt.familiarity is not None
-        return doubt if wanted and doubt.is_current(self.lifted.net) else None
+        return None if posthoc.fingerprint.changed(self.fitted_tensors()) else posthoc
 
-    def program(self, unfamiliarity: bool = False) -> Program:
-        plain = program_of(self.model, self.record)
-        if self.lifted is None or not plain.is_direct or not (doubt := self.doubt(unfamiliarity)):
-            return plain
-        return LinearisedProgram(self.lifted, self.record, doubt)
+    def check_state(self) -> None:
+        """Warn, or raise, if the network is not the one that the guide was fitted with."""
+        if isinstance(self.guide, nn.Module):
+            self.record.warn_if_refitted(self.model, self.guide)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether every member's network can be run without Pyro."""
+        return all(runs_directly(member.model) for member in self.members)
 
     def require_direct(self, purpose: str) -> None:
-        if not all(member.program().is_direct for member in self.members):
+        if not self.is_direct:
             raise TypeError(
                 f"{purpose} needs a model made by lift, with no hooks, forward or PyroSample of "
                 "its own. Use predict for any other."
@@ -163,9 +146,9 @@ class Fit:
 
     def usual_draws(self, *, export: bool = False) -> int:
         """How many draws to predict with, or to export, by default."""
-        if self.posterior is not None:
-            return 2048 if export else 512
-        return 30 if not export else 200 if self.lifted else 1000
+        if not export:
+            return USUAL_DRAWS
+        return _EXPORTED_WEIGHTS if self.lifted else _EXPORTED_LATENTS
 
     def caveat(self) -> str | None:
         """Why the draws' spread is not to be read as a posterior's, if that is known."""
@@ -176,7 +159,7 @@ class Fit:
     def learned(self) -> set[Tensor]:
         """The tensors that make up the fit, without the network's own copies of its sites."""
         owners = [self.guide, self.lifted.likelihood if self.lifted else self.model]
-        held = {p for each in owners if isinstance(each, nn.Module) for p in each.parameters()}
+        held = {p for owner in owners if isinstance(owner, nn.Module) for p in owner.parameters()}
         return held | set(self.lifted.bind().points.values() if self.lifted else ())
 
     def mean_values(self) -> Mapping[str, Tensor]:
@@ -209,17 +192,20 @@ class Fit:
         """A copy of the guide that gives its ``alternatives`` these weights."""
         raise NotImplementedError
 
-    def stream(self, plan: Plan) -> Stream:
-        if isinstance(self.guide, nn.Module):
-            self.record.warn_if_refitted(self.model, self.guide)
-        return partial(self.samples, plan, self.program(plan.unfamiliarity))
+    def divide(self, request: Request) -> list[Share]:
+        """The request's parts, one for each of the ``members`` that gets any draws."""
+        return [Share(self, request)]
 
     def samples(
-        self, plan: Plan, program: Program, args: Arguments, kwargs: Data
+        self, request: Request, program: Program, args: Arguments, kwargs: Keywords
     ) -> Iterator[Sample]:
-        self._set_up(plan.seed, *(((None,), {}) if program.is_direct else (args, kwargs)))
-        for seed in range(plan.seed, plan.seed + plan.count):
-            yield self.traced(self.guide, program, 1 / plan.count, seed, args, kwargs)
+        """The draws, which ``program`` is to run. They are the same each time."""
+        if self.is_direct:
+            self.set_up(request.seed, (None,), {})
+        else:
+            self.set_up(request.seed, args, kwargs)
+        for seed in range(request.seed, request.seed + request.count):
+            yield self.traced(self.guide, program, 1 / request.count, seed, args, kwargs)
 
     def traced(
         self,
@@ -228,7 +214,7 @@ class Fit:
         weight: float,
         seed: int,
         args: Arguments,
-        kwargs: Data,
+        kwargs: Keywords,
     ) -> Sample:
         unseen = undisturbed(self.model, self.guide)
         whole = whole_plates(lengths_in((args, kwargs)))
@@ -241,7 +227,7 @@ class Fit:
         }
         return Sample(program, values, weight, seed, tuple(values), trace)
 
-    def _set_up(self, seed: int, args: Arguments, kwargs: Data) -> None:
+    def set_up(self, seed: int, args: Arguments, kwargs: Keywords) -> None:
         """Call a new guide once, since its set-up takes random numbers that later calls skip."""
         with seeded(seed):
             if getattr(self.guide, "prototype_trace", True) is None:
@@ -249,43 +235,16 @@ class Fit:
                     torch.inference_mode(False)(torch.no_grad()(self.guide))(*args, **kwargs)
                 claim_entries(self.guide)
 
+    def log_joint(
+        self, batches: Sequence[Arguments], kwargs: Keywords | None = None
+    ) -> AbstractContextManager[LogJoint]:
+        """The model's density over the latents of our guide, valid within this context."""
+        assert self.components is not None
+        self.guide.state.set_up(self.guide, placement_of(self.model)(batches[0]), kwargs or {})
+        program = program_of(self.model, self.record)
+        return log_joint_of(self.components, program, batches, kwargs or {})
+
     def isolate(self) -> None:
         """Give one of Pyro's autoguides its own names: two of a class would share parameters."""
         if isinstance(self.guide, AutoGuide):
             rename_guide(self.guide, unique_name)
-
-    def settings(self) -> Settings:
-        """The guide's part of a file's header. It raises if the fit cannot be saved."""
-        kind = type(self.guide).__name__
-        if not isinstance(self.guide, nn.Module):
-            raise TypeError("Only autoguides and other nn.Module guides can be saved and loaded.")
-        if self.module is None:
-            raise TypeError(
-                f"With {kind}, the model must be lifted or an nn.Module, since its "
-                "pyro.param values could not be found. Use pyro.get_param_store().save instead."
-            )
-        return {"kind": kind}
-
-    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The guide's state and the model's ``pyro.param``s, live."""
-        return self.guide.state_dict(), {}
-
-    def comparable(self, settings: Settings, saved: Settings) -> Settings:
-        """The guide's ``settings``, with those of a file where the file decides."""
-        return settings
-
-    def expected(self, saved: Mapping[str, Tensor], settings: Settings) -> Mapping[str, Tensor]:
-        """Tensors with the names and shapes that a ``saved`` state has to have."""
-        self.isolate()
-        if not any(True for _ in self.guide.parameters()):
-            if self.lifted is None or has_own_sites(self.lifted.net):
-                raise ValueError(
-                    f"Call the {type(self.guide).__name__} once with data before loading it."
-                )
-            self._set_up(0, (None,), {})
-        return self.guide.state_dict()
-
-    def restore(
-        self, state: Mapping[str, Tensor], params: dict[str, Tensor], settings: Settings
-    ) -> None:
-        self.guide.load_state_dict(state)

@@ -1,34 +1,34 @@
 """``predict`` and ``evaluate``, and single draws' outputs and networks."""
 
-from typing import cast
-
 import torch
 from pyro.nn import PyroModule
 from torch import nn
 
 from .._core.foreign import make_plain
-from .._core.prediction import Prediction, concatenate, padded
 from .._core.processes import (
     GLOBAL_STATE,
     Seed,
     Shard,
-    from_each_process,
+    all_gather,
     join_processes,
     seed_from,
     shared_seed,
 )
-from .._core.scores import join_scores, metrics_of
+from .._core.targets import padded
 from .._core.tensors import Data, map_tensors, tensors_in
 from .._program.calling import Model, placement_of, with_missing_arguments
-from .._program.program import DirectProgram
 from ..network.layers import copy_of
-from ..network.lifted import LiftedModel
+from ..network.lifted import LiftedModel, is_linearised
 from ..network.likelihood import Likelihood
 from ..network.runner import Runner
-from .batches import BatchPredictor, batches_for, score_each
+from .averaging import concatenate
+from .batches import batches_for
+from .draws import Draws
 from .fit import Source
 from .kinds import resolve
-from .plan import Plan
+from .result import Prediction
+from .scores import join_scores, metrics_of
+from .scoring import predict_batch, score_all
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def predict(
     site: str | None = None,
     seed: Seed | None = None,
 ) -> Prediction:
-    """Average the predictive distributions of ``num_samples`` draws.
+    """WeightAverage the predictive distributions of ``num_samples`` draws.
 
     By default a lifted network's K equally likely components are each drawn once, in at least 5
     draws. A posterior guide has 512, a retrofit 32 of its logits or one exact widening, and
@@ -63,18 +63,15 @@ def predict(
         ``num_samples``.
     """
     fit = resolve(model, guide)
-    draws = BatchPredictor(
-        fit, num_samples, Plan(_seed(seed, num_samples), balanced=balanced, unfamiliarity=True)
-    )
-    batches, head, parts = (
-        batches_for(fit, x, batch_size, targets=False),
-        draws.head(site),
-        list[Prediction](),
-    )
+    seed = _seed(seed, num_samples)
+    draws = Draws(fit, num_samples, seed=seed, balanced=balanced, unfamiliarity=True)
+    batches = batches_for(fit, x, batch_size, targets=False)
+    parts: list[Prediction] = []
     for batch in batches.epoch():
         args = with_missing_arguments(model, batch.args)
-        parts.append(draws.predict(args, site, keep_draws, 1 if parts else len(batches) or 1)[0])
-    head, columns = head or Likelihood(), fit.columns.with_rows_of(x)
+        to_keep = 1 if parts else len(batches) or 1
+        parts.append(predict_batch(draws, args, site, keep_draws, to_keep)[0])
+    head, columns = draws.head(site) or Likelihood(), fit.columns.with_rows_of(x)
     return concatenate(parts, fit.caveat(), columns, head.ignore_index, head.output_axis)
 
 
@@ -101,22 +98,24 @@ def evaluate(
         make this call. Each example counts once, and every process gets the result.
     """
     fit, shard = resolve(model, guide), join_processes(distributed, placement_of(model).device)
-    draws = BatchPredictor(fit, num_samples, Plan(_seed(seed, num_samples, shard)))
+    draws = Draws(fit, num_samples, seed=_seed(seed, num_samples, shard))
     batches = batches_for(fit, data, batch_size, shard)
 
     def metrics(site: str | None) -> dict[str, float]:
-        (scores,) = score_each([draws], batches, site)
+        (scores,) = score_all([draws], batches, site)
         # Data that cannot be split have been scored whole by each process.
-        shared = from_each_process(scores, shard if batches.batched else Shard())
+        shared = all_gather(scores, shard if batches.batched else Shard())
         return metrics_of(join_scores(shared))
 
     if site is not None or fit.lifted is None or len(fit.heads) == 1:
         return metrics(site)
-    each = {head: metrics(head) for head in draws.sites(batches.first().args)}
+    by_head = {head: metrics(head) for head in draws.sites(batches.first().args)}
     named = {
-        f"{head}/{name}": value for head, scored in each.items() for name, value in scored.items()
+        f"{head}/{name}": value
+        for head, scored in by_head.items()
+        for name, value in scored.items()
     }
-    return {"nll": sum(scored["nll"] for scored in each.values()), **named}
+    return {"nll": sum(scored["nll"] for scored in by_head.values()), **named}
 
 
 def _seed(seed: Seed | None, num_samples: int | None, shard: Shard = Shard()) -> int:
@@ -141,12 +140,9 @@ def sample_outputs(
     """
     fit = resolve(model, guide)
     fit.require_direct("sample_outputs")
-    draws, parts = BatchPredictor(fit, num_samples, Plan(seed_from(seed), exact=False)), []
+    draws, parts = Draws(fit, num_samples, seed=seed_from(seed), equal_weights=True), []
     for batch in batches_for(fit, x, batch_size, targets=False).epoch():
-        outputs = [
-            cast(DirectProgram, sample.program).parts(sample, batch.args, raw=True)
-            for sample in draws.stream(batch.args, {})
-        ]
+        outputs = list(draws.outputs(batch.args))
         parts.append(
             [torch.stack(tensors) for tensors in zip(*map(tensors_in, outputs), strict=True)]
         )
@@ -166,7 +162,7 @@ def sample_network(model: LiftedModel, guide: Source, *, component: int | None =
     lifted = [member.lifted for member in fit.members if member.lifted is not None]
     if len(lifted) < len(fit.members):
         raise TypeError("sample_network needs a model made by lift.")
-    if component is None and any(m.doubt is not None and m.doubt.is_linear for m in lifted):
+    if component is None and any(map(is_linearised, lifted)):
         raise TypeError(
             "A retrofit's draws of hidden weights act through its linearisation, and would make a "
             "poor network. Use sample_outputs, or retrofit with sites='output'."
@@ -174,9 +170,10 @@ def sample_network(model: LiftedModel, guide: Source, *, component: int | None =
     count = 0 if fit.components is None else fit.components.mixture.num_components
     if component is not None and not 0 <= component < count:
         raise ValueError("component must be a number from 0 to K − 1, of an EnsemblePatchGuide.")
-    plan = Plan(shared_seed(), 1, exact=False, component=component, centres=component is not None)
+    noisy = component is None
+    draws = Draws(fit, 1, seed=shared_seed(), equal_weights=True, component=component, noisy=noisy)
     with torch.no_grad(), GLOBAL_STATE:
-        sample = next(fit.stream(plan)((None,), {}))
+        sample = next(draws.samples())
         source = lifted[sample.member or 0]
         net = copy_of(source.net)
         for module in net.modules():

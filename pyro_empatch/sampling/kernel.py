@@ -1,25 +1,29 @@
-"""One step of all chains together: a Hamiltonian trajectory, and a jump to a draw of the guide."""
+"""One step of all chains together: a Hamiltonian trajectory, and an independence proposal."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._family.mixture import log_mixture
-from .._family.whitening import Affine
-from ..guide.posterior.mixture import Approximation
+from ..posterior.mixture import Approximation, log_mixture
+from ..posterior.whitening import Affine
 from .potential import Position, Potential
 
-_DIVERGENCE, _APART = 1000, 3
+_DIVERGENCE = 1000
+"""A trajectory has diverged if its energy rises by so much, as in Stan."""
+_APART = 3
+"""A component so many deviations from the others' mean is taken for another mode's."""
+_LOG_JITTER, _CAUTIOUS_SHARE, _CAUTION = (-0.56, 0.24), 0.1, 4.0
+"""The range of a step size's log factor (Neal, 2011), and how often and how far it is cut."""
 
 
 @dataclass(frozen=True)
-class Metric:
-    """The coordinates that chains move in: the guide's, and within those an ``adapted`` map."""
+class MassMatrix:
+    """M⁻¹ = A Aᵀ, where A is the ``guide``'s whitening after an ``adapted`` map."""
 
     guide: Affine
     adapted: Affine
@@ -39,21 +43,21 @@ class Transition(NamedTuple):
 
 
 def leapfrog(
-    potential: Potential, metric: Metric, start: Position, momentum: Tensor, step: Tensor
+    potential: Potential, mass_matrix: MassMatrix, start: Position, momentum: Tensor, step: Tensor
 ) -> Iterator[tuple[Position, Tensor]]:
     """Each point of the trajectories with its energy, without end. ``step`` is [chains, 1]."""
-    position, force, half = start, metric.pull(start.grad), step / 2
+    position, force, half = start, mass_matrix.pull(start.grad), step / 2
     while True:
         momentum = momentum.addcmul(half, force)
-        position = potential(position.y.addcmul(step, metric.push(momentum)))
-        force = metric.pull(position.grad)
+        position = potential(position.y.addcmul(step, mass_matrix.push(momentum)))
+        force = mass_matrix.pull(position.grad)
         momentum = momentum.addcmul(half, force)
         yield position, momentum.square().sum(1) / 2 - position.log_prob
 
 
 def hamiltonian(
     potential: Potential,
-    metric: Metric,
+    mass_matrix: MassMatrix,
     start: Position,
     step: Tensor,
     length: int,
@@ -65,7 +69,9 @@ def hamiltonian(
     """
     momentum = torch.randn_like(start.y)
     before, worst = momentum.square().sum(1) / 2 - start.log_prob, torch.zeros_like(start.log_prob)
-    for end, energy in itertools.islice(leapfrog(potential, metric, start, momentum, step), length):
+    for end, energy in itertools.islice(
+        leapfrog(potential, mass_matrix, start, momentum, step), length
+    ):
         error = (energy - before).nan_to_num(math.inf)
         worst = worst.maximum(error)
         if watch is not None:
@@ -84,8 +90,8 @@ def hamiltonian(
     return Transition(position, stats)
 
 
-class Jumper:
-    """Proposes a fresh draw of the guide to each chain. That is how they cross between modes."""
+class IndependenceProposal:
+    """Metropolis-Hastings with a fresh draw of the guide, by which chains cross between modes."""
 
     def __init__(self, potential: Potential, guide: Approximation) -> None:
         self.potential, self.means, self.affine = potential, guide.means, guide.affine
@@ -97,9 +103,57 @@ class Jumper:
         """Where the chains are afterwards, and which of them have jumped."""
         u = self.means[torch.randint(len(self.means), (len(start.y),))] + torch.randn_like(start.y)
         now = self._undo((start.y - self.affine.loc) / self.affine.scale)
-        end, (there, here) = (
-            self.potential(self.affine(u)),
-            log_mixture(torch.cat([u, now]), self.means).chunk(2),
-        )
+        end = self.potential(self.affine(u))
+        there, here = log_mixture(torch.cat([u, now]), self.means).chunk(2)
         accepted = torch.rand_like(here).log() < end.log_prob - there - start.log_prob + here
         return end.where(accepted, start), accepted
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What warm-up adapts. A trajectory has from 1 to ``max_steps`` steps, evenly."""
+
+    mass_matrix: MassMatrix
+    step_size: float
+    max_steps: int
+    target_acceptance: float
+    jumps: bool = True
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The transition of all chains. ``on_step`` is called after each."""
+
+    potential: Potential
+    proposal: IndependenceProposal
+    on_step: Callable[[], object]
+
+    def __call__(
+        self,
+        tuning: Tuning,
+        position: Position,
+        length: int | None = None,
+        watcher: Callable[[Position], Callable[[Position, Tensor], None]] | None = None,
+    ) -> Transition:
+        """Any jump, and then a trajectory. ``watcher`` makes its ``watch`` from its start."""
+        step = tuning.step_size * _jitter(len(position.y))
+        length = length or int(torch.randint(1, tuning.max_steps + 1, ()))
+        jumped = torch.zeros(len(position.y), dtype=torch.bool)
+        if tuning.jumps:
+            position, jumped = self.proposal(position)
+        watch = None if watcher is None else watcher(position)
+        end, stats = hamiltonian(self.potential, tuning.mass_matrix, position, step, length, watch)
+        self.on_step()
+        return Transition(end, stats | {"jumped": jumped})
+
+
+def _jitter(chains: int) -> Tensor:
+    """A factor on each chain's step size. A few are much smaller, to get into narrow places."""
+    low, high = _LOG_JITTER
+    factors = (low + (high - low) * torch.rand(chains, 1, dtype=torch.float64)).exp()
+    return torch.where(torch.rand_like(factors) < _CAUTIOUS_SHARE, factors / _CAUTION, factors)
+
+
+def stacked_stat(transitions: Sequence[Transition], name: str) -> Tensor:
+    """One of the transitions' statistics, as [chains, draws]."""
+    return torch.stack([transition.stats[name] for transition in transitions], 1)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .._core.foreign import recording
 from .._core.targets import leading
-from .._family.whitening import Pooling
-from .._program.joint import LogJoint
-from ..guide.posterior.hierarchy import pooled
+from ..posterior.hierarchy import pooled
+from ..posterior.joint import LogJoint
+from ..posterior.whitening import Pooling
 
 _TOLERANCE = 1e-3
 
@@ -39,8 +39,10 @@ def plain_potential(joint: LogJoint, pooling: Pooling | None) -> Potential:
     target = joint if pooling is None else pooled(joint, pooling)
 
     def potential(y: Tensor) -> Position:
-        found = target(y)
-        return Position(y, found.log_prob, found.grad, y if pooling is None else pooling(y)[0])
+        evaluated = target(y)
+        return Position(
+            y, evaluated.log_prob, evaluated.grad, y if pooling is None else pooling(y)[0]
+        )
 
     return potential
 
@@ -75,9 +77,9 @@ def recorded_potential(joint: LogJoint, pooling: Pooling | None, examples: Tenso
     if joint.vectorised:
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             replay = recording(whole, examples[0])
-            for found, wanted in zip(potential(examples[1]), plain(examples[1]), strict=True):
+            for replayed, wanted in zip(potential(examples[1]), plain(examples[1]), strict=True):
                 scale = float(wanted.nan_to_num(0, 0, 0).abs().mean())
-                if not torch.allclose(found, wanted, _TOLERANCE, _TOLERANCE * scale):
+                if not torch.allclose(replayed, wanted, _TOLERANCE, _TOLERANCE * scale):
                     return plain
             return potential
     return plain

@@ -1,12 +1,13 @@
 """``Chains``: what ``sample`` returns."""
 
+from collections.abc import Mapping
 from types import SimpleNamespace
 
 from pyro.infer.mcmc.util import print_summary, select_samples
 from torch import Tensor
 
 from .._core.batches import Arguments
-from .._core.tensors import Data, on_cpu
+from .._core.tensors import on_cpu
 from ..prediction.fit import Fit
 from .convergence import convergence
 
@@ -35,7 +36,7 @@ class Chains:
         self.kernel, self._args, self._kwargs = (
             SimpleNamespace(model=fit.model),
             args,
-            dict[str, Data](),
+            dict[str, object](),
         )
         self._samples = samples
 
@@ -46,18 +47,20 @@ class Chains:
         return select_samples(self._samples, num_samples, group_by_chain)
 
     @on_cpu
-    def diagnostics(self) -> dict[str, dict[str, Data]]:
+    def diagnostics(self) -> dict[str, Mapping[str, Tensor | list[int]]]:
         """Each latent's ``n_eff`` and ``r_hat``, and each chain's ``divergences``."""
-        found: dict[str, dict[str, Data]] = {}
+        by_site: dict[str, Mapping[str, Tensor | list[int]]] = {}
         for name, draws in self._samples.items():
             r_hat, bulk, _ = convergence(draws.cpu().reshape(*draws.shape[:2], -1))
-            found[name] = {
+            by_site[name] = {
                 "n_eff": bulk.view(draws.shape[2:]),
                 "r_hat": r_hat.view(draws.shape[2:]),
             }
         rows = enumerate(self.sample_stats["diverging"])
-        return found | {
-            "divergences": {f"chain {i}": each.nonzero()[:, 0].tolist() for i, each in rows}
+        return by_site | {
+            "divergences": {
+                f"chain {i}": diverging.nonzero()[:, 0].tolist() for i, diverging in rows
+            }
         }
 
     def summary(self, prob: float = 0.9) -> None:

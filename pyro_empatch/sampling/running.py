@@ -9,19 +9,23 @@ from tqdm.auto import tqdm
 
 from .._core.processes import Seed, seed_from, seeded, shared_seed
 from .._core.tensors import Data, is_count
-from .._family.site import unflatten
-from .._family.whitened import WhitenedComponents
 from .._program.calling import Model, placement_of
-from .._program.joint import LogJoint
+from .._program.site import unflatten
 from ..guide.guide import EnsemblePatchGuide
+from ..guide.whitened import WhitenedComponents
+from ..posterior.joint import LogJoint
+from ..posterior.mixture import Approximation
 from ..prediction.batches import whole_data
 from ..prediction.kinds import resolve
 from ..training.posterior import fit_posterior
-from .convergence import Convergence, convergence
+from .convergence import Convergence
+from .kernel import IndependenceProposal, Kernel
 from .result import Chains
-from .sampler import MOST_DIVERGENT, Sampler, shortfall
+from .sampler import MOST_DIVERGENT, Run, draw_until_converged, start_chains
+from .warm_up import first_tuning, warm_up
 
 MOST_DRAWS_KEPT = 10**6
+_SEPARATE_R_HAT = 1.1
 
 
 def sample(
@@ -42,7 +46,8 @@ def sample(
 
     :param data: the model's arguments, as for ``fit``.
     :param guide: a posterior guide. By default a rough one is fitted first.
-    :param ess: the effective size of each latent's bulk. Below 1,000, R-hat may be 1.05.
+    :param ess: each latent's bulk-ESS. Its tail-ESS has to be half of that. Below 1,000, R-hat may
+        be 1.05.
     :param num_chains: by default 16, or 4 for a model that is large or that ``vmap`` cannot run.
     :param max_draws: the most draws to keep, over all chains; fewer where trajectories are long.
     :param seed: a number or a ``torch.Generator``. By default it comes from torch's generator.
@@ -63,12 +68,12 @@ def sample(
             raise TypeError("sample needs a guide from EnsemblePatchGuide.posterior, or none.")
         if not components.is_whitened:
             fit_posterior(fit, data if not isinstance(data, Iterator) else batches, effort="rough")
-        with fit.program().log_joint(components, batches) as joint:
-            sampler, problem = run_chains(joint, components, ess, num_chains, max_draws, progress)
-            samples = constrained(components, sampler.latents())
+        with fit.log_joint(batches) as joint:
+            run, problem = run_chains(joint, components, ess, num_chains, max_draws, progress)
+            samples = constrained(components, run.latents)
     if problem is not None:
         warnings.warn(problem, stacklevel=2)
-    return Chains(fit, batches[0], samples, sampler.stats(), problem)
+    return Chains(fit, batches[0], samples, run.stats, problem)
 
 
 def constrained(components: WhitenedComponents, points: Tensor) -> dict[str, Tensor]:
@@ -84,45 +89,35 @@ def run_chains(
     count: int | None,
     most: int,
     progress: bool,
-) -> tuple[Sampler, str | None]:
-    """Chains that have run, and why they have not converged if they have not."""
-    sampler, measured = Sampler(joint, components, count), list[tuple[int, Convergence]]()
+) -> tuple[Run, str | None]:
+    """Chains that have run from a guide, and why they have not converged if they have not."""
+    whitening, means = components.on_the_cpu()
+    potential, position = start_chains(joint, whitening, means, count)
+    proposal = IndependenceProposal(potential, Approximation(whitening.affine, means))
     with tqdm(desc="Warming up", unit=" steps", disable=not progress) as bar:
 
-        def report(found: Convergence) -> None:
-            measured[:] = [(len(sampler.draws), found)]
-            shown = {
-                "worst R-hat": f"{found.r_hat.max():.3f}",
-                "least ESS": f"{found.bulk.min():.0f}",
-            }
+        def report(measured: Convergence) -> None:
             bar.set_description("Sampling", refresh=False)
-            bar.set_postfix(shown)
+            r_hat, bulk = measured.r_hat.max(), measured.bulk.min()
+            bar.set_postfix({"worst R-hat": f"{r_hat:.3f}", "least ESS": f"{bulk:.0f}"})
 
-        sampler.on_step = bar.update
-        try:
-            sampler.run(ess, most, report)
-        except KeyboardInterrupt:
-            if len(sampler.draws) < 4:
-                raise
-    if not measured or measured[0][0] != len(sampler.draws):
-        measured = [(0, convergence(sampler.latents()))]
-    return sampler, _problem(sampler, measured[0][1], joint.shapes, ess)
+        kernel = Kernel(potential, proposal, bar.update)
+        tuning, position = warm_up(kernel, first_tuning(whitening.affine), position)
+        run = draw_until_converged(kernel, tuning, position, ess, most, report)
+    return run, _problem(run, joint.shapes, ess)
 
 
-def _problem(
-    sampler: Sampler, measured: Convergence, shapes: Mapping[str, tuple[int, ...]], ess: int
-) -> str | None:
-    diverged = float(sampler.stats()["diverging"].double().mean())
-    if shortfall(measured, ess) > 1:
-        sizes = unflatten(measured.bulk.minimum(2 * measured.tail), shapes)
-        name = min(sizes, key=lambda name: sizes[name].min())
-        apart = " If chains stay in separate modes, their masses are unknown." * bool(
-            measured.r_hat.max() > 1.1
-        )
+def _problem(run: Run, shapes: Mapping[str, tuple[int, ...]], ess: int) -> str | None:
+    measured, diverged = run.convergence, float(run.stats["diverging"].double().mean())
+    if measured.shortfall(ess) > 1:
+        sizes = unflatten(measured.effective_size, shapes)
+        name, r_hat = min(sizes, key=lambda name: sizes[name].min()), measured.r_hat.max()
+        modes = " If chains stay in separate modes, their masses are unknown."
         return (
-            f"The chains have not converged: the worst R-hat is {measured.r_hat.max():.3f}, and "
-            f"{name!r} has {sizes[name].min():.0f} effective draws of the {ess:,} wanted.{apart} "
-            "Raise max_draws, or reparameterise the model."
+            f"The chains have not converged: the worst R-hat is {r_hat:.3f}, and {name!r} has "
+            f"{sizes[name].min():.0f} effective draws of the {ess:,} wanted."
+            f"{modes if r_hat > _SEPARATE_R_HAT else ''} Raise max_draws, or reparameterise the "
+            "model."
         )
     if diverged > MOST_DIVERGENT:
         return (

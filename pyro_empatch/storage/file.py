@@ -1,4 +1,4 @@
-"""The file: named tensors and a JSON header, written atomically, and checked and migrated."""
+"""The file: named tensors and a JSON header, written atomically, and checked when it is read."""
 
 import json
 import os
@@ -13,12 +13,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
 from torch import Tensor
 
-from .._core.tensors import fingerprint
-from ..prediction.fit import Settings
+from .._core.tensors import Json, checksum
 
 FORMAT = "pyro-empatch"
 VERSION = 4
 _LONGEST_HEADER = 10**8
+Settings = dict[str, Json]
+"""A file's JSON header, or part of it."""
+Tensors = dict[str, Tensor]
 Location = str | os.PathLike[str]
 
 
@@ -67,7 +69,7 @@ def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> No
     }
     text = json.dumps(header)
     metadata = {"format": FORMAT, "version": str(VERSION), "header": text}
-    metadata["sha256"] = fingerprint(plain, text)
+    metadata["sha256"] = checksum(plain, text)
     partial = target.with_name(f".{target.name}.partial")  # The next write replaces a killed one's.
     try:
         with partial.open("wb") as file:
@@ -81,7 +83,13 @@ def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> No
         partial.unlink(missing_ok=True)
 
 
-def read(path: Location) -> tuple[dict[str, Tensor], Settings]:
+def section(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
+    """The tensors whose names start with ``prefix``, under the rest of their names."""
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def read_as_written(path: Location) -> tuple[Tensors, Settings]:
+    """A file's tensors, and its header with its ``version``."""
     if not located(path).is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
     try:
@@ -98,12 +106,12 @@ def read(path: Location) -> tuple[dict[str, Tensor], Settings]:
             cause = "is not a safetensors file, so pyro_empatch.save did not write it"
         raise ValueError(f"{path} {cause} ({error}).") from None
     text = metadata.get("header", "")
-    if fingerprint(tensors, text) != metadata.get("sha256"):
+    if checksum(tensors, text) != metadata.get("sha256"):
         raise ValueError(
             f"{path} is damaged: its contents do not match its checksum. "
             "Copy it again, or use an earlier file."
         )
-    return tensors, migrate(json.loads(text), int(metadata["version"]))
+    return tensors, json.loads(text) | {"version": int(metadata["version"])}
 
 
 def _check_origin(path: Location, metadata: Mapping[str, str]) -> None:
@@ -118,26 +126,3 @@ def _check_origin(path: Location, metadata: Mapping[str, str]) -> None:
             f"{path} has format version {version}, which is newer than the {VERSION} that this "
             "release reads. Upgrade pyro-empatch."
         )
-
-
-def migrate(header: Settings, version: int) -> Settings:
-    """``header``, with what its ``version`` left unsaid, and that version."""
-    for fit in header["fits"]:
-        guide = fit["guide"]
-        if version < 2:
-            fit["data"] = {"columns": [], "rows": {}}
-            guide["shared"] = []
-        if version < 3:
-            fit["data"]["rows"].pop("targets", None)
-            # A spread that was left to the data still is, if gains carry it.
-            has_gains = any(name.endswith("_in_gain") for name in guide.get("patch", ()))
-            guide["adaptive"] = [guide.pop("spread", None) is not None and has_gains] * 2
-        if version < 4:
-            fit["data"]["temperatures"] = {}
-    if version < 3 and "training" in header:
-        recipe = header["training"]["recipe"]
-        recipe.pop("per_example", None)  # Its default has changed, and the file's own is loaded.
-        recipe.setdefault("held-out data", None)
-    if version < 4 and header.get("training", {}).get("recipe", {}).get("schedule") == "auto":
-        header["training"]["recipe"]["schedule"] = "fall"
-    return header | {"version": version}

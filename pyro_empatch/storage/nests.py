@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 from torch import Tensor
 
-from .._core.tensors import Data
+from .._core.tensors import Json
 
 
-def encode(item: Data, tensors: dict[str, Tensor]) -> Data:
+def encode(item: object, tensors: dict[str, Tensor]) -> Json:
     """JSON that keeps Python's types. Tensors move to ``tensors``."""
     if isinstance(item, Tensor):
         name = f"training/{len(tensors)}"
@@ -32,7 +32,7 @@ def encode(item: Data, tensors: dict[str, Tensor]) -> Data:
     )
 
 
-def decode(item: Data, tensors: dict[str, Tensor]) -> Data:
+def decode(item: Json, tensors: dict[str, Tensor]) -> Json:
     """The nest that ``encode`` was given."""
     if isinstance(item, list):
         return [decode(part, tensors) for part in item]

@@ -1,13 +1,12 @@
 """Training: ``fit``, and its parts for users who write their own loop."""
 
+from ..laplace import measure_doubt, retrofit
 from .average import averaging
-from .doubt.measuring import measure_doubt
+from .direct_loss import DirectLoss
 from .fitting import fit
-from .objective import DirectLoss
 from .options import Epoch, History
 from .recipe import Recipe
 from .resampling import randomise
-from .retrofitting import retrofit
 from .snapshots import Snapshots
 from .statistics import refresh_statistics
 

@@ -9,7 +9,7 @@ from functools import partial
 from .._core.batches import is_stream
 from .._core.processes import (
     Shard,
-    from_each_process,
+    all_gather,
     join_processes,
     random_state,
     randomness_kept,
@@ -19,15 +19,18 @@ from .._core.processes import (
 from .._core.tensors import Data
 from .._program.calling import placement_of
 from ..prediction.batches import batches_for
-from ..prediction.fit import Fit, Settings
+from ..prediction.fit import Fit
 from ..prediction.predicting import evaluate
+from ..storage.file import Settings
+from ..storage.migrations import recipe_state
 from .checkpoint import Checkpoint, loaded_first, settings_of
 from .folds import Folds
-from .holdout import USUAL_BATCH_SIZE, Source, Split, check_num_data, split_rows
+from .holdout import USUAL_BATCH_SIZE, Split, TrainingData, check_num_data, split_rows
 from .identity import identity_of
 from .monitoring import Monitor
 from .objective import DirectObjective, ElboObjective, Objective
 from .options import History, Options
+from .policy import averages_weights, is_reducible, usual_schedule
 from .recipe import Recipe
 from .resampling import Resampling, resampling_for
 from .steps import Stepper
@@ -63,7 +66,7 @@ class Parts:
             "history": asdict(self.monitor.history),
             "best": self.monitor.best.copies,
             "origin": self.folds.origin.copies,
-            "random": from_each_process(random_state(recipe.split.train.generator), recipe.shard),
+            "random": all_gather(random_state(recipe.split.train.generator), recipe.shard),
         }
         try:
             if recipe.shard.rank == 0:
@@ -82,24 +85,21 @@ class Parts:
         if "recipe" in state or "average" in state:
             self.stepper.scheduler.load(state)
             self.monitor.best.copies, self.folds.origin.copies = state["best"], state["origin"]
-        recipe.load_state_dict(state.get("recipe") or self._migrated(state))
+        recipe.load_state_dict(state.get("recipe") or self._older_recipe(state))
 
-    def _migrated(self, state: Settings) -> Settings:
-        """The recipe's state, from a checkpoint of format 3 or before, which had no recipe."""
+    def _older_recipe(self, state: Settings) -> Settings:
+        """The recipe's state from a checkpoint that has none. The oldest lose Adam's too."""
         recipe, history, options = self.recipe, self.monitor.history, self.stepper.options
         steps = math.ceil(len(recipe.split.train) / options.accumulate)
         finished = history.stopped_early or len(history) == recipe.epochs
-        fresh: Settings = recipe.state_dict() | {"seed": state["seed"], "finished": finished}
-        fresh["clock"] |= {"epochs": len(history), "steps": len(history) * steps}
-        if "average" in state:
-            kept = {key: state[key] for key in ("average", "earlier", "units", "trials")}
-            noise = {"spread": state["spread"], "spreads": history.spread, "sigmas": history.sigma}
-            return fresh | kept | {"started": True, "untrained": state["start"], "noise": noise}
+        migrated = recipe_state(state, recipe.state_dict(), len(history), steps, finished)
+        if migrated["started"]:
+            return migrated
         history.spread, history.sigma = [], []
         if not finished:
             if recipe.adapts:
-                fresh["noise"]["spreads"] = [0.0] * len(history)
-                fresh["noise"]["sigmas"] = [recipe.fit.guide.sigma] * len(history)
+                migrated["noise"]["spreads"] = [0.0] * len(history)
+                migrated["noise"]["sigmas"] = [recipe.fit.guide.sigma] * len(history)
             history.best_epoch = None
             self.stepper.scheduler.skip(len(history), steps)
             warnings.warn(
@@ -107,14 +107,14 @@ class Parts:
                 f"{len(history) + 1} under the new recipe, with a fresh optimiser.",
                 stacklevel=6,
             )
-        return fresh
+        return migrated
 
 
 def assemble(fit: Fit, data: Data, options: Options) -> Parts:
     """The parts of a run, from its checkpoint if it has one. A refusal leaves the fit as it was."""
     if options.epochs is None:
         raise TypeError("fit needs epochs=, unless the guide is a posterior.")
-    if options.compile and not fit.is_reducible:
+    if options.compile and not is_reducible(fit):
         raise ValueError("compile=True needs a lifted model with an EnsemblePatchGuide.")
     if options.epochs > 1 and any(isinstance(d, Iterator) for d in (data, options.validation)):
         raise ValueError(
@@ -123,9 +123,9 @@ def assemble(fit: Fit, data: Data, options: Options) -> Parts:
     if options.batch_size is None and fit.lifted is not None:
         options = replace(options, batch_size=USUAL_BATCH_SIZE)
     if options.average is None:
-        options = replace(options, average=fit.gains_from_averaging)
+        options = replace(options, average=averages_weights(fit))
     if options.scheduler == "auto":
-        options = replace(options, scheduler="fall" if fit.gains_from_averaging else "cosine")
+        options = replace(options, scheduler=usual_schedule(fit))
     shard = join_processes(options.distributed, placement_of(fit.model).device)
     built_with = settings_of(fit)
     with fit.columns.unless_refused(), loaded_first(options.checkpoint, fit) as saved:
@@ -133,7 +133,7 @@ def assemble(fit: Fit, data: Data, options: Options) -> Parts:
         trained_on_all = saved and not (saved["held-out data"] or saved.get("folds"))
         if trained_on_all and isinstance(options.holdout, str):
             options = replace(options, holdout=None)
-        source = Source(fit, data, options.batch_size, shard, options.bootstrap)
+        source = TrainingData(fit, data, options.batch_size, shard, options.bootstrap)
         split = split_rows(source, options.holdout)
         resampling = resampling_for(fit, options.bootstrap, options.anchor, shard)
         objective = _objective(fit, split, resampling)
@@ -158,7 +158,7 @@ def _objective(fit: Fit, split: Split, resampling: Resampling | None) -> Objecti
     if fit.lifted is not None and batches.num_rows is not None and not split.carved:
         check_num_data(fit.lifted, batches.num_rows)
     objective: Objective
-    if fit.is_reducible:
+    if is_reducible(fit):
         objective = DirectObjective(fit, first, resampling, shuffled=batches.args is not None)
     else:
         objective = ElboObjective(fit, batches, first, resampling)
@@ -185,7 +185,7 @@ def _digests(fit: Fit, split: Split, options: Options, shard: Shard) -> Settings
                 )
     if options.checkpoint is not None or shard.size > 1:
         digests["data"] = identity_of(split.train)
-        if len(set(from_each_process(digests["data"], shard))) > 1:
+        if len(set(all_gather(digests["data"], shard))) > 1:
             raise ValueError(
                 "The processes were given different data. Give each the whole data, in the same "
                 "order: fit shares the rows out."

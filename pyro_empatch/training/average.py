@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.batches import open_batches
-from .._core.foreign import lerp_each
+from .._core.foreign import foreach_lerp
 from .._core.processes import shared_seed
 from .._core.tensors import Data
 from .._program.calling import Model, with_targets
@@ -20,7 +20,7 @@ from .statistics import NORM_BATCHES, measure_norms, tracking_norms
 _EVERY = 4
 
 
-class Average:
+class WeightAverage:
     """A running average of every fourth step, in which step t counts as t².
 
     Seven eighths of it are the second half's, however long the run. ``values`` are one copy of the
@@ -40,14 +40,14 @@ class Average:
         self.steps += 1
         if self.steps % _EVERY == 0:
             weights = [w if w.itemsize >= 4 else w.float() for w in self._parameters]
-            lerp_each(self._beside(weights), weights, 3 / (self.num_iterates + 2))
+            foreach_lerp(self._beside(weights), weights, 3 / (self.num_iterates + 2))
 
     @torch.no_grad()
     def blend(self, share: float) -> None:
         """Move the parameters this ``share`` of the way to their average."""
         if self.num_iterates and share:
             pairs = zip(self._parameters, self.values, strict=True)
-            lerp_each(self._parameters, [mean.to(weight) for weight, mean in pairs], share)
+            foreach_lerp(self._parameters, [mean.to(weight) for weight, mean in pairs], share)
 
     def load(self, steps: int, values: Sequence[Tensor]) -> None:
         if [value.shape for value in values] != [value.shape for value in self.values]:
@@ -71,7 +71,7 @@ def _precise(weight: Tensor) -> torch.dtype:
 def averaging(
     model: Model, guide: Model, data: Data = None, *, batch_size: int = 128
 ) -> Iterator[None]:
-    """Average the weights over the steps inside the block, and end it with that average.
+    """WeightAverage the weights over the steps inside the block, and end it with that average.
 
     This is one part of ``Recipe``, for a loop at a constant rate whose length is not known. A
     lifted network is then given the fitted mean, as after ``fit``.
@@ -90,7 +90,7 @@ def averaging(
         arrange = with_targets(fit.lifted or model, fit.columns)
         batches = open_batches(data, arrange, batch_size, training=True, fewest_rows=2)
     # Pyro's guides have no parameters before their first step.
-    average = cache(lambda: Average([p for p in fit.learned() if p.requires_grad]))
+    average = cache(lambda: WeightAverage([p for p in fit.learned() if p.requires_grad]))
     with StepHooks(cache(fit.learned), lambda: average().step()).attached():
         yield
     average().blend(1.0)

@@ -8,8 +8,9 @@ import numpy as np
 
 from .._core.tensors import digest
 from ..network.lifted import LiftedModel
-from ..prediction.fit import Fit, Settings
-from ..storage.file import Location, located, read, require_writable, write
+from ..prediction.fit import Fit
+from ..storage.file import Location, Settings, located, require_writable, write
+from ..storage.migrations import read
 from ..storage.nests import decode, encode
 from ..storage.packing import pack, unpack
 
@@ -76,26 +77,26 @@ class Checkpoint:
 
 def settings_of(fit: Fit) -> Settings:
     """What the model and guide were built with, which loading a file would replace."""
-    found: Settings = dict.fromkeys(("sigma", "coupling", "per_example", "prior_scale"))
+    settings: Settings = dict.fromkeys(("sigma", "coupling", "per_example", "prior_scale"))
     if fit.components is not None:
         components = fit.components
-        found["fixed sigmas"] = components.sigmas
-        found |= {
+        settings["fixed sigmas"] = components.sigmas
+        settings |= {
             "sigma": components.mixture.sigma,
             "coupling": components.coupling,
             "density": components.density,
         }
-        found |= {
+        settings |= {
             "per_example": components.per_example,
             "weights": components.mixture.weights.tolist(),
         }
     if isinstance(module := fit.module, LiftedModel):
-        found |= {"prior_scale": module.prior_scale, "prior": repr(module.prior.custom)}
-        found["labels"] = [
+        settings |= {"prior_scale": module.prior_scale, "prior": repr(module.prior.custom)}
+        settings["labels"] = [
             [head.ignore_index, head.label_smoothing, digest((head.class_weight, head.pos_weight))]
             for head in module.likelihood.heads().values()
         ]
-    return found
+    return settings
 
 
 @contextmanager

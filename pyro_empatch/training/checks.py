@@ -11,9 +11,10 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
 from .._core.batches import Arguments
+from .._core.distributions import base_constraint
 from .._core.foreign import is_deterministic
 from .._core.processes import seeded
-from .._core.tensors import Data, count_rows, map_tensors, tensors_in
+from .._core.tensors import Nest, count_rows, first_rows_of, map_tensors, tensors_in
 from .._program.calling import Model
 from .._program.traces import FillMasked, is_data, is_enumerated, sample_nodes
 from ..guide.inspection import given_subsamples
@@ -22,10 +23,10 @@ from ..network.layers import module_mode
 from ..network.runner import Runner
 
 
-def require_rows_first(runner: Runner, x: Data) -> None:
+def require_rows_first(runner: Runner, x: Nest) -> None:
     """Raise if the network reads its rows as a sequence, which shuffling would scramble."""
 
-    def output(rows: Data, seed: int) -> Tensor | None:
+    def output(rows: Nest, seed: int) -> Tensor | None:
         with seeded(seed):
             returned = runner({}, rows)
         return next(tensors_in(getattr(returned, "logits", returned)), None)
@@ -33,7 +34,7 @@ def require_rows_first(runner: Runner, x: Data) -> None:
     count = min(common_rows(x) or 0, 6)
     if count < 3:
         return
-    x = map_tensors(lambda t: t[:count] if t.dim() else t, x)
+    x = first_rows_of(x, count)
     plain, turned = output(x, 0), output(map_tensors(lambda t: t.flip(0) if t.dim() else t, x), 0)
     if (
         plain is None
@@ -44,7 +45,7 @@ def require_rows_first(runner: Runner, x: Data) -> None:
         return
     rounding = 100 * torch.finfo(runner.placement.dtype or plain.dtype).eps * plain.abs().max()
     moved = (turned.flip(0) - plain).abs().max() > 0.05 * plain.std(0).max() + rounding
-    if moved and torch.equal(plain, output(x, 1)):  # type: ignore[arg-type]  # It is not just random.
+    if moved and (again := output(x, 1)) is not None and torch.equal(plain, again):  # Not random.
         raise ValueError(
             "The network's output for a row depends on the rows before it, so the data's first "
             "dimension is a sequence, which fit would shuffle. Put the batch first, as with "
@@ -70,7 +71,9 @@ def require_same_subsamples(model: Model, args: Arguments, guide_trace: poutine.
     drawn = {
         name: node["value"] for name, node in guide_trace.nodes.items() if site_is_subsample(node)
     }
-    for name, rows in given_subsamples(model, args, {}).items() if drawn else ():
+    if not drawn:
+        return
+    for name, rows in given_subsamples(model, args, {}).items():
         if name in drawn and not torch.equal(rows.cpu(), drawn[name].cpu()):
             raise ValueError(
                 f"The model gives the plate {name!r} its own subsample, and the guide takes "
@@ -81,9 +84,7 @@ def require_same_subsamples(model: Model, args: Arguments, guide_trace: poutine.
 def refuse_dependent_supports(trace: poutine.Trace) -> None:
     """Raise if a latent's bounds move with something that is learned."""
     for name, node in sample_nodes(trace).items():
-        support = None if node["is_observed"] else node["fn"].support
-        while hasattr(support, "base_constraint"):
-            support = support.base_constraint  # type: ignore[union-attr]
+        support = None if node["is_observed"] else base_constraint(node["fn"].support)
         if any(bound.requires_grad for bound in tensors_in(getattr(support, "__dict__", {}))):
             raise ValueError(
                 f"The support of {name!r} depends on another latent, but a guide reads it only "

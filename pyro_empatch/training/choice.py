@@ -12,14 +12,14 @@ from torch import Tensor
 
 from .._core.batches import Batches
 from .._core.foreign import TrackingNorm
-from .._core.processes import Shard, average_over_processes, from_each_process, randomness_kept
-from ..network.likelihoods import Labels
+from .._core.processes import Shard, all_gather, all_reduce_mean, randomness_kept
 from ..prediction.calibration import Calibrator
 from ..prediction.fit import Fit
-from .average import Average
+from .average import WeightAverage
 from .backup import Backup
 from .holdout import HeadScores, Split, score_heads, total_nll
 from .noise import predictive_spread
+from .policy import adaptive, is_network_mixture, set_spread
 from .statistics import NORM_BATCHES, measure_norms, measure_statistics, needs_own_statistics
 from .units import Units, in_standard_units, typical_scale
 
@@ -66,7 +66,7 @@ class Ending:
 
     fit: Fit
     parameters: Sequence[Tensor]
-    average: Average | None
+    average: WeightAverage | None
     units: Sequence[Units]
     norms: Sequence[TrackingNorm]
     batches: Batches
@@ -87,7 +87,7 @@ class Ending:
             if self.adapts:
                 spread, scores = choose_spread(fit, held, trained, scores)
             calibrated = calibration(fit, self.probe, scores, untrained, earlier)
-        choice = from_each_process(Choice(share, spread, calibrated), self.shard)[0]
+        choice = all_gather(Choice(share, spread, calibrated), self.shard)[0]
         self.set_spread(choice.spread or 0.0)
         return choice
 
@@ -103,17 +103,20 @@ class Ending:
 
     @torch.no_grad()
     def calibrate(self, choice: Choice) -> None:
-        """Set the chosen temperatures, and offset the logits so that classes keep their rates."""
+        """Set the chosen temperatures. Every process takes the first one's."""
         for site, value in choice.calibration.items():
-            self.fit.heads[site].temperature.fill_(value / _unit(self.fit, self.probe, site))
-        if choice.calibration:
-            for head in self.fit.heads.values():
-                head.temperature.copy_(from_each_process(head.temperature.cpu(), self.shard)[0])
-            keep_rates(self.fit, self.probe, self.batches, self.shard)
+            head = self.fit.heads[site]
+            temperature = all_gather(value / _unit(self.fit, self.probe, site), self.shard)[0]
+            with randomness_kept(self.batches.generator, seed=0):
+                calibrator = Calibrator(self.fit, self.batches, 1, site)
+                calibrator.set_temperature(torch.full_like(head.temperature, temperature))
+            offset = None if head.offset is None else head.offset.cpu()
+            offset = all_gather(offset, self.shard)[0]
+            head.offset = None if offset is None else offset.to(head.temperature)
 
     def set_spread(self, spread: float) -> None:
         if self.adapts:
-            self.fit.set_spread(spread)
+            set_spread(self.fit, spread)
 
     @property
     def _num_iterates(self) -> int:
@@ -121,7 +124,7 @@ class Ending:
 
     def _choose_weights(self, held: Batches) -> tuple[float, HeadScores]:
         """Keep the best of the last weights, their average and the midpoint, with its scores."""
-        draws = 1 if all(self.fit.adaptive) else None
+        draws = 1 if all(adaptive(self.fit)) else None
         if self._num_iterates < _FEWEST_ITERATES:
             self._blend(0.0)
             return 0.0, score_heads(self.fit, held, draws, tempered=True)
@@ -131,7 +134,7 @@ class Ending:
             self._blend(share, _TRIAL_BATCHES)
             scores[share] = score_heads(self.fit, held, draws, tempered=True)
             last.restore()
-        best = from_each_process(min(scores, key=lambda s: total_nll(scores[s])), self.shard)[0]
+        best = all_gather(min(scores, key=lambda s: total_nll(scores[s])), self.shard)[0]
         self._blend(best, NORM_BATCHES)
         if self.norms and not self.adapts:  # The temperature has to suit the final statistics.
             return best, score_heads(self.fit, held, draws, tempered=True)
@@ -154,7 +157,7 @@ class Ending:
         if self.norms:
             with randomness_kept(self.batches.generator, self.seed + self.shard.rank):
                 measure_norms(self.fit, self.norms, islice(self.batches.epoch(0, self.seed), count))
-            average_over_processes([t for n in self.norms for t in n.buffers()], self.shard)
+            all_reduce_mean([t for n in self.norms for t in n.buffers()], self.shard)
 
     def measure_components(self) -> None:
         """Give each component statistics of its own, if it trained under them."""
@@ -162,7 +165,7 @@ class Ending:
             frozen = model.bind().frozen_norms()
             with randomness_kept(self.batches.generator):
                 tables = measure_statistics(model, self.fit.guide, self.batches, self.seed, frozen)
-            average_over_processes(tables.values(), self.shard)
+            all_reduce_mean(tables.values(), self.shard)
 
 
 def choose_spread(
@@ -171,14 +174,14 @@ def choose_spread(
     """The usual spread, or a narrower one if its draws score worse than the ``mean`` network."""
     allowed = total_nll(mean) + sum(_TOLERANCE / math.sqrt(s.targets or 1) for s in mean.values())
     for narrowing in range(_NARROWINGS + 1):
-        fit.set_spread(spread := predictive_spread(trained) / 3**narrowing)
-        if total_nll(found := score_heads(fit, held, None, tempered=True)) <= allowed:
+        set_spread(fit, spread := predictive_spread(trained) / 3**narrowing)
+        if total_nll(scores := score_heads(fit, held, None, tempered=True)) <= allowed:
             break
-    return spread, found
+    return spread, scores
 
 
 def calibration(
-    fit: Fit, probe: Batches, found: HeadScores, start: HeadScores, earlier: dict[str, float]
+    fit: Fit, probe: Batches, scores: HeadScores, start: HeadScores, earlier: dict[str, float]
 ) -> dict[str, float]:
     """Each head's calibration, from its held-out scores now and any at the ``start``.
 
@@ -186,26 +189,14 @@ def calibration(
     run did not improve on them, the temperature stays at least the ``earlier`` one.
     """
     heads, chosen = fit.heads, {}
-    for site, score in found.items():
+    for site, score in scores.items():
         if heads[site].tempers and score.targets:
             stale = site in start and start[site].gap_to(score) < _LEARNED
             # A noise scale that is still too wide would have shrunk on any rows, seen or not.
             bounded = stale and (score.from_zero or earlier[site] > 1)
-            temperature = max(score.temperature, earlier[site] * bounded)
+            temperature = max(score.temperature, earlier[site]) if bounded else score.temperature
             chosen[site] = temperature * _unit(fit, probe, site)
     return chosen
-
-
-def keep_rates(fit: Fit, probe: Batches, rows: Batches, shard: Shard) -> None:
-    """Offset the logits, if a temperature would change how common the classes are on ``rows``."""
-    for site, head in fit.heads.items():
-        temperature, offset = float(head.temperature.mean()), None
-        if isinstance(head, Labels) and abs(math.log(temperature)) > 0.05:
-            with randomness_kept(rows.generator, seed=0):
-                if Calibrator(fit, probe, 1, site).rate_offset(temperature) is not None:
-                    offset = Calibrator(fit, rows, 1, site).rate_offset(temperature)
-        offset = from_each_process(offset, shard)[0]
-        head.offset = None if offset is None else offset.to(head.temperature)
 
 
 def _unit(fit: Fit, probe: Batches, site: str) -> float:
@@ -227,14 +218,14 @@ def pool_choices(fit: Fit, choices: Sequence[Choice]) -> Choice:
 def summarise(fit: Fit, split: Split, choice: Choice, sigmas: Sequence[float]) -> str:
     """One line on what was held out and chosen; empty where there was nothing to choose."""
     judged = split.held is not None or bool(split.folds)
-    if not (judged or (fit.lifted is not None and (fit.is_mixture or choice.averaged))):
+    if not (judged or (fit.lifted is not None and (is_network_mixture(fit) or choice.averaged))):
         return ""
     names = {0.0: "the last weights", 1.0: "the averaged weights"}
     weights = names.get(choice.averaged, f"weights {choice.averaged:.0%} averaged")
     if split.folds:
         assert split.folds[0].held is not None
         count, size = len(split.folds), split.folds[0].held.num_rows
-        trials = f"{count} trial run" + "s" * (count > 1)
+        trials = "1 trial run" if count == 1 else f"{count} trial runs"
         rows = f"Trained on all rows, after {trials} without {size} of them"
     elif split.held is None:
         return f"Held out no rows, so nothing is calibrated (see holdout=); kept {weights}."
@@ -244,10 +235,10 @@ def summarise(fit: Fit, split: Split, choice: Choice, sigmas: Sequence[float]) -
     else:
         rows = "Held out the rows of holdout="
     chosen, heads = [weights], fit.heads
-    if fit.adaptive.sigma and sigmas:
+    if adaptive(fit).sigma and sigmas:
         chosen.append(f"σ = {fit.guide.sigma:.2g} ({sigmas[-1]:.2g} in training)")
     for site in choice.calibration:
         name = "temperature" if heads[site].tempers == "logits" else "noise factor"
-        owner = f"{site}'s " * (len(heads) > 1)
+        owner = f"{site}'s " if len(heads) > 1 else ""
         chosen.append(f"{owner}{name} {float(heads[site].temperature):.3g}")
     return f"{rows}; chose {', '.join(chosen)}."

@@ -92,7 +92,7 @@ def fit(
     :param bootstrap: give each component its own fixed random weights on the rows. The spread then
         estimates how the fit would vary over resampled rows, which must be independent.
     :param anchor: centre each component's prior on its own draw from the prior.
-    :param average: keep a running average of the weights, which costs one more copy of them. By
+    :param average: weight averaging, as in SWA, which costs one more copy of the weights. By
         default it is on for a lifted network's mixture that has gains or draws per example.
     :param validation: data to ``evaluate`` after each epoch, with ``num_samples`` draws.
     :param patience: stop after so many epochs without a better validation NLL, and end as if at the
@@ -110,9 +110,10 @@ def fit(
     :param compile: pass the direct objective through ``torch.compile``.
     :param checkpoint: a file that is written every ``checkpoint_every`` epochs, and from which
         the run resumes if it exists.
-    :param doubt: end with ``measure_doubt``, which widens a regression's bands away from the data
-        and gives ``Prediction.unfamiliarity``. That is for a lifted network's mixture, and for any
-        other of its guides that has held-out rows.
+    :param doubt: end with the Laplace pass of ``measure_doubt``, which widens a regression's bands
+        away from the data and gives the out-of-distribution score ``Prediction.unfamiliarity``.
+        That is for a lifted network's mixture, and for any other of its guides that has held-out
+        rows.
     :param distributed: under ``torchrun``, train on all processes together.
     """
     values, pair = locals(), resolve(model, guide, to_change=True)

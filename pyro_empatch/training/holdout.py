@@ -21,20 +21,21 @@ from .._core.batches import (
     open_batches,
 )
 from .._core.processes import Shard, randomness_kept
-from .._core.splitting import distinct_rows, hold_out
 from .._core.tensors import Data, digest
 from .._program.calling import lifted_in, placed, with_targets
 from .._program.record import Provenance
 from .._program.tempering import temperable_sites
 from ..network.layers import batch_norms
 from ..network.lifted import LiftedModel
-from ..prediction.batches import BatchPredictor, batches_for
+from ..prediction.batches import batches_for
 from ..prediction.calibration import Calibrator, Score
+from ..prediction.draws import Draws
 from ..prediction.fit import Fit
-from ..prediction.plan import Plan
 from .identity import identity_of
-from .objective import trace_once
 from .options import check_holdout
+from .policy import adaptive, is_network_mixture, is_sampled_network, learns_its_scale
+from .splitting import distinct_rows, hold_out
+from .tracing import trace_once
 
 USUAL_BATCH_SIZE, PROBE_ROWS = 128, 256
 _FEWEST, _MOST = 50, 1000
@@ -60,7 +61,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Source:
+class TrainingData:
     """A fit's ``data``, and how its training batches are to be read."""
 
     fit: Fit
@@ -92,7 +93,7 @@ class Source:
         return self.open(self.data, self.arrange)
 
 
-def split_rows(source: Source, holdout: Data) -> Split:
+def split_rows(source: TrainingData, holdout: Data) -> Split:
     """The rows as ``holdout`` divides them."""
     fit = source.fit
     if isinstance(holdout, str):
@@ -139,7 +140,7 @@ def split_for_a_loop(
             "a DataLoader or a list of batches."
         )
     size = USUAL_BATCH_SIZE if batch_size is None and fit.lifted else batch_size
-    source = Source(fit, data, size, shard if can_share(data) else Shard())
+    source = TrainingData(fit, data, size, shard if can_share(data) else Shard())
     with fit.columns.unless_refused(), randomness_kept(getattr(data, "generator", None)):
         split = split_rows(source, holdout)
         split.train.first()  # It may show that a loader's items hold many rows each.
@@ -169,13 +170,13 @@ def probe_of(batches: Batches) -> Batches:
         return first_rows(batches.epoch(), PROBE_ROWS)
 
 
-def _automatic(source: Source) -> Split | None:
+def _automatic(source: TrainingData) -> Split | None:
     """3√N of N distinct rows, or folds if those are too few. None if they decide nothing."""
     fit = source.fit
     if fit.lifted is not None:
-        decides = any(fit.adaptive) or any(head.tempers for head in fit.heads.values())
-        return _carve_or_fold(source) if fit.is_mixture and decides else None
-    if not fit.is_sampled_network:
+        decides = any(adaptive(fit)) or any(head.tempers for head in fit.heads.values())
+        return _carve_or_fold(source) if is_network_mixture(fit) and decides else None
+    if not is_sampled_network(fit):
         return None
     # A hand-written model may take arguments that are not rows, or insist on their number.
     with suppress(ValueError, RuntimeError, IndexError, AssertionError):
@@ -185,10 +186,10 @@ def _automatic(source: Source) -> Split | None:
     return None
 
 
-def _find_heads(source: Source) -> bool:
+def _find_heads(source: TrainingData) -> bool:
     """Give a hand-written model's observed sites a temperature, and say whether any takes one."""
     fit = source.fit
-    if fit.posterior is not None or lifted_in(fit.model) is not None:
+    if learns_its_scale(fit) or lifted_in(fit.model) is not None:
         return False
     with randomness_kept(getattr(source.data, "generator", None)):
         args = placed(fit.model, source.whole().first().args)
@@ -199,7 +200,7 @@ def _find_heads(source: Source) -> bool:
     return bool(fit.record.heads)
 
 
-def _carve_or_fold(source: Source) -> Split | None:
+def _carve_or_fold(source: TrainingData) -> Split | None:
     if (distinct := _distinct(source)) is None:
         return None
     rows = int(distinct.max()) + 1
@@ -220,13 +221,13 @@ def _carve_or_fold(source: Source) -> Split | None:
     return Split(source.whole(), folds=folds)
 
 
-def _distinct(source: Source) -> Tensor | None:
+def _distinct(source: TrainingData) -> Tensor | None:
     lifted = source.fit.lifted
     rows = source.whole().num_rows if lifted is None else lifted.num_data
     return None if rows is None else distinct_rows(source.data, source.arrange, rows)
 
 
-def _carve(source: Source, distinct: Tensor, count: int, fold: int = 0) -> Split | None:
+def _carve(source: TrainingData, distinct: Tensor, count: int, fold: int = 0) -> Split | None:
     if count > distinct.max():
         return None
     parts = hold_out(source.data, source.arrange, distinct, count, fold)
@@ -258,14 +259,14 @@ def score_heads(
 
 def active_heads(fit: Fit, rows: Batches) -> list[str]:
     names = list(fit.heads)
-    return names if len(names) == 1 else BatchPredictor(fit, 1, Plan(0)).sites(rows.first().args)
+    return names if len(names) == 1 else Draws(fit, 1).sites(rows.first().args)
 
 
-def total_nll(found: HeadScores) -> float:
-    return sum(score.nll for score in found.values())
+def total_nll(scores: HeadScores) -> float:
+    return sum(score.nll for score in scores.values())
 
 
 def overfitting_gap(held: HeadScores, trained: HeadScores) -> float:
     """How far the fit overfits, from 0 to 1: the share of new rows' error that its own lack."""
-    each = [held[s].gap_to(trained[s]) for s in held if held[s].targets and trained[s].targets]
-    return fmean(each or [0.0])
+    gaps = [held[s].gap_to(trained[s]) for s in held if held[s].targets and trained[s].targets]
+    return fmean(gaps or [0.0])

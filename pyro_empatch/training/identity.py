@@ -1,10 +1,11 @@
 """A digest of a run's data, by which a checkpoint or another process knows them again."""
 
 from collections.abc import Sized
+from typing import cast
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from .._core.batches import Batches
+from .._core.batches import Batches, LoaderBatches
 from .._core.processes import randomness_kept
 from .._core.tensors import Data, as_tensors, digest
 
@@ -16,7 +17,7 @@ def identity_of(batches: Batches) -> str:
     if batches.args is not None:
         return digest(batches.args)
     with randomness_kept(batches.generator, seed=0):
-        return _of(batches.loader)  # type: ignore[union-attr]
+        return _of(cast(LoaderBatches, batches).loader)
 
 
 def _of(data: Data) -> str:

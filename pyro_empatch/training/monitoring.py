@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from .._core.processes import from_each_process, randomness_kept
+from .._core.processes import all_gather, randomness_kept
 from .._core.tensors import Data
 from ..prediction.predicting import evaluate
 from .backup import Backup
@@ -55,7 +55,7 @@ class Monitor:
 
     def call_back(self) -> bool:
         """Call the callbacks, on random numbers of their own, and return whether to stop."""
-        if not (callbacks := self._options.each_callback):
+        if not (callbacks := self._options.all_callbacks):
             return False
         recipe, number = self._recipe, len(self.history) - 1
         model = recipe.fit.model
@@ -65,7 +65,7 @@ class Monitor:
         if isinstance(model, nn.Module) and not getattr(model, "net", model).training:
             model.train()
         self._stepper.objective.refresh()
-        return any(from_each_process(any(map(_is_true, answers)), recipe.shard))
+        return any(all_gather(any(map(_is_true, answers)), recipe.shard))
 
     def latest(self) -> dict[str, float]:
         """What the progress bar shows."""

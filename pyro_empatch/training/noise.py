@@ -4,10 +4,11 @@ import itertools
 from dataclasses import dataclass, field
 
 from .._core.batches import Batches, first_rows
-from .._core.processes import Shard, from_each_process, randomness_kept
+from .._core.processes import Shard, all_gather, randomness_kept
 from ..guide.start import RESTING_SPREAD
 from ..prediction.fit import Fit
 from .holdout import PROBE_ROWS, overfitting_gap, score_heads
+from .policy import set_spread
 
 _CHECK_COST = 0.08
 """The rows on which the gap is measured, as a share of those that are trained on meanwhile."""
@@ -55,6 +56,6 @@ class GapMeter:
 
     def next_spread(self, fit: Fit, spread: float, shard: Shard) -> float:
         """The spread halfway from this one to the mean network's gap."""
-        fit.set_spread(0.0)
+        set_spread(fit, 0.0)
         gap = overfitting_gap(score_heads(fit, self.held, 1), score_heads(fit, self.trained, 1))
-        return (spread + from_each_process(gap, shard)[0]) / 2
+        return (spread + all_gather(gap, shard)[0]) / 2

@@ -74,7 +74,8 @@ class History:
         columns = {"loss": self.loss, "nll": self.nll, "lr": self.lr}
         if self.spread:
             columns |= {"spread": self.spread, "sigma": self.sigma}
-        for name in self.validation[0] if self.validation else ():
+        metrics = self.validation[0] if self.validation else {}
+        for name in metrics:
             columns[f"val_{name}"] = [scores[name] for scores in self.validation]
         return columns
 
@@ -90,6 +91,7 @@ class Epoch:
     history: History
 
 
+_SWITCHES = ("bootstrap", "anchor", "compile", "distributed", "doubt")
 Groups = list[dict[str, Any]]
 OptimizerOption = Optimizer | Callable[[Groups], Optimizer] | None
 SchedulerOption = (
@@ -133,17 +135,14 @@ class Options:
         for name, value in vars(self).items():
             if isinstance(value, np.generic):
                 object.__setattr__(self, name, value := value.item())
-            if name in ("bootstrap", "anchor", "compile", "distributed", "doubt") and value not in (
-                True,
-                False,
-            ):
+            if name in _SWITCHES and value not in (True, False):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
             number = value is None or isinstance(value, Real | torch.Tensor)
             if name in ("lr", "patch_lr", "clip_norm") and not (
                 number and 0 <= (value or 0) < math.inf
             ):
                 raise ValueError(f"{name} must be finite and not negative, not {value!r}.")
-        if not all(map(callable, self.each_callback)):
+        if not all(map(callable, self.all_callbacks)):
             raise TypeError(f"callbacks must be functions of an Epoch, not {self.callbacks!r}.")
         check_option("scheduler_interval", self.scheduler_interval, Interval)
         check_holdout(self.holdout)
@@ -157,7 +156,7 @@ class Options:
             raise ValueError("autocast takes torch.bfloat16. float16 would need a gradient scaler.")
 
     @property
-    def each_callback(self) -> Sequence[Callback]:
+    def all_callbacks(self) -> Sequence[Callback]:
         return [self.callbacks] if callable(self.callbacks) else self.callbacks or ()
 
     @property
@@ -192,11 +191,8 @@ def check_holdout(holdout: Data) -> None:
 
 def check_recipe(fit: Fit, schedule: object, average: bool | None) -> None:
     """Raise unless this fit can be trained by steps, with that schedule and average."""
-    if fit.is_retrofit:
-        raise TypeError(
-            "A guide from retrofit is fitted already. To train the network further, lift it and "
-            "fit a new guide; or train it yourself, and call retrofit again."
-        )
+    if fit.components is not None:
+        fit.components.check_trainable()
     if fit.member_weights is not None:
         raise TypeError("An ensemble cannot be trained. Fit its members, then gather them.")
     if schedule not in ("auto", "fall", "cosine", None):

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
 
 import torch
 
@@ -14,10 +13,10 @@ from .._core.tensors import Data, lengths_in
 from .._program.calling import placement_of, with_targets
 from ..guide.guide import EnsemblePatchGuide
 from ..guide.inspection import inspect_model
-from ..guide.posterior.solve import solve
 from ..guide.start import start_value
 from ..network.lifted import is_customised
 from ..network.store import claim_entries
+from ..posterior.solve import Effort, solve
 from ..prediction.batches import whole_data
 from ..prediction.fit import Fit
 from .holdout import check_num_data
@@ -40,7 +39,7 @@ def fit_posterior(
     steps: int | None = None,
     batch_size: int | None = None,
     distributed: bool = False,
-    effort: Literal["full", "rough"] = "full",
+    effort: Effort = "full",
 ) -> History:
     """Fit a posterior guide. ``steps`` limits each stage's."""
     components, place, state = fit.posterior, placement_of(fit.model), fit.guide.state
@@ -61,10 +60,12 @@ def fit_posterior(
         state.declare(fit.guide)
         if fit.module is None:
             fit.record.params.take(state.param_names)
-        with fit.program().log_joint(components, batches) as joint:
+        with fit.log_joint(batches) as joint:
             if fit.lifted is not None:  # Only now that the data have been accepted.
                 fit.lifted.forget_calibration()
-            stages = solve(joint, components, seed, steps=steps, effort=effort)
+            count = components.mixture.num_components
+            solution = solve(joint, count, seed, steps=steps, effort=effort)
+            components.take(solution)
     if fit.module is not None:
         claim_entries(fit.module)
     fit.write_mean()
@@ -82,6 +83,7 @@ def fit_posterior(
         warnings.warn(
             f"The posterior's fit has not converged, so do not trust it yet. {cause}.", stacklevel=3
         )
+    stages = solution.stages
     return History(
         loss=[-stage.elbo / num_rows for stage in stages],
         nll=[-stage.data_term / num_rows for stage in stages],

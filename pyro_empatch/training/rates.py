@@ -95,8 +95,9 @@ class StepHooks:
         if self.defers and not self.scheduled:  # Torch's schedulers leave "initial_lr" behind.
             changed = _own_rates(optimizer) != self._rates[optimizer]
             self.scheduled = changed or "initial_lr" in groups[0]
-        for group in groups if self._factor != 1 and not self.scheduled else ():
-            if (rate := group.get("lr")) is not None:
+        applies = self._factor != 1 and not self.scheduled
+        for group in groups:
+            if applies and (rate := group.get("lr")) is not None:
                 group["lr"] = rate * self._factor
                 self._scaled.append((group, rate, group["lr"]))
         self.lr = groups[0].get("lr") or 0.0

@@ -8,23 +8,24 @@ from typing import Self
 
 from torch.optim import Optimizer
 
-from .._core.batches import Batch
+from .._core.batches import Arguments, Batch
 from .._core.foreign import TrackingNorm
-from .._core.processes import average_over_processes, join_processes, shared_seed
+from .._core.processes import all_reduce_mean, join_processes, shared_seed
 from .._core.tensors import Data
 from .._program.calling import Model, lifted_in, placed, placement_of
+from ..laplace.measuring import measure_after_training
 from ..prediction.calibration import Score
-from ..prediction.fit import Settings
 from ..prediction.kinds import resolve
-from .average import Average
+from ..storage.file import Settings
+from .average import WeightAverage
 from .choice import Choice, Ending, Trials, summarise
-from .doubt.measuring import measure_after_training
 from .holdout import HeadScores, Split, probe_of, score_heads, split_for_a_loop
 from .noise import GapMeter, NoiseSchedule, predictive_spread
-from .objective import trained_parameters
 from .options import check_counts, check_recipe
+from .policy import adaptive, averages_weights, set_spread, usual_schedule
 from .rates import Schedule, StepHooks, rate_factor
 from .statistics import tracking_norms
+from .tracing import trained_parameters
 from .units import Units, adopt_units, in_standard_units
 
 _ALMOST = 0.999
@@ -90,10 +91,9 @@ class Recipe:
         check_recipe(fit, scheduler, average)
         self.epochs, self._total_steps = int(epochs), total_steps
         self.shard = join_processes(distributed, placement_of(fit.model).device)
-        self.optimizer, self._wants_doubt = optimizer, doubt
-        self._averages = fit.gains_from_averaging if average is None else average
-        usual: Schedule = "fall" if fit.gains_from_averaging else "cosine"
-        self._schedule = usual if scheduler == "auto" else scheduler
+        self.optimizer, self._ends_with_laplace = optimizer, doubt
+        self._averages = averages_weights(fit) if average is None else average
+        self._schedule = usual_schedule(fit) if scheduler == "auto" else scheduler
         self._defers = scheduler == "auto"
         self.seed = shared_seed(self.shard)
         split = data
@@ -115,7 +115,7 @@ class Recipe:
         self.choice: Choice | None = None
         self.trials: Trials | None = None
         self.summary, self.is_finished = "", False
-        self.average = Average(self._parameters) if self._averages else None
+        self.average = WeightAverage(self._parameters) if self._averages else None
         self._hooks = StepHooks(
             lambda: self._parameters, self._after_step, self._before_step, defers=self._defers
         )
@@ -137,7 +137,7 @@ class Recipe:
     @property
     def adapts(self) -> bool:
         """Whether held-out rows or trial runs set the gains' noise."""
-        return (self.split.held is not None or bool(self.split.folds)) and any(self.fit.adaptive)
+        return (self.split.held is not None or bool(self.split.folds)) and any(adaptive(self.fit))
 
     @property
     def lr(self) -> float:
@@ -209,7 +209,7 @@ class Recipe:
         self._leave_epoch()
         clock.epochs, clock.in_epoch = clock.epochs + 1, False
         clock.steps_per_epoch = clock.steps - clock.epoch_start or None
-        average_over_processes([t for layer in self._norms for t in layer.buffers()], self.shard)
+        all_reduce_mean([t for layer in self._norms for t in layer.buffers()], self.shard)
         meter = self._meter
         if meter is not None and clock.epochs < self.epochs and clock.epochs % meter.interval == 0:
             try:
@@ -240,9 +240,9 @@ class Recipe:
 
     def _set_spread(self, spread: float) -> None:
         if self.adapts:
-            self.fit.set_spread(spread)
+            set_spread(self.fit, spread)
 
-    def batches(self) -> Iterator[tuple[Data, ...]]:
+    def batches(self) -> Iterator[Arguments]:
         """This epoch's shuffled batches of the model's arguments, on the network's device.
 
         They leave out any share that is held out, and each process gets its own part.
@@ -328,7 +328,7 @@ class Recipe:
             return
         self.summary = summarise(fit, self.split, choice, self.noise.sigmas)
         fit.write_mean()
-        if self._wants_doubt:
+        if self._ends_with_laplace:
             measure_after_training(fit, self.split.train, self.split.held, self.clock.epochs)
         if (lifted := lifted_in(fit.model)) is not None:
             lifted.net.eval()

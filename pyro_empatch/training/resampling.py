@@ -15,18 +15,20 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
-from .._core.processes import Shard, from_each_process, seeded, shared_seed
+from .._core.processes import Shard, all_gather, seeded, shared_seed
 from .._core.targets import unwrap
 from .._core.tensors import Data, lengths_in
-from .._family.components import Components, Resampled
-from .._family.draw import Draw, RowDraws
-from .._family.mixture import row_weights, select
 from .._program.calling import Model
 from .._program.traces import is_data
+from ..guide.components import Components, Resampled
+from ..guide.draw import Draw, RowDraws
 from ..guide.guide import EnsemblePatchGuide
+from ..guide.mixture import select
 from ..network.lifted import DRAW_KEY, POINT_PRIOR, ROWS_KEY
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
+from .bootstrap import row_weights
+from .policy import learns_its_scale
 
 _CENTRE_DRAWS = 401
 ANCHOR_KEY = "empatch_anchor"
@@ -42,7 +44,7 @@ def resampling_for(
     option, components = "bootstrap=True" if bootstrap else "anchor=True", fit.components
     if components is None:
         raise TypeError(f"{option} needs an EnsemblePatchGuide, not {type(fit.guide).__name__}.")
-    if fit.posterior is not None:
+    if learns_its_scale(fit):
         raise ValueError(f"{option} is for the plain guide. A posterior guide has its own spread.")
     if components.coupling != "joint":
         raise ValueError(
@@ -50,7 +52,7 @@ def resampling_for(
             f"coupling='joint'. This guide has coupling={components.coupling!r}."
         )
     seed = shared_seed() if components.resampled is None else components.resampled.seed
-    return Resampling(components, bootstrap, anchor, from_each_process(seed, shard)[0])
+    return Resampling(components, bootstrap, anchor, all_gather(seed, shard)[0])
 
 
 @dataclass(eq=False)
@@ -124,7 +126,7 @@ def randomise(
         raise ValueError("Pass bootstrap=True, anchor=True or both.")
     resampling.commit()
 
-    def randomised(*args: Data, rows: Data = None, **kwargs: Data) -> object:
+    def randomised(*args: object, rows: Data = None, **kwargs: object) -> object:
         with Randomiser(resampling, rows, (args, kwargs)):
             return model(*args, **kwargs)
 
@@ -134,7 +136,7 @@ def randomise(
 class Randomiser(Messenger):
     """One run of a model. It learns the guide's draw from the latents, as they are replayed."""
 
-    def __init__(self, resampling: Resampling, rows: Data, arguments: Data) -> None:
+    def __init__(self, resampling: Resampling, rows: Data, arguments: object) -> None:
         self.resampling, self.rows = resampling, None if rows is None else torch.as_tensor(rows)
         self.lengths = lengths_in(arguments)
         self.draw: Draw | None = None
@@ -148,7 +150,9 @@ class Randomiser(Messenger):
             self.explicit.add(msg["name"])
         elif self.draw is not None and self.resampling.bootstrap and self._holds_rows(msg):
             by_row = (
-                each for each in msg["infer"].get(ROWS_KEY, {}).values() if each.draw is self.draw
+                row_draws
+                for row_draws in msg["infer"].get(ROWS_KEY, {}).values()
+                if row_draws.draw is self.draw
             )
             weights = self.resampling.weights(self.draw, next(by_row, None), self._rows_of(msg))
             msg["scale"] = msg["scale"] * weights

@@ -12,16 +12,17 @@ from torch import nn
 from .._core.batches import Arguments, Batch, Batches, is_stream, open_batches
 from .._core.foreign import TrackingNorm
 from .._core.processes import shared_seed
-from .._core.tensors import Data
+from .._core.tensors import Data, Nest
 from .._program.calling import placed, without_targets
-from .._program.program import program_of
+from .._program.direct import program_of
 from ..guide.guide import EnsemblePatchGuide
-from ..guide.statements import Planned
+from ..guide.statements import GivenComponents
 from ..network.layers import batch_norms, has_own_sites, module_mode, remeasure
 from ..network.lifted import LiftedModel
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
-from .objective import skips_pyro
+from .policy import is_reducible
+from .tracing import skips_pyro
 
 NORM_BATCHES = 16
 """As many batches as BatchNorm's usual momentum remembers."""
@@ -49,11 +50,11 @@ def measure_norms(fit: Fit, layers: Sequence[TrackingNorm], batches: Iterable[Ba
         assert fit.lifted is not None and fit.components is not None
         (x, y), runner = args, fit.lifted.bind()
         draw = fit.components.draw(fit.components.pick(), noise="real")
-        by_row = runner.rows_of(replace(draw, by_row=bool(fit.components.per_example)), x, y)
+        by_row = replace(draw, by_row=bool(fit.components.per_example)).for_rows(runner, x, y)
         rows = None if by_row is None else dict.fromkeys(draw.slots, by_row)
         runner({**draw.values, **runner.buffers()}, fit.lifted.likelihood.inputs(x, y), rows)
 
-    run = directly if fit.is_reducible and skips_pyro(program, fit.guide) else through_pyro
+    run = directly if is_reducible(fit) and skips_pyro(program, fit.guide) else through_pyro
     passes = ((batch.size, partial(run, placed(fit.model, batch.args))) for batch in batches)
     with module_mode(fit.module, training=True):
         for layer in set(tracking_norms(fit.module)) - set(layers):
@@ -83,11 +84,12 @@ def refresh_statistics(
 
 
 def needs_own_statistics(fit: Fit) -> bool:
-    if fit.lifted is None or fit.components is None or fit.components.per_example or fit.posterior:
+    if fit.lifted is None or fit.components is None or fit.components.per_example:
         return False
     net, components = fit.lifted.net, fit.components
     joint = components.coupling == "joint" and components.mixture.num_components > 1
-    return joint and any(n.track_running_stats for n in batch_norms(net)) and not has_own_sites(net)
+    tracks = any(layer.track_running_stats for layer in batch_norms(net))
+    return joint and components.has_fixed_scale and tracks and not has_own_sites(net)
 
 
 def measure_statistics(
@@ -104,13 +106,15 @@ def measure_statistics(
 
     direct = skips_pyro(program_of(model), guide)
 
-    def run_each(x: Data) -> None:
+    def run_each(x: Nest) -> None:
         for k in range(guide.num_components):
             index = torch.full((1,), k, device=place.device)
             statistics = {name: table[k] for name, table in tables.items()}
             if not direct:
                 with poutine.block():
-                    drawn = poutine.trace(Planned(components, "none", index, statistics)(guide))
+                    drawn = poutine.trace(
+                        GivenComponents(components, "none", index, statistics)(guide)
+                    )
                     poutine.replay(model, drawn.get_trace(x))(x)
             else:
                 runner({**components.draw(index, noise="none").values, **statistics}, x)
@@ -122,5 +126,5 @@ def measure_statistics(
             ((batch.size, partial(run_each, place(batch.args[0]))) for batch in some),
         )
     tables = {name: table for name, table in tables.items() if table.is_floating_point()}
-    state.keep_statistics(guide, tables, components.learned())
+    state.keep_statistics(guide, tables)
     return tables

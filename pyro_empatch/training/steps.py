@@ -11,19 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._core.batches import Batch
-from .._core.foreign import add_each, norms
-from .._core.processes import average_over_processes, broadcast, from_each_process, randomness_kept
-from .._core.tensors import Data, digest
+from .._core.batches import Arguments, Batch
+from .._core.foreign import foreach_add, norms
+from .._core.processes import all_gather, all_reduce_mean, broadcast, randomness_kept
+from .._core.tensors import digest
 from .._program.calling import placed
 from ..network.layers import module_mode
-from ..network.settings import has_free_shape
+from ..network.lifted import has_free_shape
 from .backup import Backup
 from .holdout import Split, check_num_data
 from .objective import Objective
 from .optimizers import UserScheduler, make_optimizer
 from .options import Options
 from .recipe import Recipe
+
+Scalar = Tensor | float
+"""A number, which stays a tensor while reading it would wait for an accelerator."""
 
 
 class EpochLosses(NamedTuple):
@@ -66,8 +69,8 @@ class Stepper:
     ) -> EpochLosses:
         """Take a step for each group of ``batches``. A non-finite loss undoes the epoch."""
         split, number = recipe.split, recipe.clock.epochs
-        total_loss: Data = 0.0
-        total_nll: Data = 0.0
+        total_loss: Scalar = 0.0
+        total_nll: Scalar = 0.0
         seen = largest = lr = 0.0
         if not number:
             self._sound.keep()
@@ -108,13 +111,13 @@ class Stepper:
                 losses = self.objective(*self._inputs(split, batch))
             name = f"{digest(batch.args)} {losses[0].device.type} {torch.__version__}"
             probed = name, [float(loss) for loss in losses]
-        return from_each_process(probed, self.shard)[0]
+        return all_gather(probed, self.shard)[0]
 
-    def _gradients(self, split: Split, group: list[Batch], rows: float) -> tuple[Data, Data]:
+    def _gradients(self, split: Split, group: list[Batch], rows: float) -> tuple[Scalar, Scalar]:
         """Accumulate one step's gradients. Its loss and data term are numbers if on the CPU."""
         self.clear()
-        step_loss: Data = 0.0
-        step_nll: Data = 0.0
+        step_loss: Scalar = 0.0
+        step_nll: Scalar = 0.0
         for batch in group:
             if split.train.args is None:
                 self.objective.check(batch.args)
@@ -129,10 +132,12 @@ class Stepper:
                 step_loss, step_nll = step_loss + share * loss.detach(), step_nll + share * nll
         if self.shard.size == 1:
             return step_loss, step_nll
-        average_over_processes([both := torch.stack([step_loss, step_nll.to(loss)])], self.shard)
-        return tuple(both.tolist() if both.is_cpu else both)
+        both = torch.stack([torch.as_tensor(total).to(loss) for total in (step_loss, step_nll)])
+        all_reduce_mean([both], self.shard)
+        mean_loss, mean_nll = both.tolist() if both.is_cpu else both
+        return mean_loss, mean_nll
 
-    def _inputs(self, split: Split, batch: Batch) -> tuple[Data, Tensor | None]:
+    def _inputs(self, split: Split, batch: Batch) -> tuple[Arguments, Tensor | None]:
         """The batch on the network's device, and its rows' numbers in the whole data."""
         rows = batch.rows
         if self.options.bootstrap and (numbers := split.numbers) is not None:
@@ -183,9 +188,9 @@ class Stepper:
             for weight in weights:
                 if weight.grad is None:
                     weight.grad = torch.zeros_like(weight)
-            add_each([w.grad for w in weights if w.grad is not None], weights, decay)
+            foreach_add([w.grad for w in weights if w.grad is not None], weights, decay)
         if pairs := [(w.grad, centre) for w, centre in centres.items() if w.grad is not None]:
-            add_each([grad for grad, _ in pairs], [centre for _, centre in pairs], -decay)
+            foreach_add([grad for grad, _ in pairs], [centre for _, centre in pairs], -decay)
 
     def _require_finite(self, what: str, value: float, epoch: int) -> None:
         if not math.isfinite(value):

@@ -16,12 +16,12 @@ from torch.distributions import Distribution
 
 from .._core.batches import Batches, first_rows
 from .._core.foreign import parameter_table
-from .._core.processes import Shard, from_each_process, randomness_kept
+from .._core.processes import Shard, all_gather, randomness_kept
 from ..network.gains import DENSE_LAYERS
 from ..network.likelihoods import Heteroscedastic, Regression
-from ..prediction.batches import BatchPredictor, require_targets
+from ..prediction.batches import require_targets
+from ..prediction.draws import Draws
 from ..prediction.fit import Fit
-from ..prediction.plan import Plan
 from .holdout import active_heads
 
 _ROWS = 1024
@@ -127,9 +127,9 @@ class Measured:
 
 
 @contextmanager
-def in_standard_units(each: Sequence[Units]) -> Iterator[None]:
+def in_standard_units(layers: Sequence[Units]) -> Iterator[None]:
     with ExitStack() as stack:
-        for units in each:
+        for units in layers:
             stack.enter_context(units.standard())
         yield
 
@@ -148,19 +148,23 @@ def _measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
     likelihoods = fit.heads
     if not any(head.tempers == "scale" for head in likelihoods.values()):
         return []
-    found: list[Measured] = []
+    measurements: list[Measured] = []
     with randomness_kept(batches.generator, seed=0):
         rows = first_rows([batches.first()] if batches.is_one_shot else batches.epoch(), _ROWS)
-        for site in (s for s in active_heads(fit, rows) if likelihoods[s].tempers == "scale"):
+        regressions = [s for s in active_heads(fit, rows) if likelihoods[s].tempers == "scale"]
+        for site in regressions:
             head, (loc, scale, y) = likelihoods[site], _predicted(fit, rows, site)
             far, measured = len(y) >= 8 and _is_far(loc, scale, y), None
             if isinstance(head, Regression):
                 measured = _for_head(fit, rows, site, head, loc, y) if head.shift is None else None
                 if measured is None and far and head.shift is None:
                     stretch = _root_mean_square(y - (shift := y.nanmean(0).nan_to_num()))
-                    errors = (_root_mean_square(y - each) for each in (loc, shift + stretch * loc))
+                    errors = (
+                        _root_mean_square(y - guess) for guess in (loc, shift + stretch * loc)
+                    )
                     measured = Measured(None, head, stretch, shift, *errors)
-                found += filter(None, [_agreed(fit, head, measured, shard)])
+                if (agreed := _agreed(fit, head, measured, shard)) is not None:
+                    measurements.append(agreed)
             elif far:
                 warnings.warn(
                     f"The targets, which lie from {y.nan_to_num(torch.inf).min():.3g} to "
@@ -168,7 +172,7 @@ def _measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
                     "network's outputs and of your likelihood's noise. Standardise them.",
                     stacklevel=2,
                 )
-    return found
+    return measurements
 
 
 def _agreed(fit: Fit, head: Regression, measured: Measured | None, shard: Shard) -> Measured | None:
@@ -177,9 +181,9 @@ def _agreed(fit: Fit, head: Regression, measured: Measured | None, shard: Shard)
     if measured is not None:
         parts = measured.stretch, measured.shift, measured.error, measured.standard_error
         sent = measured.units and measured.units.name, [part.cpu() for part in parts]
-    if (first := from_each_process(sent, shard)[0]) is None:
+    if (first := all_gather(sent, shard)[0]) is None:
         return None
-    stretch, shift, *errors = (each.to(head.temperature.device) for each in first[1])
+    stretch, shift, *errors = (tensor.to(head.temperature.device) for tensor in first[1])
     units = Units(fit, first[0], stretch, shift) if isinstance(first[0], str) else None
     return Measured(units, head, stretch, shift, *errors)
 
@@ -192,7 +196,7 @@ def typical_scale(fit: Fit, rows: Batches, site: str) -> float:
 
 def _predicted(fit: Fit, rows: Batches, site: str) -> tuple[Tensor, Tensor, Tensor]:
     """One draw's locations and scales, and the targets or NaN, each as [values, outputs]."""
-    draws, head = BatchPredictor(fit, 1, Plan(0)), fit.heads[site]
+    draws, head = Draws(fit, 1), fit.heads[site]
 
     def columns(distribution: Distribution, y: Tensor) -> Tensor:
         scale = vars(distribution).get("scale", distribution.stddev)
@@ -200,8 +204,9 @@ def _predicted(fit: Fit, rows: Batches, site: str) -> tuple[Tensor, Tensor, Tens
         axis = head.output_axis(y.shape)
         return (parts[..., None] if axis is None else parts.movedim(axis + 1, -1)).flatten(1, -2)
 
-    each = (next(draws.distributions(batch.args, site)) for batch in rows.epoch())
-    loc, scale, y = torch.cat([columns(d, require_targets(y).marked()) for _, d, y in each], 1)
+    firsts = (next(draws.conditionals(batch.args, site)) for batch in rows.epoch())
+    parts = [columns(c.distribution, require_targets(c.targets).marked()) for c in firsts]
+    loc, scale, y = torch.cat(parts, 1)
     return loc, scale, y
 
 
@@ -218,8 +223,8 @@ def _for_head(
         layer = runner.modules[name]
         if not _can_convert(fit, name, layer):
             continue
-        means = len(layer.weight) // (1 + isinstance(head, Heteroscedastic))
-        shift = centre * (layer.bias is not None)
+        means = len(layer.weight) // (2 if isinstance(head, Heteroscedastic) else 1)
+        shift = torch.zeros_like(centre) if layer.bias is None else centre
         stretch = _root_mean_square(y - shift).log2().round().exp2()
         if len(shift) not in (1, means):
             continue

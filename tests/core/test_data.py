@@ -30,7 +30,7 @@ def frame(x):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x, y: (x.rename(columns={"b": "B"}), y), r"lacks \['b'\]"),
+        (lambda x, y: (x.rename(columns={"b": "B"}), y), r"lacks the column 'b'"),
         (lambda x, y: (x, y.set_axis(y.index + 1)), "indexes differ"),
         (lambda x, y: (x.assign(a=pd.Timestamp("2020-01-01")), y), "column 'a' holds dates"),
         (lambda x, y: (np.ma.masked_greater(x.to_numpy(), 1), y), "NaN"),

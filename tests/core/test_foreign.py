@@ -94,9 +94,9 @@ def test_transforms_are_noticed():
 def test_operations_on_lists():
     tensors = [torch.tensor([3.0, 4.0]), torch.ones(1)]
     assert [norm.item() for norm in foreign.norms(tensors)] == [5, 1]
-    foreign.add_each(tensors, [torch.ones(2), torch.ones(1)], 2)
+    foreign.foreach_add(tensors, [torch.ones(2), torch.ones(1)], 2)
     assert torch.cat(tensors).tolist() == [5, 6, 3]
-    foreign.lerp_each(tensors, [torch.ones(2), -torch.ones(1)], 0.25)
+    foreign.foreach_lerp(tensors, [torch.ones(2), -torch.ones(1)], 0.25)
     assert torch.cat(tensors).tolist() == [4, 4.75, 2]
 
 

@@ -20,7 +20,7 @@ def test_slopes_and_curves_are_found_among_thousands_of_columns():
     x = normals(400, 3000)
     y = x[:, [7]] + x[:, [2900]] ** 2 + 0.3 * x[:, [1500]] + 0.2 * normals(400, 1)
     screen = Screen(x, y)
-    assert {7, 1500, 2900} <= set(screen.columns) and len(screen.loud) <= 4
+    assert {7, 1500, 2900} <= set(screen.columns) and len(screen.selected) <= 4
 
 
 def test_shared_factors_become_components():
@@ -36,7 +36,7 @@ def test_shared_factors_become_components():
 def test_more_relevant_columns_than_are_chosen_stay_quietly(rows, columns, relevant):
     x = normals(rows, columns)
     screen = Screen(x, x[:, :relevant].sum(1, keepdims=True))
-    assert set(range(relevant)) <= set(screen.columns) and screen.loud.sum() <= 40
+    assert set(range(relevant)) <= set(screen.columns) and screen.selected.sum() <= 40
 
 
 @pytest.mark.parametrize("slope", [0, 3])

@@ -17,7 +17,9 @@ from ..scenarios import (
     fit,
     free_classifier,
     network_with,
+    prices,
     shifts_apart,
+    small_net,
 )
 
 LAYERS = {
@@ -100,10 +102,22 @@ def test_statistics_are_the_mixtures_in_training_and_prediction_alike(coupling):
 def test_with_one_draw_a_step_each_component_gets_its_own_statistics():
     model, guide, x = two_gains("joint", False)
     assert scales(model, guide, x) == pytest.approx([1, 1], rel=0.02)
-    Trace_ELBO().differentiable_loss(model, guide, x, x)
-    assert scales(model, guide, x)[1] > 1.2
-    refresh_statistics(model, guide, x)
+    Trace_ELBO().differentiable_loss(model, guide, x, x)  # One look at the loss is no training.
     assert scales(model, guide, x) == pytest.approx([1, 1], rel=0.02)
+    Trace_ELBO().differentiable_loss(model, guide, x, x)
+    with pytest.warns(UserWarning, match="running statistics have changed"):
+        assert scales(model, guide, x)[1] > 1.2
+        refresh_statistics(model, guide, x)
+        assert scales(model, guide, x) == pytest.approx([1, 1], rel=0.02)
+
+
+def test_components_keep_their_statistics_when_the_targets_have_large_units():
+    model = lift(small_net(features=3, outputs=1), "normal", num_data=200)
+    guide = EnsemblePatchGuide(model, coupling="joint", per_example=False, gains=None)
+    fit(model, guide, prices(200), epochs=3, holdout=None)
+    means = [sample_network(model, guide, component=k)[1].running_mean for k in range(2)]
+    assert any(key.startswith("statistics.") for key in guide.state_dict())
+    assert not torch.equal(means[0], model.net[1].running_mean)
 
 
 def test_a_layer_that_cannot_draw_by_row_is_refused_under_joint_coupling():

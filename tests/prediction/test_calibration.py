@@ -7,9 +7,9 @@ from scipy import optimize
 from torch import nn
 
 from pyro_empatch import EnsemblePatchGuide, evaluate, lift, load, predict, save, to_arviz
-from pyro_empatch._core.scores import stacking_weights
 from pyro_empatch.guide import gather
 from pyro_empatch.prediction import calibrate, stack
+from pyro_empatch.prediction.stacking import stacking_weights
 from pyro_empatch.training import Snapshots
 
 from ..scenarios import (

@@ -65,7 +65,7 @@ def everything(model, guide):
     tensors = {**model.state_dict(keep_vars=True), **dict(guide.named_parameters()), **store}
     modes = [module.training for module in (*model.modules(), *guide.modules())]
     return {
-        name: (name.startswith(("settings", "doubt")) or id(t), t.tolist())
+        name: (name.startswith(("settings", "laplace")) or id(t), t.tolist())
         for name, t in tensors.items()
     }, modes
 

@@ -9,7 +9,7 @@ import pytest
 from ..scenarios import ROOT
 
 PACKAGE = ROOT / "pyro_empatch"
-LAYERS = ["_core", "_family", "network", "_program", "guide", "prediction", "storage"]
+LAYERS = ["_core", "network", "_program", "posterior", "guide", "prediction", "laplace", "storage"]
 LAYERS += ["training", "sampling", "diagnostics", "deployment", "integrations", "estimators"]
 USERS = [
     path for top in ("benchmarks", "tutorials", "models") for path in (ROOT / top).rglob("*.py")
@@ -85,6 +85,30 @@ def test_imports_run_one_way(layer):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_no_package_uses_anothers_private_attributes(layer):
     assert not foreign_names(nodes(path for path in sources(layer) if path.name != "foreign.py"))
+
+
+def identifiers(path):
+    """The names in a file's code and imports, without those of torch's Laplace distribution."""
+    fields = ("id", "attr", "name", "arg", "module")
+    names = {getattr(node, field, None) for node in nodes([path]) for field in fields}
+    return {name for name in names if isinstance(name, str)} - {"Laplace"}
+
+
+@pytest.mark.parametrize(
+    ("rooms", "words"),
+    [
+        (["laplace"], "laplace|posthoc|ggn|kfac|ood_"),
+        (["posterior", "sampling"], r"whiten|^posterior\b"),
+    ],
+)
+def test_a_capability_stays_in_its_room(rooms, words):
+    outside = [path for layer in LAYERS if layer not in rooms for path in sources(layer)]
+    mentions = [
+        path.name
+        for path in outside
+        if any(re.search(words, name, re.IGNORECASE) for name in identifiers(path))
+    ]
+    assert 0 < len(mentions) <= 12, mentions
 
 
 def test_benchmarks_and_tutorials_use_the_public_api_alone():

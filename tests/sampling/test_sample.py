@@ -13,8 +13,9 @@ from torch.testing import assert_close
 
 from pyro_empatch import EnsemblePatchGuide, lift, predict, sample, to_arviz
 from pyro_empatch.diagnostics import compare, log_evidence
+from pyro_empatch.sampling import running
 from pyro_empatch.sampling.convergence import convergence
-from pyro_empatch.sampling.sampler import Sampler
+from pyro_empatch.sampling.kernel import Kernel
 
 from ..scenarios import classes, exact_posterior, line, linear_model, posterior, small_net
 
@@ -43,8 +44,14 @@ def test_r_hat_and_effective_sizes_are_arvizs():
     draws[0, :, 1] *= 2
     found = convergence(draws)
     for column, each in enumerate(draws.numpy().transpose(2, 0, 1)):
-        assert float(found.r_hat[column]) == pytest.approx(float(az.rhat(each)), abs=0.002)
-        assert float(found.bulk[column]) == pytest.approx(float(az.ess(each)), rel=0.1)
+        assert float(found.r_hat[column]) == pytest.approx(float(az.rhat(each)))
+        assert float(found.bulk[column]) == pytest.approx(float(az.ess(each)))
+    # An autoregression with the coefficient φ has (1 − φ) / (1 + φ) effective draws for each.
+    assert found.bulk[[0, 2]].tolist() == pytest.approx([1600, 1600 / 19], rel=0.35)
+
+
+def test_chains_that_never_move_have_not_converged():
+    assert convergence(torch.zeros(4, 500, 1)).shortfall(10) > 1
 
 
 def bent():
@@ -86,7 +93,8 @@ def test_modes_keep_their_masses_or_it_says_that_it_cannot_tell(monkeypatch):
     chains = sample(two_modes, progress=False)
     assert (chains.get_samples()["z"] > 0).float().mean() == pytest.approx(0.1, abs=0.025)
     monkeypatch.setattr(
-        "pyro_empatch.sampling.kernel.Jumper.__call__", lambda _, at: (at, at.y[:, 0] > 99)
+        "pyro_empatch.sampling.kernel.IndependenceProposal.__call__",
+        lambda _, at: (at, at.y[:, 0] > 99),
     )
     with pytest.warns(UserWarning, match="not converged.*masses are unknown"):
         assert not sample(two_modes, guide=chains.guide, max_draws=1000, **QUICK).converged
@@ -118,14 +126,22 @@ def test_it_takes_what_the_guide_takes(kind):
 
 
 def test_an_interrupt_keeps_the_draws_and_a_seed_repeats_them(monkeypatch):
-    advance, data = Sampler.advance, line()
+    transition, warm_up, data, left = Kernel.__call__, running.warm_up, line(), [math.inf]
 
-    def impatient(self, *args):
-        if len(self.draws) == 6:
+    def then_six_more(*args):
+        left[0] = math.inf
+        tuned = warm_up(*args)
+        left[0] = 6
+        return tuned
+
+    def impatient(*args):
+        if not left[0]:
             raise KeyboardInterrupt
-        return advance(self, *args)
+        left[0] -= 1
+        return transition(*args)
 
-    monkeypatch.setattr(Sampler, "advance", impatient)
+    monkeypatch.setattr(running, "warm_up", then_six_more)
+    monkeypatch.setattr(Kernel, "__call__", impatient)
     with pytest.warns(UserWarning, match="not converged"):
         first, second = (sample(linear_model, data, seed=1, progress=False) for _ in range(2))
     assert first.num_samples == 6 and not first.converged

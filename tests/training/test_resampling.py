@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_empatch import EnsemblePatchGuide, lift
-from pyro_empatch._family.mixture import row_weights
 from pyro_empatch.training import randomise
+from pyro_empatch.training.bootstrap import row_weights
 
 from ..scenarios import choosing, exact_posterior, fit, line, linear_model, resampling_seed
 

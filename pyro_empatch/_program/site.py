@@ -1,0 +1,61 @@
+"""One latent of a model, and all of them as one vector."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributions.transforms import IndependentTransform, Transform
+
+from ..network.selection import Role
+
+
+@dataclass(frozen=True)
+class Site:
+    """A latent. ``shape`` is unconstrained and has every plate at its full size."""
+
+    name: str
+    shape: tuple[int, ...]
+    batch_dim: int = 0
+    event_dim: int = 0
+    transform: Transform | None = None
+    plates: tuple[str, ...] = ()
+    subsampled: bool = False
+    layer: str = ""
+    role: Role = "other"
+
+    @property
+    def free_event_dim(self) -> int:
+        return len(self.shape) - self.batch_dim
+
+    def constrain(self, free: Tensor) -> Tensor:
+        return free if self.transform is None else self.transform(free)
+
+    def unconstrain(self, value: Tensor) -> Tensor:
+        return value if self.transform is None else self.transform.inv(value)
+
+    def log_jacobian(self, free: Tensor, value: Tensor) -> Tensor | float:
+        """log |∂value/∂free|, summed over the site's event."""
+        if self.transform is None:
+            return 0.0
+        terms = self.transform.log_abs_det_jacobian(free, value)
+        extra = self.event_dim - self.transform.codomain.event_dim
+        return terms.sum(tuple(range(-extra, 0))) if extra else terms
+
+
+def innermost(transform: Transform) -> Transform:
+    while isinstance(transform, IndependentTransform):
+        transform = transform.base_transform
+    return transform
+
+
+def flatten(parts: Mapping[str, Tensor], count: int) -> Tensor:
+    """Sites that each hold ``count`` draws, as [count, D]."""
+    return torch.cat([part.reshape(count, -1) for part in parts.values()], 1)
+
+
+def unflatten(flat: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    parts = flat.split([math.prod(shape) for shape in shapes.values()], -1)
+    pairs = zip(shapes.items(), parts, strict=True)
+    return {name: part.reshape((*flat.shape[:-1], *shape)) for (name, shape), part in pairs}

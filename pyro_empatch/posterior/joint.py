@@ -1,0 +1,174 @@
+"""A model's log joint density as a function of one unconstrained vector, for many at once."""
+
+import copy
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Self
+
+import torch
+from pyro.poutine.runtime import Message
+from torch import Tensor
+
+from .._core.tensors import default_device
+from .._program.site import Site, unflatten
+
+_CHUNK_BYTES, _EDGE = 2**24, 0.3
+_FAILURES = (RuntimeError, ValueError, ArithmeticError)
+
+Values = Mapping[str, Tensor]
+
+
+class Evaluated(NamedTuple):
+    """For each point: the log density (−∞ if it has none), its gradient, and its data term.
+
+    ``param_grad`` is the gradient of the densities' sum in the model's point parameters.
+    """
+
+    log_prob: Tensor
+    grad: Tensor
+    data_term: Tensor
+    param_grad: Tensor
+
+
+Target = Callable[[Tensor], Evaluated]
+
+
+class LogJoint:
+    """A model's log joint density, with its gradient, at many unconstrained points.
+
+    Points are [n, D], in double precision on the CPU. The model keeps its own type and device.
+
+    :param density: from the constrained latents to the log joint and its data term.
+    :param priors: from the same to the latents' sites, where their priors can depend on each other.
+    :param angles: the sites whose density repeats with every turn. Each is kept to one turn round
+        its ``centre``, by a smooth window whose shifted copies sum to 1.
+
+    ``prior_weight`` is any scale that all the priors share, and ``weight`` multiplies the density.
+    It ``is_partial`` if a handler may have hidden the data. ``other_starts`` gives draws from the
+    prior until a deadline. Calls use up an ``allowance`` of work, each about 1 if it is small.
+    After that, or after a ``deadline`` on ``time.monotonic``, a call raises ``TimeoutError``.
+    """
+
+    def __init__(
+        self,
+        density: Callable[[Values], tuple[Tensor, Tensor]],
+        priors: Callable[[Values], Mapping[str, Message]] | None,
+        sites: Mapping[str, Site],
+        like: Values,
+        parameters: Sequence[Tensor],
+        start: Tensor,
+        angles: Sequence[str] = (),
+    ) -> None:
+        self.angles, self.centre, self.deadline = angles, start, math.inf
+        self.allowance = math.inf
+        self.weight, self.prior_weight, self.is_partial = 1.0, 1.0, False
+        self.device = torch.get_default_device()
+        self.density, self.priors, self.sites, self.start = density, priors, sites, start
+        self.parameters = list(parameters)
+        self.other_starts: Callable[[float], Tensor] = lambda _: start.new_zeros(0, len(start))
+        self._like, self.shapes = like, {name: site.shape for name, site in sites.items()}
+        self.dtype, self.vectorised = next(iter(like.values())).dtype, True
+        try:
+            # What the backward pass keeps for one more point decides how many go at once.
+            self.bytes_a_point = max(self._saved_bytes(3) - self._saved_bytes(2), 8 * len(start))
+        except Exception:  # Whatever vmap cannot run, a plain loop still may.
+            self.vectorised, self.bytes_a_point = False, _CHUNK_BYTES
+
+    def centred_on(self, point: Tensor) -> Self:
+        """The same, starting from ``point`` and with its angles kept to the turn round that."""
+        twin = copy.copy(self)
+        twin.centre = twin.start = point
+        return twin
+
+    def for_a_quick_start(self, allowance: float, seconds: float) -> Self:
+        """The same within these limits, at the priors' own scale, and with its parameters held."""
+        twin = copy.copy(self)
+        twin.weight, twin.parameters = 1 / self.prior_weight, []
+        twin.allowance, twin.deadline = allowance, time.monotonic() + seconds
+        return twin
+
+    def constrain(self, z: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The latents at one point, and the log Jacobian."""
+        if self.allowance < 0 or time.monotonic() > self.deadline:
+            raise TimeoutError
+        values, total = {}, z.new_zeros(())
+        for name, free in unflatten(z, self.shapes).items():
+            site, free = self.sites[name], free.to(self._like[name])
+            values[name] = site.constrain(free)
+            if site.transform is not None:
+                total = total + site.transform.log_abs_det_jacobian(free, values[name]).sum().cpu()
+        return values, total
+
+    def __call__(self, points: Tensor, *, grad: bool = True) -> Evaluated:
+        chunks = points.split(max(_CHUNK_BYTES // self.bytes_a_point, 1))
+        with torch.set_grad_enabled(grad), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            parts = [part for chunk in chunks for part in self._chunk(chunk, grad)]
+        log_prob, slope, data_term = (torch.cat([part[i] for part in parts]) for i in range(3))
+        bad = ~(log_prob.isfinite() & slope.sum(1).isfinite())
+        param_grad = sum((part.param_grad for part in parts[1:]), parts[0].param_grad)
+        return Evaluated(
+            log_prob.masked_fill(bad, -math.inf),
+            slope.masked_fill(bad[:, None], 0),
+            data_term,
+            param_grad,
+        )
+
+    def traceable(self, points: Tensor) -> Tensor:
+        """The log densities in one vectorised call that looks at no value, for a tracer."""
+        return torch.func.vmap(self._one)(points)[:, 0]
+
+    def get_params(self) -> Tensor:
+        return _flat(self.parameters)
+
+    def set_params(self, flat: Tensor) -> None:
+        for parameter, part in zip(
+            self.parameters, flat.split([p.numel() for p in self.parameters]), strict=True
+        ):
+            parameter.detach().copy_(part.view(parameter.shape))
+
+    def _one(self, z: Tensor) -> Tensor:
+        with default_device(self.device):
+            values, jacobian = self.constrain(z)
+            total, data_term = self.density(values)
+        for name in self.angles:
+            off = unflatten(z - self.centre, self.shapes)[name].abs()
+            jacobian = jacobian + torch.special.log_ndtr((math.pi - off) / _EDGE).sum()
+        return torch.stack([total.cpu() * self.weight + jacobian, data_term.cpu()])
+
+    def _chunk(self, points: Tensor, grad: bool) -> list[Evaluated]:
+        self.allowance -= 1 + len(points) * self.bytes_a_point / 2**22 if self.vectorised else 0.5
+        z = points.detach().requires_grad_(grad)
+        try:
+            both = torch.func.vmap(self._one)(z) if len(z) > 1 else self._one(z[0])[None]
+        except _FAILURES:  # As when one point's covariance matrix is not positive definite.
+            if len(z) > 1:
+                return [part for half in points.chunk(2) for part in self._chunk(half, grad)]
+            both = z.sum(1, keepdim=True).expand(1, 2) * math.nan
+        if not grad:
+            return [Evaluated(both[:, 0], z[:, :0], both[:, 1], z.new_zeros(0))]
+        inputs, total = [z, *self.parameters], both[:, 0].sum() + 0 * z.sum()  # It may be flat.
+        slope, *param_grads = torch.autograd.grad(total, inputs, materialize_grads=True)
+        return [Evaluated(both[:, 0].detach(), slope, both[:, 1].detach(), _flat(param_grads))]
+
+    def _saved_bytes(self, count: int) -> int:
+        sizes: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        z = self.start.repeat(count, 1).requires_grad_()
+        with (
+            torch.autograd.graph.saved_tensors_hooks(note, lambda t: t),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            torch.func.vmap(self._one)(z)
+        return sum(sizes.values())
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [tensor.detach().flatten().to("cpu", torch.float64) for tensor in tensors]
+    return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64, device="cpu")

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from torch import nn
 
 from models import mlp, torchvision_resnet
 from pyro_empatch import export, predict
@@ -110,3 +111,20 @@ def test_the_shared_weights_are_held_once(build):
 
     model, guide = pair(build())
     assert size(export(model, guide)) < 1.06 * size(model.net)
+
+
+def test_a_program_treats_padded_positions_as_predict_does():
+    class Padded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+            self.embed, self.encoder = nn.Embedding(7, 4), nn.TransformerEncoder(layer, 1)
+            self.head = nn.Linear(4, 3)
+
+        def forward(self, ids):
+            return self.head(self.encoder(self.embed(ids), src_key_padding_mask=ids == 0).mean(1))
+
+    ids = torch.randint(1, 7, (4, 5)) * (torch.arange(5) < torch.arange(2, 6)[:, None])
+    model, guide = pair(Padded())
+    program = torch.export.export(export(model, guide), (ids,)).module()
+    assert_matches(program(ids), predict(model, guide, ids))

@@ -79,3 +79,12 @@ def test_names_in_plots_are_shown_as_typed():
         texts = {text.get_text().split(" (")[0] for text in figure.findobj(plt.Text)}
         assert set(names) <= texts
     plt.close("all")
+
+
+def test_a_plate_with_a_slash_takes_its_labels_without_dims():
+    def model():
+        with pyro.plate("shop/floor", 2):
+            pyro.sample("rent", dist.Normal(0.0, 1.0))
+
+    exported = to_arviz(model, {"rent": torch.randn(5, 2)}, coords={"shop/floor": ["up", "down"]})
+    assert exported.posterior["rent"]["shop.floor"].values.tolist() == ["up", "down"]

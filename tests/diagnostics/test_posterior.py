@@ -11,6 +11,7 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoDelta, AutoGuideList
 from pyro.infer.reparam import LocScaleReparam
 from scipy import stats
 
@@ -170,3 +171,17 @@ def test_the_marginals_labels_lie_inside_the_figure():
     box = figure.get_tightbbox()
     assert box.x0 >= 0 and box.x1 <= figure.get_figwidth() and box.y0 >= 0
     plt.close(figure)
+
+
+def test_a_collapsed_guide_warns_from_inside_a_list_too():
+    def model(x, y):
+        linear_model(x, y - pyro.sample("shift", dist.Normal(0.0, 1.0)))
+
+    (x, y), guide = line(), AutoGuideList(model)
+    guide.append(EnsemblePatchGuide(poutine.block(model, expose=["w"]), sigma=1e-6))
+    guide.append(AutoDelta(poutine.block(model, expose=["shift"])))
+    svi = SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.99}), Trace_ELBO())
+    for _ in range(400):
+        svi.step(x, y)
+    with pytest.warns(UserWarning, match=r"collapsed.*EnsemblePatchGuide\.posterior"):
+        to_arviz(model, guide, x, y, num_samples=3, log_likelihood=False)

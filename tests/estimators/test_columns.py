@@ -129,3 +129,17 @@ def test_an_identifier_is_named_and_ignored():
     with pytest.warns(UserWarning, match="'id' has a new value in every row"):
         found = read(CLEAN.assign(id=[f"r{row}" for row in range(200)]))
     np.testing.assert_array_equal(found.codes, read(CLEAN).codes)
+
+
+def test_a_single_fill_value_is_missing_and_leaves_the_rest_of_its_column():
+    filled, missing = CLEAN.dropna().copy(), CLEAN.dropna().copy()
+    filled.loc[1, "area"], missing.loc[1, "area"] = 1e20, np.nan
+    np.testing.assert_array_equal(read(filled).numbers, read(missing).numbers)
+
+
+def test_a_column_of_dates_may_go_beyond_the_range_of_nanoseconds():
+    days = ["2021-03-01", "9999-12-31", "2023-03-01"]
+    typed = pd.DataFrame({"c": np.array(days * 10, "datetime64[s]")})
+    numbers = read(typed).numbers
+    np.testing.assert_array_equal(numbers[:3, 1], [18687, np.nan, 19417])
+    np.testing.assert_array_equal(numbers, read(column(*days)).numbers)

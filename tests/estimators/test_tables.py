@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 
+from pyro_empatch.deployment import one_pass
 from pyro_empatch.estimators import EnsemblePatchClassifier, EnsemblePatchRegressor
 
 EFFECTS = {"north": -2.0, "south": 0.0, "west": 2.0}
@@ -222,3 +223,9 @@ def test_a_default_device_changes_nothing(fitted):
     with torch.device("meta"):
         other = regressor().fit(frame, y)
     np.testing.assert_array_equal(other.predict(frame), fitted.predict(frame))
+
+
+def test_the_mean_of_components_with_their_own_signs_is_refused_as_one_pass():
+    estimator = regressor(max_steps=80).set_params(num_components=16).fit(*table())
+    with pytest.raises(ValueError, match=r"mean is a poor network.*sample_network"):
+        one_pass(estimator.model_, estimator.guide_, estimator.encode(*table()))

@@ -8,6 +8,7 @@ from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from scipy import stats
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from models import mlp
 from pyro_empatch import EnsemblePatchGuide, lift, predict
@@ -180,3 +181,27 @@ def test_a_vector_serves_as_one_feature_and_a_pair_is_no_input():
     torch.testing.assert_close(predict(model, guide, x).mean, net(x[:, None])[:, 0])
     with pytest.raises(TypeError, match="inputs alone"):
         predict(model, guide, (x, x))
+
+
+def test_a_prior_of_ones_own_moves_with_the_model():
+    model = lift(small_net(), "categorical", num_data=9, prior=dist.Laplace(0.0, 2.0)).to("meta")
+    with pyro.validation_enabled(False):
+        trace = poutine.trace(model).get_trace(None)
+    assert [trace.nodes[site]["fn"].mean.is_meta for site in NORM + HEAD] == [True] * 4
+
+
+def test_bytes_become_floats_without_passing_through_double_precision():
+    class Types(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape == images.shape:
+                dtypes.add(result.dtype)
+            return result
+
+    images, dtypes = torch.randint(256, (7, 1, 3, 3), dtype=torch.uint8), set()
+    net = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Flatten(), nn.Linear(8, 1))
+    guide = EnsemblePatchGuide.map(model := lift(net, "normal", num_data=7))
+    with Types():
+        prediction = predict(model, guide, images)
+    assert dtypes - {torch.uint8} == {torch.float32}
+    torch.testing.assert_close(prediction.mean, net(images.float())[:, 0])

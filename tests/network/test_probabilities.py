@@ -45,3 +45,21 @@ def test_a_last_activation_that_no_trace_shows_is_undone(likelihood, outputs, la
     fit(model, guide := EnsemblePatchGuide.map(model), (x, y.clamp_max(1)), epochs=2)
     expected = net(x)["a"][:, 0] if isinstance(likelihood, dict) else net(x)
     torch.testing.assert_close(predict(model, guide, x).mean, expected)
+
+
+def test_only_the_head_that_ends_in_a_sigmoid_has_it_undone():
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.sold, self.price = nn.Linear(4, 5), nn.Linear(5, 1), nn.Linear(5, 1)
+
+        def forward(self, x):
+            features = self.body(x)
+            return {"sold": torch.sigmoid(self.sold(features)), "price": self.price(features)}
+
+    (x, y), net = classes(), Heads()
+    model = lift(net, {"sold": "bernoulli", "price": "normal"}, num_data=40)
+    targets = {"sold": (y > 0).float(), "price": x[:, 0]}
+    fit(model, guide := EnsemblePatchGuide.map(model), (x, targets), epochs=2)
+    for site, output in net(3 * x).items():
+        assert_close(predict(model, guide, 3 * x, site=site).mean, output[:, 0])

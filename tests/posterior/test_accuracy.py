@@ -305,3 +305,15 @@ def test_it_is_fitted_under_another_default_device():
     with torch.device("meta"):
         mean = posterior(model, x, y).mean()["w"]
     torch.testing.assert_close(mean, exact_posterior(x, y)[0], atol=0.01, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_fit_keeps_to_a_support_outside_which_the_density_formula_is_finite():
+    def delayed(start):
+        return dist.TransformedDistribution(
+            dist.Exponential(2.0), dist.transforms.AffineTransform(start, 1.0)
+        )
+
+    y = delayed(5.0).sample((25,))
+    start = posterior(observed(dist.Normal(0.0, 4.0), delayed), y).median()["z"]
+    assert y.min() - 0.2 < start < y.min()

@@ -184,3 +184,21 @@ def test_an_optimiser_that_is_made_before_the_first_call_holds_the_coordinates()
     before = set(guide.parameters())
     guide(*line())
     assert set(guide.parameters()) == before and guide.frame_shear in before
+
+
+@pytest.mark.slow
+def test_groups_that_the_first_minibatch_lacks_get_their_posterior_too():
+    group = torch.arange(240) // 40
+    y = torch.linspace(-2, 2, 6)[group] + torch.randn(240)
+
+    def model(rows):
+        with pyro.plate("groups", 6):
+            level = pyro.sample("level", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 240, subsample=rows):
+            pyro.sample("obs", dist.Normal(level[group[rows]], 1.0), obs=y[rows])
+
+    (guide := EnsemblePatchGuide.posterior(model))(torch.arange(60))
+    train(model, guide, lambda: [torch.randperm(240)[:60]], 1000)
+    deviation = torch.full((6,), 41**-0.5)
+    assert ((guide.mean()["level"] - y.view(6, 40).sum(1) / 41).abs() < 0.5 * deviation).all()
+    assert_close(guide.variance()["level"].sqrt(), deviation, rtol=0.25, atol=0)

@@ -7,9 +7,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_empatch import EnsemblePatchGuide, fit, lift, load, predict, save
+from pyro_empatch import EnsemblePatchGuide, evaluate, fit, lift, load, predict, save
 from pyro_empatch.diagnostics import compare
 from pyro_empatch.training import DirectLoss
 
@@ -150,3 +151,46 @@ def test_a_refused_fit_keeps_the_calibration_and_an_accepted_one_resets_it():
     assert model.likelihood.temperature == 2
     posterior(model, x, y)
     assert model.likelihood.temperature == 1
+
+
+def test_as_many_new_rows_as_training_rows_get_their_latents_from_the_prior():
+    def model(x, y=None):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("obs", dist.Normal(x + pyro.sample("z", dist.Normal(0.0, 1.0)), 0.3), obs=y)
+
+    x, new = torch.randn(2, 20)
+    guide, y = posterior(model, x, x + 3), new + torch.randn(20)
+    exact = -dist.Normal(new, 1.09**0.5).log_prob(y).mean().item()
+    assert evaluate(model, guide, (new, y))["nll"] == pytest.approx(exact, abs=0.1)
+
+
+def test_the_default_guide_names_a_layer_that_nobody_trains():
+    layer = nn.Linear(3, 3)
+
+    def model(x, y):
+        linear_model(layer(x), y)
+
+    with pytest.raises(ValueError, match=r"Linear.*not trained"):
+        fit(model, EnsemblePatchGuide(model), line(), epochs=5, lr=0.1, progress=False)
+
+
+def test_two_posteriors_predict_with_their_own_params():
+    def model(x, y=None):
+        level = pyro.param("level", torch.zeros(()))
+        slope = pyro.sample("slope", dist.Normal(0.0, 2.0))
+        pyro.sample("obs", dist.Normal(level + slope * x, 0.5).to_event(1), obs=y)
+
+    x = torch.linspace(-1, 1, 9)
+    guides = [posterior(model, x, x + level) for level in (2, -4)]
+    levels = [predict(model, guide, torch.zeros(1), num_samples=4).mean.item() for guide in guides]
+    assert levels == pytest.approx([2, -4], abs=0.02)
+
+
+def test_the_default_guide_keeps_batches_of_latents_with_their_rows():
+    def model(rows, y):
+        with pyro.plate("rows", 6, subsample=rows):
+            pyro.sample("obs", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=y)
+
+    y, guide = torch.linspace(-4, 4, 6), EnsemblePatchGuide(model)
+    fit(model, guide, (torch.arange(6), y), epochs=100, lr=0.05, batch_size=2, progress=False)
+    torch.testing.assert_close(guide.mean()["z"], y / 2, atol=0.25, rtol=0)

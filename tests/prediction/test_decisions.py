@@ -117,3 +117,21 @@ def test_conformal_covers_each_class_each_group_and_each_channel():
     prediction = predict(model, EnsemblePatchGuide.map(model), x[:1000])
     lower, upper = Conformal(prediction, y[:1000]).interval(prediction, 0.8)
     assert (((lower < y[1000:]) & (y[1000:] < upper)).float().mean((0, 2)) - 0.8).abs().max() < 0.03
+
+
+def test_sets_of_bare_probabilities_ask_for_a_prediction():
+    x, y = classes()
+    prediction = predict(*classifier(), x)
+    with pytest.raises(TypeError, match="needs a Prediction from predict, not a Tensor"):
+        Conformal(prediction, y).sets(prediction.mean)
+
+
+def test_calibrating_on_rows_without_a_mistake_does_no_harm_on_new_ones():
+    def labelled(count):
+        x = torch.randn(count, 2) * 4
+        return x, torch.distributions.Categorical(logits=x).sample()
+
+    pair, held, (x, y) = two_outputs("categorical"), labelled(20)[0], labelled(3000)
+    best = -predict(*pair, x).log_prob(y).mean()  # The network's logits are the true ones.
+    calibrate(*pair, (held, held.argmax(1)))
+    assert -predict(*pair, x).log_prob(y).mean() < 1.3 * best

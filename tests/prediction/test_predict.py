@@ -24,6 +24,7 @@ from ..scenarios import (
     line,
     linear_model,
     network_with,
+    posterior,
     regressor,
     small_net,
     state_of,
@@ -310,3 +311,32 @@ def test_the_first_layer_runs_once_for_each_batch_and_changes_no_draw():
     assert calls.count(torch.conv1d) == 2 and calls.count(nn.functional.linear) == 2 * 2 * 5
     net.train = net.train  # A method of its own makes the network run in place, and whole.
     torch.testing.assert_close(predict(model, guide, x).mean, remembered.mean)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_posteriors_draws_share_one_pass_of_a_backbone_with_several_inputs(by_name):
+    class Sum(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Linear(4, 2), nn.Linear(2, 3)
+
+        def forward(self, a, b):
+            return self.head(self.body(a + b).tanh())
+
+    x, y = classes()
+    inputs = {"a": x, "b": x} if by_name else (x, x)
+    model = lift(Sum(), "categorical", num_data=40, sites="head", output="head")
+    guide, calls = posterior(model, inputs, y), count_calls(model.net.body)
+    assert predict(model, guide, inputs).num_draws > 100 and len(calls) == 1
+
+
+@pytest.mark.parametrize("likelihood", ["categorical", "normal"])
+def test_a_network_that_squeezes_its_output_predicts_a_last_batch_of_one_row(likelihood):
+    class Squeezing(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    x, net = classes(9)[0], Squeezing(*small_net()).eval()
+    guide = EnsemblePatchGuide.map(model := lift(net, likelihood, num_data=9))
+    expected = net(x).softmax(1) if likelihood == "categorical" else net(x)
+    torch.testing.assert_close(predict(model, guide, x, batch_size=4).mean, expected)

@@ -9,6 +9,7 @@ import torch
 from pyro import poutine
 from pyro.infer import ReweightedWakeSleep
 from pyro.infer.autoguide import AutoNormal, init_to_value
+from pyro.infer.reparam import LocScaleReparam
 from torch import nn
 from torch.testing import assert_close
 
@@ -18,6 +19,7 @@ from ..scenarios import (
     assert_same,
     classes,
     classifier,
+    exact_posterior,
     fit,
     line,
     linear_model,
@@ -156,3 +158,23 @@ def test_wake_sleep_is_refused():
     loss = ReweightedWakeSleep(2, vectorize_particles=False)
     with pytest.raises(ValueError, match="ReweightedWakeSleep"):
         loss.loss_and_grads(linear_model, EnsemblePatchGuide(linear_model, sigma=0.1), *line())
+
+
+def test_a_reparameterised_latent_is_not_taken_for_the_observed_site():
+    (x, y), model = line(), poutine.reparam(linear_model, {"w": LocScaleReparam(0.0)})
+    prediction = predict(model, point(model, x, y), x[:5])
+    assert_close(prediction.mean, x[:5] @ exact_posterior(x, y)[0], atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"coupling": "joint"}, {"num_components": 1, "sigma": 0}], ids=str
+)
+def test_a_vague_gamma_prior_gives_a_start_from_which_the_fit_converges(options):
+    def model(y):
+        precision = pyro.sample("precision", dist.Gamma(1e-3, 1e-3))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("obs", dist.Normal(0.0, precision**-0.5), obs=y)
+
+    y, guide = torch.tensor([-0.5, 0.5]).repeat(50), EnsemblePatchGuide(model, **options)
+    fit(model, guide, (y,), epochs=200, lr=0.1)
+    assert guide.median()["precision"].item() == pytest.approx(4, rel=0.05)

@@ -3,10 +3,13 @@
 import os
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
+import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from pyro_empatch import evaluate, load
+from pyro_empatch import EnsemblePatchGuide, evaluate, load
 
 from ..scenarios import (
     assert_same,
@@ -70,3 +73,24 @@ def test_a_full_disk_does_not_end_a_run(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="No space"):
         assert len(fit(*classifier(), classes(), epochs=3, checkpoint=tmp_path / "run")) == 3
     assert not list(tmp_path.iterdir())
+
+
+def test_a_checkpoint_refuses_the_same_labels_with_the_inputs_columns_in_another_order(tmp_path):
+    (x, y), options = classes(), {"epochs": 1, "checkpoint": tmp_path / "run"}
+    plain_fit(*classifier(), (x, y), **options)
+    with pytest.raises(ValueError, match="other data"):
+        plain_fit(*classifier(), (x.roll(1, 1), y), **options)
+
+
+def test_a_checkpoint_refuses_the_same_code_under_another_prior(tmp_path):
+    def run(prior_scale):
+        def model(y):
+            level = pyro.sample("level", dist.Normal(0.0, prior_scale))
+            pyro.sample("obs", dist.Normal(level, 1.0).expand([len(y)]).to_event(1), obs=y)
+
+        options = {"epochs": 2, "checkpoint": tmp_path / "run"}
+        return fit(model, EnsemblePatchGuide.map(model), (torch.ones(9),), **options)
+
+    assert run(3.0) == run(3.0)
+    with pytest.raises(ValueError, match="another model"):
+        run(0.1)

@@ -118,3 +118,16 @@ def test_a_likelihood_of_ones_own_does_all_that_a_built_in_one_does(tmp_path):
     save(tmp_path / "fit", *pair)
     load(tmp_path / "fit", *(fresh := build(OwnNormal())))
     assert evaluate(*fresh, (x, y))["nll"] == results[1]["nll"]
+
+
+def test_a_distribution_of_ones_own_decides_what_a_label_outside_its_support_means():
+    class Padded(dist.Categorical):
+        def log_prob(self, value):
+            return super().log_prob(value.abs() % 3).where(value != -100, 0)
+
+    x, net = torch.randn(40, 5, 4), small_net(nn.LayerNorm)
+    y = x[..., :3].argmax(-1).index_fill(1, torch.tensor([3, 4]), -100)
+    expected = nn.functional.cross_entropy(net(x).mT, y, reduction="sum").item() / 40
+    model = lift(net, lambda logits: Padded(logits=logits, validate_args=False), num_data=40)
+    history = plain_fit(model, EnsemblePatchGuide.map(model), (x, y), epochs=30, lr=0.05)
+    assert history.nll[0] == pytest.approx(expected, rel=1e-4) and history.nll[-1] < expected / 2

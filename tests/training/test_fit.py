@@ -6,6 +6,7 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
+import scipy.sparse
 import torch
 from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoNormal
@@ -310,6 +311,9 @@ FORMS = {
         pd.DataFrame(y.numpy()),
     ),
     "whole numbers": lambda x, y: (x.long().numpy(), y.int()),
+    "unsigned targets": lambda x, y: (x, y.numpy().astype("uint16")),
+    "scipy sparse": lambda x, y: (scipy.sparse.csr_matrix(x), y),
+    "torch sparse": lambda x, y: (x.to_sparse(), y),
     "column of targets": lambda x, y: [x, y[:, None].float()],
     "lists": lambda x, y: (x.tolist(), y.tolist()),
     "data set": TensorDataset,
@@ -433,3 +437,16 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_a_usable_guide():
     hook.remove()
     assert all(p is originals[name] for name, p in model.named_parameters())
     assert evaluate(model, guide, data)["accuracy"] > 0.8
+
+
+def test_adafactors_relative_steps_move_the_patch_as_far_as_plain_weights():
+    (x, y), (model, guide) = classes(), classifier()
+    net, start = copy.deepcopy(model.net), model.net[3].weight.detach().clone()
+    optimizer = torch.optim.Adafactor(net.parameters())
+    for _ in range(30):
+        optimizer.zero_grad()
+        functional.cross_entropy(net(x), y).backward()
+        optimizer.step()
+    plain_fit(model, guide, (x, y), epochs=30, optimizer=torch.optim.Adafactor, scheduler=None)
+    ours, plain = ((w - start).norm().item() for w in (guide.mean()["3.weight"], net[3].weight))
+    assert ours == pytest.approx(plain, rel=0.3)

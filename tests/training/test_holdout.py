@@ -282,3 +282,9 @@ def test_components_that_are_whole_networks_get_no_spread():
     model = lift(pair()[0].net, "categorical", num_data=ROWS, sites="all")
     guide = EnsemblePatchGuide(model, sites="all", coupling="joint")
     assert not fit(model, guide, noisy(ROWS), epochs=2, holdout=0.1).spread
+
+
+def test_a_loader_that_drops_short_batches_keeps_its_only_one():
+    loader = DataLoader(TensorDataset(*noisy(ROWS)), ROWS, drop_last=True)
+    seen, history = rows_trained(*pair(), loader)
+    assert (len(seen), history.held_out, len(history)) == (ROWS - HELD, HELD, 2)

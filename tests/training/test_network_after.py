@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from pyro import poutine
+from pyro.infer import Predictive
 from pyro.infer.autoguide import AutoNormal
 from torch import nn
 from torch.testing import assert_close
@@ -84,3 +85,13 @@ def test_a_centred_prior_keeps_its_centre_through_fits_and_files(patch_only, tmp
     assert_same(centre_of(fresh, "3.weight"), start.detach())
     assert_same(predict(fresh, loaded, x).mean, predict(model, guide, x).mean)
     assert_same(fresh.net.eval()(x), net(x))
+
+
+def test_pyros_predictive_uses_the_running_statistics_after_fit():
+    (x, y), model = classes(), lift(small_net(), "categorical", num_data=40)
+    fit(model, guide := EnsemblePatchGuide(model), (x, y), epochs=40, lr=0.05, holdout=None)
+    alike = x[y == 0]  # Their own statistics would spread them over all the classes.
+    labels = Predictive(model, guide=guide, num_samples=60)(alike)["obs"]
+    expected = predict(model, guide, alike).mean[:, 0].mean().item()
+    assert expected > 0.7
+    assert (labels == 0).float().mean().item() == pytest.approx(expected, abs=0.05)

@@ -87,3 +87,9 @@ def test_two_gloo_processes_match_one(tmp_path):
     assert_same(first["whole"], first["broken"])
     load(tmp_path / "whole", *(fresh := classifier()))
     assert_same(state_of(*fresh), first["whole"])
+
+
+def test_reentrant_checkpointing_across_processes_is_refused_with_its_cure(tmp_path):
+    torchrun("tests.training.worker", "reentrant", tmp_path)
+    for rank in range(2):
+        assert "Pass use_reentrant=False" in (tmp_path / f"rank{rank}.txt").read_text()

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_empatch import evaluate
+from pyro_empatch import EnsemblePatchGuide, evaluate, lift
 
-from ..scenarios import classes, classifier, fit, state_of
+from ..scenarios import classes, classifier, fit, plain_fit, small_net, state_of
 
 
 class Jittered(TensorDataset):
@@ -81,6 +82,22 @@ def two_processes(folder):
     results["drawn"] = guide(None)["3.weight"].detach()
     results["scores"] = evaluate(model, guide, data)
     torch.save(results, folder / f"rank{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        first, norm, activation, head = self
+        return head(activation(checkpoint(norm, first(x), use_reentrant=True)))
+
+
+def reentrant(folder):
+    torch.manual_seed(0)
+    model = lift(Recomputed(*small_net(nn.LayerNorm)), "categorical", num_data=40, output="3")
+    try:
+        plain_fit(model, EnsemblePatchGuide(model), classes(), epochs=1)
+    except RuntimeError as error:
+        (folder / f"rank{os.environ['RANK']}.txt").write_text(str(error))
     torch.distributed.destroy_process_group()
 
 

@@ -32,14 +32,14 @@ class Accelerator(TorchFunctionMode):
         )
 
     def _wait(self, name):
-        callers = [each for each in traceback.extract_stack() if "pyro_empatch" in each.filename]
+        callers = [frame for frame in traceback.extract_stack() if "pyro_empatch" in frame.filename]
         self.waits.append(f"{name} in {callers[-1].name}" if callers else name)
 
     def _key(self, tensor):
         return tensor.untyped_storage()._cdata
 
     def _mark(self, result):
-        for tensor in (each for each in tree_leaves(result) if isinstance(each, Tensor)):
+        for tensor in (leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
             with torch._C.DisableTorchFunction():
                 self.storages[self._key(tensor)] = tensor.untyped_storage()
         return result
@@ -50,22 +50,27 @@ class Accelerator(TorchFunctionMode):
         name, kwargs = func.__name__, kwargs or {}
         if name in ("_parse_to", "device"):
             return func(*args, **kwargs)
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         here = any(map(self.holds, tensors))
         if name == "__get__":
             said = {"device": DEVICE, "is_cpu": False} if here else {}
-            found = said.get(func.__self__.__name__, func(*args))
-            return self._mark(found) if here else found
+            attribute = said.get(func.__self__.__name__, func(*args))
+            return self._mark(attribute) if here else attribute
         asked = [
-            each for each in (*args, kwargs.get("device")) if isinstance(each, torch.device | str)
+            argument
+            for argument in (*args, kwargs.get("device"))
+            if isinstance(argument, torch.device | str)
         ]
-        asked = [str(each) == "meta" for each in asked if str(each) in ("cpu", "meta")]
+        asked = [str(target) == "meta" for target in asked if str(target) in ("cpu", "meta")]
         asked += (
             [self.holds(args[1])]
             if name == "to" and len(tensors) > 1
             else [False] * (name == "cpu")
         )
-        args, kwargs = [*map(_on_cpu, args)], {key: _on_cpu(each) for key, each in kwargs.items()}
+        args, kwargs = (
+            [*map(_on_cpu, args)],
+            {key: _on_cpu(argument) for key, argument in kwargs.items()},
+        )
         result, goes = func(*args, **kwargs), asked[0] if asked else here
         if name in ("to", "cpu", "as_tensor", "tensor"):
             if (came := bool(tensors) and self.holds(tensors[0])) != goes:
@@ -73,8 +78,8 @@ class Accelerator(TorchFunctionMode):
                 result = result.clone() if came or tensors else result
             return self._mark(result) if goes else result
         indexes = name in ("__getitem__", "__setitem__") and self.holds(args[0])
-        masks = indexes and any(each.dtype == torch.bool for each in tensors[1:])
-        strangers = [each for each in tensors if each.dim() and not self.holds(each)]
+        masks = indexes and any(index.dtype == torch.bool for index in tensors[1:])
+        strangers = [tensor for tensor in tensors if tensor.dim() and not self.holds(tensor)]
         if here and (name in READS or masks or name == "new_tensor" or strangers):
             self._wait(name)
         if here and (name == "numpy" or (strangers and not indexes and name not in MAY_MIX)):

@@ -203,9 +203,9 @@ class Cell:
         return self.mean_over_rows(math.log(DRAWS) - draws.log_prob(self.y).logsumexp(0))
 
 
-def assert_is_mean_of(found, draws):
+def assert_is_mean_of(actual, draws):
     """Within the error of two sets of so many draws."""
-    assert ((found - draws.mean(0)).abs() <= 6 * draws.std(0) / DRAWS**0.5 + 1e-4).all()
+    assert ((actual - draws.mean(0)).abs() <= 6 * draws.std(0) / DRAWS**0.5 + 1e-4).all()
 
 
 def means_of(draws):
@@ -217,8 +217,8 @@ def check_predict(cell, _):
 
 
 def check_evaluate(cell, _):
-    found = ep.evaluate(*cell.pair, cell.data(later=True), num_samples=DRAWS, **cell.site)["nll"]
-    assert found == pytest.approx(float(cell.nll(cell.reference())), rel=0.04)
+    nll = ep.evaluate(*cell.pair, cell.data(later=True), num_samples=DRAWS, **cell.site)["nll"]
+    assert nll == pytest.approx(float(cell.nll(cell.reference())), rel=0.04)
 
 
 def check_calibrate(cell, _):
@@ -246,16 +246,16 @@ def check_to_arviz(cell, _):
     data = cell.data(later=True)
     args = next(iter(DataLoader(data.dataset, ROWS))) if cell.form == "loader" else data
     args = args.values() if cell.form == "mapping" else args
-    found = ep.to_arviz(*cell.pair, *args, num_samples=DRAWS)
+    exported = ep.to_arviz(*cell.pair, *args, num_samples=DRAWS)
     site, draws = cell.site.get("site", "obs"), cell.reference()
     if cell.likelihood == "loss":
-        assert not hasattr(found, "log_likelihood")
+        assert not hasattr(exported, "log_likelihood")
         return assert_is_mean_of(
-            torch.tensor(found.posterior_predictive[site].values[0]).mean(0), draws.loc
+            torch.tensor(exported.posterior_predictive[site].values[0]).mean(0), draws.loc
         )
     rows = cell.counts > 0 if cell.form == "mask" else slice(None)
     expected = (draws.log_prob(cell.y) * cell.counts)[:, rows]
-    terms = torch.tensor(found.log_likelihood[site].values[0])
+    terms = torch.tensor(exported.log_likelihood[site].values[0])
     assert terms.shape == expected.shape
     assert_is_mean_of(terms.sum(1).mean(), expected.sum(1))
 
@@ -273,16 +273,16 @@ def check_save(cell, folder):
     expected = cell.predict()
     ep.save(folder / "fit", *cell.pair)
     ep.load(folder / "fit", *(loaded := fresh(cell)))
-    found = cell.predict(loaded)
-    assert_close((found.mean, found.uncertainty), (expected.mean, expected.uncertainty))
+    actual = cell.predict(loaded)
+    assert_close((actual.mean, actual.uncertainty), (expected.mean, expected.uncertainty))
 
 
 def check_state_dict(cell, _):
     expected, loaded = cell.predict(), fresh(cell)
     for source, target in zip(cell.pair, loaded, strict=True):
         target.load_state_dict(source.state_dict())
-    found = cell.predict(loaded)
-    assert_close((found.mean, found.uncertainty), (expected.mean, expected.uncertainty))
+    actual = cell.predict(loaded)
+    assert_close((actual.mean, actual.uncertainty), (expected.mean, expected.uncertainty))
 
 
 def check_export(cell, _):
@@ -292,9 +292,9 @@ def check_export(cell, _):
 
 def check_one_pass(cell, _):
     single = one_pass(*cell.pair, cell.data(later=True))
-    found, means = cell.predict(single).mean, cell.pair[1].mean()
+    actual, means = cell.predict(single).mean, cell.pair[1].mean()
     cell.pair = single
-    assert_close(found, means_of(cell.reference(at_mean=means))[0], atol=1e-4, rtol=1e-4)
+    assert_close(actual, means_of(cell.reference(at_mean=means))[0], atol=1e-4, rtol=1e-4)
 
 
 def check_doubt(cell, folder):
@@ -302,11 +302,11 @@ def check_doubt(cell, folder):
     before = cell.predict()
     if cell.kind != "retrofit":
         measure_doubt(*cell.pair, cell.data(later=True), cell.data(later=True))
-    found = cell.predict()
-    assert_close(found.mean, before.mean)
-    assert_close(found.unfamiliarity.sort().values, torch.linspace(0, 1, ROWS), atol=0.2, rtol=0)
+    after = cell.predict()
+    assert_close(after.mean, before.mean)
+    assert_close(after.unfamiliarity.sort().values, torch.linspace(0, 1, ROWS), atol=0.2, rtol=0)
     served = ep.export(*cell.pair, num_samples=DRAWS, unfamiliarity=True, **cell.site)
-    expected = found.uncertainty, found.disagreement, found.unfamiliarity
+    expected = after.uncertainty, after.disagreement, after.unfamiliarity
     assert_close(served(cell.x)[1:], expected, atol=0.01, rtol=0.01)
     check_save(cell, folder)
 

@@ -103,14 +103,17 @@ def test_a_retrofit_on_the_device_predicts_as_its_file_does(case, sites, acceler
     with context:
         (model, _), x, y, _ = problem(case, device)
         pair = retrofit(model.net, CASES[case][0], (x, y), (x[:30], y[:30]), sites=sites)
-        found = predict(*pair, x)
-        assert found.unfamiliarity.device.type == found.mean.device.type == device.type
+        prediction = predict(*pair, x)
+        assert prediction.unfamiliarity.device.type == prediction.mean.device.type == device.type
         served = export(*pair, unfamiliarity=True)(x.to(device))
-        found = [each.cpu() for each in (found.uncertainty, found.unfamiliarity, *served[1::2])]
+        actual = [
+            tensor.cpu()
+            for tensor in (prediction.uncertainty, prediction.unfamiliarity, *served[1::2])
+        ]
         save(tmp_path / "fit", *pair)
     load(tmp_path / "fit", *(on_cpu := problem(case, "cpu")[0]))
     expected = predict(*on_cpu, x)
-    assert_close(found, [expected.uncertainty, expected.unfamiliarity] * 2, atol=0.01, rtol=0.01)
+    assert_close(actual, [expected.uncertainty, expected.unfamiliarity] * 2, atol=0.01, rtol=0.01)
 
 
 def test_the_pretence_can_fail():

@@ -169,16 +169,19 @@ def test_one_particles_loss_is_pyros():
     data, guide = line(), AutoDelta(linear_model)
     loss, trace = foreign.loss_and_trace(Trace_ELBO(), linear_model, guide, data)
     expected = Trace_ELBO().differentiable_loss(linear_model, guide, *data)
-    found = [(each, *torch.autograd.grad(each, guide.parameters())) for each in (loss, expected)]
-    torch.testing.assert_close(*found)
+    results = [
+        (objective, *torch.autograd.grad(objective, guide.parameters()))
+        for objective in (loss, expected)
+    ]
+    torch.testing.assert_close(*results)
     assert trace.nodes["obs"]["log_prob_sum"] < 0
 
 
 def test_pyros_sum_product_runs_under_vmap():
     terms = torch.randn(4, 3)
     with foreign.vectorised_enumeration():
-        found = torch.func.vmap(lambda row: torch_log.einsum("a,a->", row, row))(terms)
-    torch.testing.assert_close(found, (2 * terms).logsumexp(1))
+        log_sums = torch.func.vmap(lambda row: torch_log.einsum("a,a->", row, row))(terms)
+    torch.testing.assert_close(log_sums, (2 * terms).logsumexp(1))
     assert torch_log.safe_log is pyro.ops.special.safe_log
 
 
@@ -186,8 +189,8 @@ def test_the_values_that_handlers_hold_are_found():
     data = line()
     trace = poutine.trace(linear_model).get_trace(*data)
     with poutine.replay(trace=trace), poutine.condition(data={"a": 1}), poutine.substitute(data={}):
-        found = foreign.supplied_values()
-    assert found["a"] == 1 and found["w"] is trace.nodes["w"]["value"]
+        supplied = foreign.supplied_values()
+    assert supplied["a"] == 1 and supplied["w"] is trace.nodes["w"]["value"]
     assert not foreign.supplied_values()
 
 

@@ -94,8 +94,8 @@ def test_input_gradients_are_those_of_the_components_in_plain_torch(name, double
     build, inputs = NETWORKS[name]
     model, guide = pair(build(), coupling="joint", gains="inputs", sigma=0)
     x = inputs(3).requires_grad_()
-    each = [(sample_network(model, guide, component=k)(x) / 1.7).softmax(1) for k in range(5)]
-    mean, outputs = torch.stack(each).mean(0), export(model, guide)(x)
+    members = [(sample_network(model, guide, component=k)(x) / 1.7).softmax(1) for k in range(5)]
+    mean, outputs = torch.stack(members).mean(0), export(model, guide)(x)
     for ours, truth in [(outputs[0][:, 0], mean[:, 0]), (outputs[1], torch.special.entr(mean))]:
         gradients = (torch.autograd.grad(own.sum(), x, retain_graph=True) for own in (ours, truth))
         torch.testing.assert_close(*gradients)
@@ -192,7 +192,9 @@ def test_it_is_a_copy_that_converts_and_serves_threads(name):
         for outputs in pool.map(served.train(), [x] * 20):
             assert_same(outputs, expected)
     wide = copy.deepcopy(served).double()(x.double())
-    torch.testing.assert_close(wide, tuple(each.double() for each in expected), rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        wide, tuple(output.double() for output in expected), rtol=0, atol=1e-5
+    )
 
 
 def test_what_cannot_be_exported_is_named():

@@ -32,7 +32,7 @@ def test_it_is_the_mean_network_at_the_likeliest_temperature(tmp_path):
     single = one_pass(model, guide, (x, y))
     assert_same(state_of(model, guide), before)
 
-    means = {name: each.mean(0) for name, each in guide.components().items()}
+    means = {name: copies.mean(0) for name, copies in guide.components().items()}
     means["3.weight"] = means["3.weight"] * (1 + means.pop("3._in_gain"))
     logits = network_with(model.net, means)(x).detach()
     best = minimize_scalar(
@@ -88,5 +88,5 @@ def test_a_network_that_keeps_computed_weights_is_copied():
     net = nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 6)), nn.Tanh(), nn.Linear(6, 3))
     model, data = lift(net, "categorical", num_data=40), classes()
     fit(model, guide := EnsemblePatchGuide(model), data, epochs=30, holdout=None)
-    found = predict(*one_pass(model, guide, data), data[0]).mean
-    assert torch.equal(found.argmax(1), net(data[0]).argmax(1))
+    probabilities = predict(*one_pass(model, guide, data), data[0]).mean
+    assert torch.equal(probabilities.argmax(1), net(data[0]).argmax(1))

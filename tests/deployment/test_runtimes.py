@@ -27,15 +27,15 @@ class Absent(importlib.abc.MetaPathFinder):
 sys.meta_path.insert(0, Absent())
 import onnxruntime, torch
 
-found = {}
+results = {}
 for name in sys.argv[1:]:
     x = torch.load(f"{name}.pt")
     arrays = {k: v.numpy() for k, v in x.items()} if isinstance(x, dict) else {"x": x.numpy()}
     session = onnxruntime.InferenceSession(f"{name}.onnx")
-    feed = dict(zip([each.name for each in session.get_inputs()], arrays.values()))
+    feed = dict(zip([node.name for node in session.get_inputs()], arrays.values()))
     both = torch.export.load(f"{name}.pt2").module()(x), session.run(None, feed)
-    found[name] = [[each.tolist() for each in outputs] for outputs in both]
-print(json.dumps(found))
+    results[name] = [[output.tolist() for output in outputs] for outputs in both]
+print(json.dumps(results))
 """
 
 
@@ -68,9 +68,9 @@ def test_the_files_run_without_pyro_or_this_package(tmp_path):
         torch.onnx.export(program, verbose=False).save(tmp_path / f"{name}.onnx")
         torch.save(x := inputs(5), tmp_path / f"{name}.pt")
         expected[name] = predict(model, guide, x)
-    found = json.loads(python("-c", ALONE, *SHOWN, cwd=tmp_path).stdout)
+    results = json.loads(python("-c", ALONE, *SHOWN, cwd=tmp_path).stdout)
     for name, prediction in expected.items():
-        for outputs in found[name]:
+        for outputs in results[name]:
             assert_matches(map(torch.tensor, outputs), prediction)
 
 

@@ -26,11 +26,11 @@ def test_missing_rows_are_neither_observed_nor_counted(way):
             fn = kind(mu, torch.tensor(1.0))
             pyro.sample("obs", fn.mask(seen) if way == "method" else fn, obs=y)
 
-    found = to_arviz(model, DRAWS, Y, coords={"day": list("mtwhf")})
-    np.testing.assert_array_equal(found.observed_data["obs"], Y)
-    assert found.log_likelihood["day"].values.tolist() == list("mwh")
+    exported = to_arviz(model, DRAWS, Y, coords={"day": list("mtwhf")})
+    np.testing.assert_array_equal(exported.observed_data["obs"], Y)
+    assert exported.log_likelihood["day"].values.tolist() == list("mwh")
     expected = dist.Normal(DRAWS["mu"][:, None], 1.0).log_prob(Y[[0, 2, 3]])
-    np.testing.assert_allclose(found.log_likelihood["obs"][0], expected, rtol=1e-5)
+    np.testing.assert_allclose(exported.log_likelihood["obs"][0], expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("one_plate", [False, True])
@@ -62,11 +62,11 @@ def test_names_that_clash_keep_their_labels(site, plate, tmp_path):
             pyro.sample(site, dist.Normal(0.0, 1.0))
 
     dim, samples = plate.rstrip("_"), {site: torch.randn(5, 2)}
-    found = to_arviz(model, samples, dims={site: [dim]}, coords={dim: ["up", "down"]})
-    (variable,) = found.posterior.data_vars.values()
+    exported = to_arviz(model, samples, dims={site: [dim]}, coords={dim: ["up", "down"]})
+    (variable,) = exported.posterior.data_vars.values()
     assert variable[variable.dims[-1]].values.tolist() == ["up", "down"]
     np.testing.assert_array_equal(variable[0], samples[site])
-    found.to_netcdf(str(tmp_path / "fit.nc"))
+    exported.to_netcdf(str(tmp_path / "fit.nc"))
 
 
 def test_names_in_plots_are_shown_as_typed():

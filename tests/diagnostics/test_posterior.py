@@ -56,7 +56,7 @@ def test_resampling_uses_the_fits_own_params():
 def test_resampling_corrects_a_guide_that_is_somewhat_off():
     x, y = line(20, 1)
     guide, moved = posterior(linear_model, x, y), y + 0.06 * x[:, 0]
-    mean, variance = (each.item() for each in exact_posterior(x, moved))
+    mean, variance = (moment.item() for moment in exact_posterior(x, moved))
     gap = (guide.mean()["w"].item() - mean) / variance**0.5
     with pytest.warns(UserWarning, match="resample=True"):
         report = diagnose(linear_model, guide, (x, moved))
@@ -118,8 +118,10 @@ def test_an_mcmc_keeps_its_chains_and_divergences(monkeypatch):
     np.testing.assert_array_equal(
         exported.posterior["w"], run.get_samples(group_by_chain=True)["w"]
     )
-    found = [np.flatnonzero(chain).tolist() for chain in exported.sample_stats["diverging"].values]
-    assert found == list(run.diagnostics()["divergences"].values()) and any(found)
+    divergences = [
+        np.flatnonzero(chain).tolist() for chain in exported.sample_stats["diverging"].values
+    ]
+    assert divergences == list(run.diagnostics()["divergences"].values()) and any(divergences)
     thinned = to_arviz(linear_model, run, *data, num_samples=11, log_likelihood=False)
     np.testing.assert_array_equal(thinned.posterior["w"], exported.posterior["w"][:, ::4])
 
@@ -157,8 +159,8 @@ def test_tables_for_a_notebook():
         diagnose(linear_model, guide, data),
         classifier()[1],
     )
-    for each, word in zip(shown, ("loss", "converged", "Verdict", "3._in_gain"), strict=True):
-        assert "<table" in each._repr_html_() and word in each._repr_html_()
+    for displayed, word in zip(shown, ("loss", "converged", "Verdict", "3._in_gain"), strict=True):
+        assert "<table" in displayed._repr_html_() and word in displayed._repr_html_()
 
 
 @pytest.mark.filterwarnings("ignore")

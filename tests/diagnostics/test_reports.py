@@ -47,8 +47,8 @@ def test_compare_pairs_the_rows_of_guides_and_nuts():
     untrained = regressor(coupling="joint", gains=None)
     loader = DataLoader(TensorDataset(x, y), 16, shuffle=True)
     table = diagnostics.compare({"network": untrained[1], "nuts": mcmc}, loader)
-    each = torch.distributions.Normal(mcmc.get_samples()["w"] @ x.T, 0.5).log_prob(y)
-    best = each.exp().mean(0).log()
+    log_probs = torch.distributions.Normal(mcmc.get_samples()["w"] @ x.T, 0.5).log_prob(y)
+    best = log_probs.exp().mean(0).log()
     difference = predict(*untrained, x).log_prob(y) - best
     assert list(table.index) == ["nuts", "network"]
     assert table.loc["nuts", "elpd"] == pytest.approx(best.sum().item(), rel=1e-5)

@@ -55,9 +55,9 @@ SAME = {
 @pytest.mark.parametrize("name", SAME)
 def test_another_spelling_reads_as_the_clean_column_in_fit_and_afterwards(name):
     other, wanted = SAME[name](), read(CLEAN)
-    for found in (read(other), read(CLEAN, other), read(other, CLEAN)):
-        np.testing.assert_array_equal(found.numbers, wanted.numbers)
-        np.testing.assert_array_equal(found.codes, wanted.codes)
+    for table in (read(other), read(CLEAN, other), read(other, CLEAN)):
+        np.testing.assert_array_equal(table.numbers, wanted.numbers)
+        np.testing.assert_array_equal(table.codes, wanted.codes)
 
 
 def column(*values):
@@ -114,21 +114,21 @@ def test_times_are_read_on_the_fitted_zones_clock():
     local = pd.DataFrame({"at": TIMES.tz_localize("UTC").tz_convert("America/New_York")})
     naive = local.assign(at=local["at"].dt.tz_localize(None))
     in_utc = local.assign(at=local["at"].dt.tz_convert("UTC"))
-    for found in (read(local), read(local, in_utc), read(local.astype(str)), read(local, naive)):
-        np.testing.assert_array_equal(found.numbers, read(naive).numbers)
+    for table in (read(local), read(local, in_utc), read(local.astype(str)), read(local, naive)):
+        np.testing.assert_array_equal(table.numbers, read(naive).numbers)
     with pytest.raises(ValueError, match="'at' has times with a zone"):
         read(naive, local)
 
 
 def test_a_column_that_was_empty_is_ignored_whatever_it_holds_later():
-    found = read(CLEAN.assign(notes=None), CLEAN.assign(notes="damp"))
-    np.testing.assert_array_equal(found.numbers, read(CLEAN).numbers)
+    table = read(CLEAN.assign(notes=None), CLEAN.assign(notes="damp"))
+    np.testing.assert_array_equal(table.numbers, read(CLEAN).numbers)
 
 
 def test_an_identifier_is_named_and_ignored():
     with pytest.warns(UserWarning, match="'id' has a new value in every row"):
-        found = read(CLEAN.assign(id=[f"r{row}" for row in range(200)]))
-    np.testing.assert_array_equal(found.codes, read(CLEAN).codes)
+        table = read(CLEAN.assign(id=[f"r{row}" for row in range(200)]))
+    np.testing.assert_array_equal(table.codes, read(CLEAN).codes)
 
 
 def test_a_single_fill_value_is_missing_and_leaves_the_rest_of_its_column():

@@ -41,11 +41,11 @@ def test_a_distribution_is_scipys(ours, theirs):
 
 @pytest.mark.parametrize("kind", [Count, Positive])
 def test_many_zeros_leave_the_interval_at_its_probability(kind):
-    each = made(kind, 40, 0.5, zero=0.6)
-    draws, (lower, upper) = each.sample((40_000,)), interval(each, 0.9)
+    distribution = made(kind, 40, 0.5, zero=0.6)
+    draws, (lower, upper) = distribution.sample((40_000,)), interval(distribution, 0.9)
     assert lower == 0 and (draws <= upper).double().mean() == pytest.approx(0.9, abs=0.01)
-    assert each.log_prob(0 * lower).exp() == pytest.approx(0.6, abs=1e-3)
-    assert draws.var() == pytest.approx(each.variance.item(), rel=0.05)
+    assert distribution.log_prob(0 * lower).exp() == pytest.approx(0.6, abs=1e-3)
+    assert draws.var() == pytest.approx(distribution.variance.item(), rel=0.05)
 
 
 def policies(kind, rows, seed):
@@ -65,9 +65,11 @@ def insured(request):
 @pytest.mark.slow
 def test_the_mean_follows_the_exposure_and_intervals_hold_within_the_support(insured):
     estimator, frame, y, mean = insured
-    found, (lower, upper) = estimator.predict(frame), estimator.predict_interval(frame).T
-    assert np.median(abs(found / mean - 1)) < 0.1
-    np.testing.assert_allclose(estimator.predict(frame.assign(days=2 * frame["days"])), 2 * found)
+    predicted, (lower, upper) = estimator.predict(frame), estimator.predict_interval(frame).T
+    assert np.median(abs(predicted / mean - 1)) < 0.1
+    np.testing.assert_allclose(
+        estimator.predict(frame.assign(days=2 * frame["days"])), 2 * predicted
+    )
     assert lower.min() == 0 and y.between(lower, upper).mean() == pytest.approx(0.9, abs=0.035)
     draws = estimator.sample(frame[:3], 4000)
     assert (draws == 0).mean() == pytest.approx(0.3, abs=0.1)
@@ -115,10 +117,10 @@ def test_the_model_is_in_the_targets_units_for_conformal_and_onnx(tmp_path):
         line(900, 2),
     )
     estimator.fit(*line(300, 0))
-    held, found = (
+    held, prediction = (
         predict(estimator.model_, estimator.guide_, *estimator.encode(x)) for x in (held, new)
     )
-    lower, upper = (end.numpy() for end in Conformal(held, y_held).interval(found))
+    lower, upper = (end.numpy() for end in Conformal(held, y_held).interval(prediction))
     assert np.mean((lower < y) & (y < upper)) == pytest.approx(0.9, abs=0.04)
     assert np.median(upper - lower) == pytest.approx(1.645, rel=0.2)
     assert_exports(estimator, new[:9], tmp_path)

@@ -54,9 +54,9 @@ def test_density_interval_moments_and_draws_are_of_one_distribution(problem):
 
 def test_quantiles_agree_with_the_intervals(problem):
     estimator, x = problem[0], problem[1][:50]
-    found = estimator.predict_quantiles(x, [0.1, 0.5, 0.9])
-    np.testing.assert_allclose(found[:, ::2], estimator.predict_interval(x, 0.8))
-    np.testing.assert_allclose(found[:, 1], estimator.predict(x), atol=15)
+    quantiles = estimator.predict_quantiles(x, [0.1, 0.5, 0.9])
+    np.testing.assert_allclose(quantiles[:, ::2], estimator.predict_interval(x, 0.8))
+    np.testing.assert_allclose(quantiles[:, 1], estimator.predict(x), atol=15)
 
 
 def test_intervals_hold_where_no_tail_fits():
@@ -73,8 +73,8 @@ def test_the_model_and_guide_open_in_arviz_and_diagnose(problem):
     estimator, x, y = problem
     arguments = estimator.encode(x[:50], y[:50])
     data = to_arviz(estimator.model_, estimator.guide_, *arguments, num_samples=16)
-    each = data["log_likelihood"]["obs"].values[0]
-    gaps = special.logsumexp(each, 0, 1 / 16) - estimator.log_prob(x[:50], y[:50])
+    log_probs = data["log_likelihood"]["obs"].values[0]
+    gaps = special.logsumexp(log_probs, 0, 1 / 16) - estimator.log_prob(x[:50], y[:50])
     assert abs(gaps).max() < 1e-3
     assert "disagreement" in str(diagnose(estimator.model_, estimator.guide_, arguments)).lower()
 

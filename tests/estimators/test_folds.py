@@ -65,8 +65,8 @@ def test_further_folds_calibrate_until_rows_suffice_or_steps_run_out(count, most
     y, scores = torch.arange(count) / count, iter([9, 9.5, 9.9, 1, 2, 3])
     rows = Rows(y[:, None] * torch.eye(3)[0], y, torch.ones(count), torch.arange(count))
     splits = ((rows.take(a), rows.take(b)) for a, b in folds(y.numpy(), None, None))
-    found = Search(build, lambda *_: next(scores), most, tqdm(disable=True)).run(rows, splits)
-    held = torch.cat([trial.held.y for trial in found.trials])
+    outcome = Search(build, lambda *_: next(scores), most, tqdm(disable=True)).run(rows, splits)
+    held = torch.cat([trial.held.y for trial in outcome.trials])
     assert len(held.unique()) == len(held) == calibrating
 
 

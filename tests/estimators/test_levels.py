@@ -22,20 +22,20 @@ def test_effects_are_those_of_the_mixed_model():
     codes, x = random.integers([400, 30], size=(3000, 2)), random.normal(size=(3000, 1))
     effects = random.normal(0, 0.7, 400), random.normal(0, 2, 30)
     y = 5 + x[:, 0] + effects[0][codes[:, 0]] + effects[1][codes[:, 1]] + random.normal(size=3000)
-    found, _ = pool(x, codes, [400, 30], y[:, None], np.ones(3000))
-    for own, truth in zip(found, effects, strict=True):
+    pooled, _ = pool(x, codes, [400, 30], y[:, None], np.ones(3000))
+    for own, truth in zip(pooled, effects, strict=True):
         assert own.variance[0] == pytest.approx(truth.var(), rel=0.15)
     design = np.column_stack([np.ones(3000), x, np.eye(400)[codes[:, 0]], np.eye(30)[codes[:, 1]]])
     precision = np.diag([0, 0, *[1 / 0.49] * 400, *[1 / 4] * 30])
     exact = np.linalg.solve(design.T @ design + precision, design.T @ y)
-    np.testing.assert_allclose(found[0].effects[:, 0], [*exact[2:402], 0], atol=0.08)
+    np.testing.assert_allclose(pooled[0].effects[:, 0], [*exact[2:402], 0], atol=0.08)
 
 
 def shops(rows, count, seed, first=0):
     random = np.random.default_rng(seed)
     shop, dose = first + random.integers(count, size=rows), random.normal(size=rows)
     y = np.random.default_rng(99).normal(size=5000)[shop] + dose + 0.3 * random.normal(size=rows)
-    return pd.DataFrame({"shop": [f"s{each}" for each in shop], "dose": dose}), y
+    return pd.DataFrame({"shop": [f"s{number}" for number in shop], "dose": dose}), y
 
 
 @pytest.mark.slow

@@ -124,10 +124,12 @@ def test_a_code_is_the_same_category_as_integer_float_or_text():
     frame, y = table()
     codes = frame["rooms"]
     estimator = regressor().fit(frame.assign(rooms=codes.astype("category")), y + codes)
-    each = [estimator.predict(frame.assign(rooms=codes.astype(kind))) for kind in (int, float, str)]
-    np.testing.assert_array_equal(each, [each[0]] * 3)
+    predictions = [
+        estimator.predict(frame.assign(rooms=codes.astype(kind))) for kind in (int, float, str)
+    ]
+    np.testing.assert_array_equal(predictions, [predictions[0]] * 3)
     with pytest.warns(UserWarning, match="'rooms' is new"):
-        assert not np.allclose(each[0], estimator.predict(frame.assign(rooms=9)), atol=0.1)
+        assert not np.allclose(predictions[0], estimator.predict(frame.assign(rooms=9)), atol=0.1)
 
 
 def test_a_table_that_says_nothing_gives_the_targets_own_spread():

@@ -201,9 +201,9 @@ def test_vectorised_particles_through_a_convolution():
     x, y = classes()
     model = lift(net, "categorical", num_data=40)
     guide = EnsemblePatchGuide(model, 2, coupling="joint", sigma=0, init_spread=2)
-    each = [Trace_ELBO().loss(model, choosing(guide, [k]), x[:, None], y) for k in range(2)]
-    found = Trace_ELBO(400, vectorize_particles=True).loss(model, guide, x[:, None], y)
-    assert found == pytest.approx(sum(each) / 2, abs=0.1 * abs(each[0] - each[1]))
+    losses = [Trace_ELBO().loss(model, choosing(guide, [k]), x[:, None], y) for k in range(2)]
+    average = Trace_ELBO(400, vectorize_particles=True).loss(model, guide, x[:, None], y)
+    assert average == pytest.approx(sum(losses) / 2, abs=0.1 * abs(losses[0] - losses[1]))
 
 
 def test_in_a_guide_list_beside_autonormal():

@@ -114,8 +114,8 @@ def test_two_subsampled_plates_of_the_users_own(kind, independent):
         svi.step(data)
     design = torch.cat([torch.eye(6).repeat_interleave(6, 0), torch.eye(6).repeat(6, 1)], 1)
     exact = torch.linalg.solve(design.T @ design + torch.eye(12), design.T @ data.flatten())
-    found = torch.cat([mean.flatten() for mean in guide.mean().values()])
-    torch.testing.assert_close(found, exact, atol=0.15, rtol=0)
+    means = torch.cat([mean.flatten() for mean in guide.mean().values()])
+    torch.testing.assert_close(means, exact, atol=0.15, rtol=0)
 
 
 @KINDS

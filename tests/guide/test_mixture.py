@@ -16,8 +16,8 @@ def test_components_of_weight_zero_are_never_picked():
 def test_quantile_inverts_the_distribution_function(level):
     weights, means = np.array([0.2, 0.5, 0.3]), np.array([2.0, -1.0, 0.5])
     expected = optimize.brentq(lambda t: weights @ stats.norm.cdf(t, means, 0.4) - level, -9, 9)
-    found = Mixture(3, weights, 0.4).quantile(torch.tensor(means), level)
-    assert float(found) == pytest.approx(expected, abs=1e-9)
+    quantile = Mixture(3, weights, 0.4).quantile(torch.tensor(means), level)
+    assert float(quantile) == pytest.approx(expected, abs=1e-9)
 
 
 def test_quantile_of_points_is_a_point():

@@ -44,10 +44,12 @@ def test_the_elbo_and_its_gradient_are_unbiased_at_any_sigma(per_example, sigma,
 
     learned = [offsets, weight, net[0].weight]
     losses = [Trace_ELBO().differentiable_loss(model, guide, x, y) for _ in range(300)]
-    each = [[loss, *torch.autograd.grad(loss, learned)] for loss in losses]
-    found = torch.stack([torch.cat([t.detach().flatten() for t in own]) for own in each])
+    terms_and_gradients = [[loss, *torch.autograd.grad(loss, learned)] for loss in losses]
+    estimates = torch.stack(
+        [torch.cat([t.detach().flatten() for t in own]) for own in terms_and_gradients]
+    )
     truth = torch.cat([t.flatten() for t in (expected, *torch.autograd.grad(expected, learned))])
-    assert ((found.mean(0) - truth).abs() < 4 * found.std(0) / 300**0.5).all()
+    assert ((estimates.mean(0) - truth).abs() < 4 * estimates.std(0) / 300**0.5).all()
 
 
 def test_each_row_has_noise_of_its_own():
@@ -78,11 +80,11 @@ def test_predict_draws_with_the_guides_sigma_and_its_noise_cancels_in_the_mean()
     x = torch.randn(7, 3)
     terms = (model.net[:2](x) * model.net[2].weight).detach()
     assert_close(predict(model, guide, x, num_samples=5).mean, terms.sum(1))
-    for found in (
+    for spread in (
         predict(model, guide, x, num_samples=2000).disagreement,
         sample_outputs(model, guide, x, num_samples=2000)[..., 0].var(0),
     ):
-        assert_close(found, 0.16 * terms.square().sum(1), rtol=0.1, atol=0)
+        assert_close(spread, 0.16 * terms.square().sum(1), rtol=0.1, atol=0)
 
 
 def test_sigma_is_no_parameter_and_travels_with_files_and_state_dicts(tmp_path):

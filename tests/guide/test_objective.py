@@ -65,9 +65,9 @@ def test_elbo_over_every_assignment_is_loss_plus_penalty(coupling, weights, sigm
     for k, p in enumerate(weights):
         loss += p * (gains[k].square().sum() + outputs[k].square().sum()) / (2 * scale**2)
     loss += (net[0].weight.square().sum() + net[0].bias.square().sum()) / (2 * scale**2)
-    each = math.log(scale / sigma) - 0.5 if sigma else math.log(scale * math.sqrt(2 * math.pi))
+    constant = math.log(scale / sigma) - 0.5 if sigma else math.log(scale * math.sqrt(2 * math.pi))
 
-    torch.testing.assert_close(elbo, loss + 6 * each, rtol=2e-6, atol=0)
+    torch.testing.assert_close(elbo, loss + 6 * constant, rtol=2e-6, atol=0)
     expected = torch.autograd.grad(loss, parameters)
     torch.testing.assert_close(
         torch.autograd.grad(elbo, parameters), expected, rtol=1e-4, atol=2e-5
@@ -83,8 +83,8 @@ def test_constant_at_large_sigma_with_a_jacobian(elbo, vectorize):
     guide = EnsemblePatchGuide(model, 2, weights=[0.3, 0.7], sigma=0.5, init_spread=1)
     squares = guide.weights.float() @ guide.components()["s"].square().sum(1)
     expected = squares / 8 + 50 * (math.log(2 / 0.5) - 0.5 + 0.25 / 8)
-    found = elbo(num_particles=600, vectorize_particles=vectorize).loss(model, guide)
-    assert found == pytest.approx(expected.item(), abs=0.8)
+    loss = elbo(num_particles=600, vectorize_particles=vectorize).loss(model, guide)
+    assert loss == pytest.approx(expected.item(), abs=0.8)
 
 
 @pytest.mark.parametrize("count", [1, 5])
@@ -211,10 +211,12 @@ def test_jit_keeps_drawing_components():
     x, y = line()
     guide = EnsemblePatchGuide(linear_model, 3, sigma=0, init_spread=1)
     guide(x, y)
-    each = {round(Trace_ELBO().loss(linear_model, choosing(guide, [k]), x, y), 1) for k in range(3)}
+    possible = {
+        round(Trace_ELBO().loss(linear_model, choosing(guide, [k]), x, y), 1) for k in range(3)
+    }
     elbo = JitTrace_ELBO(ignore_jit_warnings=True)
     losses = [elbo.differentiable_loss(linear_model, guide, x, y).item() for _ in range(40)]
-    assert {round(loss, 1) for loss in losses} == each
+    assert {round(loss, 1) for loss in losses} == possible
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -89,13 +89,13 @@ def test_torch_func_gives_the_gradient_of_the_loss(per_example):
     data, loss = classes(), DirectLoss(*classifier(nn.LayerNorm, per_example=per_example))
     given = {name: value.detach().clone() for name, value in loss.named_parameters()}
     torch.manual_seed(1)
-    found = torch.func.grad(lambda values: functional_call(loss, values, data))(given)
+    gradients = torch.func.grad(lambda values: functional_call(loss, values, data))(given)
     torch.manual_seed(1)
     loss(*data).backward()
     expected = {
         k: torch.zeros_like(v) if v.grad is None else v.grad for k, v in loss.named_parameters()
     }
-    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradients, expected)
 
 
 def test_calling_the_guide_keeps_each_components_statistics_and_a_step_drops_them():

@@ -47,7 +47,7 @@ def test_resuming_ends_alike_and_the_last_checkpoint_is_the_finished_fit(make, r
     trainer.fit(Module(*resumed), loader(data), ckpt_path=tmp_path / "step=20.ckpt")
     assert_close(pair, resumed)
     Module(*loaded).load_state_dict(torch.load(tmp_path / "step=36.ckpt")["state_dict"])
-    first, second = (predict(*each, held[0]) for each in (pair, loaded))
+    first, second = (predict(*restored, held[0]) for restored in (pair, loaded))
     torch.testing.assert_close(first.log_prob(held[1]), second.log_prob(held[1]))
     torch.testing.assert_close(first.unfamiliarity, second.unfamiliarity)
 

@@ -59,13 +59,13 @@ def outputs(prediction):
 def test_fit_widens_the_band_away_from_the_data_and_moves_no_mean(held):
     pair, data, (x, y) = curve_pair(), two_clusters(100), two_clusters(1000)
     plain, options = copy.deepcopy(pair), {"holdout": two_clusters(100) if held else None}
-    for each, doubt in ((pair, True), (plain, False)):
+    for candidate, doubt in ((pair, True), (plain, False)):
         torch.manual_seed(1)
-        fit(*each, data, epochs=250, doubt=doubt, **options)
-    found, before = predict(*pair, x), predict(*plain, x)
-    assert_same(found.mean, before.mean)
-    assert found.log_prob(y).mean() > before.log_prob(y).mean() - 0.03
-    usual = found.uncertainty.sqrt().mean()
+        fit(*candidate, data, epochs=250, doubt=doubt, **options)
+    widened, before = predict(*pair, x), predict(*plain, x)
+    assert_same(widened.mean, before.mean)
+    assert widened.log_prob(y).mean() > before.log_prob(y).mean() - 0.03
+    usual = widened.uncertainty.sqrt().mean()
     assert (predict(*pair, FAR).uncertainty.sqrt() / usual > torch.tensor([2, 4, 4])).all()
     assert (predict(*plain, FAR).uncertainty.sqrt() / usual < 2).all()
     draws, far = predict(*pair, FAR).sample(4000), predict(*pair, FAR)
@@ -90,8 +90,11 @@ def test_unfamiliarity_depends_on_the_row_alone(kind):
     expected = predict(*pair, x).unfamiliarity
     calibrate(*pair, (x, y))
     loader = DataLoader(TensorDataset(x, y), 7)
-    for found in (predict(*pair, loader), predict(*pair, x, num_samples=3, seed=4, batch_size=1)):
-        assert_close(found.unfamiliarity, expected, atol=2e-3, rtol=0)
+    for prediction in (
+        predict(*pair, loader),
+        predict(*pair, x, num_samples=3, seed=4, batch_size=1),
+    ):
+        assert_close(prediction.unfamiliarity, expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -103,13 +106,13 @@ def test_doubt_travels(kind, tmp_path):
     restored = fitted(kind)[0]
     for source, target in zip(pair, restored, strict=True):
         target.load_state_dict(source.state_dict())
-    for each in (loaded, restored, pickle.loads(pickle.dumps(pair))):
-        assert_same(outputs(predict(*each, x)), expected)
+    for twin in (loaded, restored, pickle.loads(pickle.dumps(pair))):
+        assert_same(outputs(predict(*twin, x)), expected)
     served, margin = export(*pair, unfamiliarity=True), {"atol": 2e-3, "rtol": 2e-3}
     assert_close(export(*pair)(x), expected[:3], **margin)
     with ThreadPoolExecutor(3) as pool:
-        for found in pool.map(served, [x] * 6):
-            assert_close(found, expected, **margin)
+        for answer in pool.map(served, [x] * 6):
+            assert_close(answer, expected, **margin)
     assert_close(copy.deepcopy(served).double()(x.double()), expected, check_dtype=False, **margin)
     single = predict(*one_pass(*pair, rows(500)), x)
     assert stats.spearmanr(single.unfamiliarity, expected[3]).statistic > 0.7

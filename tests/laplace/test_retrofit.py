@@ -70,10 +70,10 @@ def jacobian(model, x):
     """[rows, outputs, weights] of the sites, with the weights' prior deviations."""
     net = copy.deepcopy(model.net).eval()
     weights = {name: net.get_parameter(name) for name in model.site_names}
-    found = jacrev(lambda values: functional_call(net, values, (x,)), chunk_size=1)(weights)
+    blocks = jacrev(lambda values: functional_call(net, values, (x,)), chunk_size=1)(weights)
     nodes = poutine.trace(model).get_trace(None).nodes
     priors = torch.cat([nodes[name]["fn"].stddev.flatten() for name in weights])
-    return torch.cat([found[name].flatten(2) for name in weights], 2).detach(), priors
+    return torch.cat([blocks[name].flatten(2) for name in weights], 2).detach(), priors
 
 
 def draws_of(model, guide, count):
@@ -91,13 +91,13 @@ def test_a_linear_model_gets_the_closed_form(scale, double):
     noise = (features @ best - y).square().sum() / 396
     prior = net.weight.square().mean()  # The evidence's, where the data decide every weight.
     covariance = torch.linalg.inv(features.T @ features / noise + torch.eye(4) / prior).detach()
-    found, margin = predict(model, guide, new), {"rtol": 0.06, "atol": 0}
-    assert_close(found.mean, ones @ best)
-    assert_close(found.noise, noise.expand(5), **margin)
-    assert_close(found.disagreement, (ones @ covariance * ones).sum(1), **margin)
+    prediction, margin = predict(model, guide, new), {"rtol": 0.06, "atol": 0}
+    assert_close(prediction.mean, ones @ best)
+    assert_close(prediction.noise, noise.expand(5), **margin)
+    assert_close(prediction.disagreement, (ones @ covariance * ones).sum(1), **margin)
     assert_close(guide.variance()["weight"][0], covariance.diag()[:3], **margin)
-    truth = stats.norm(found.mean, found.uncertainty.sqrt())
-    assert_close(found.log_prob(ones[:, 0]), torch.tensor(truth.logpdf(ones[:, 0])))
+    truth = stats.norm(prediction.mean, prediction.uncertainty.sqrt())
+    assert_close(prediction.log_prob(ones[:, 0]), torch.tensor(truth.logpdf(ones[:, 0])))
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -109,14 +109,14 @@ def test_a_low_rank_scale_inverts_the_gauss_newton_matrix(name, double):
     y = net(x).detach() + 0.1 * torch.randn_like(net(x))
     model, guide = retrofit(net, "normal", DataLoader(TensorDataset(x, y), 7))
     assert "low-rank" in guide.summary() and len(model.site_names) > 2
-    (seen, priors), found = jacobian(model, x), predict(model, guide, new)
-    seen = (seen / found.noise[0].sqrt().view(-1, 1)).flatten(0, 1)
-    covariance, each = (
+    (seen, priors), prediction = jacobian(model, x), predict(model, guide, new)
+    seen = (seen / prediction.noise[0].sqrt().view(-1, 1)).flatten(0, 1)
+    covariance, slopes = (
         torch.linalg.inv(seen.T @ seen + priors.pow(-2).diag()),
         jacobian(model, new)[0],
     )
-    expected = (each @ covariance * each).sum(2).squeeze(1)
-    assert_close(found.disagreement, expected, rtol=0.03, atol=0)
+    expected = (slopes @ covariance * slopes).sum(2).squeeze(1)
+    assert_close(prediction.disagreement, expected, rtol=0.03, atol=0)
 
 
 @pytest.mark.parametrize("scale", ["low_rank", "kronecker"])
@@ -128,16 +128,16 @@ def test_the_guides_draws_through_the_model_have_the_predicted_spread(name, scal
         net, "normal", (x, net(x).detach() + torch.randn_like(net(x))), scale=scale
     )
     weights = torch.cat([net.get_parameter(k).detach().flatten() for k in model.site_names])
-    moves, each = draws_of(model, guide, 400) - weights, jacobian(model, 2 * x[:4])[0]
+    moves, slopes = draws_of(model, guide, 400) - weights, jacobian(model, 2 * x[:4])[0]
     expected = predict(model, guide, 2 * x[:4]).disagreement
-    assert_close((each @ moves.T).square().mean(2).squeeze(1), expected, rtol=0.3, atol=0)
+    assert_close((slopes @ moves.T).square().mean(2).squeeze(1), expected, rtol=0.3, atol=0)
     variances = torch.cat([guide.variance()[k].flatten() for k in model.site_names])
     assert_close(moves.square().mean(0), variances, rtol=0.35, atol=0)
 
     drawn = poutine.trace(guide).get_trace(None)
     move = torch.cat([drawn.nodes[k]["value"].flatten() for k in model.site_names]) - weights
     mean = poutine.trace(poutine.replay(model, drawn)).get_trace(2 * x[:4]).nodes["obs"]["fn"].mean
-    assert_close(mean, (net(2 * x[:4]) + each @ move).squeeze(1))
+    assert_close(mean, (net(2 * x[:4]) + slopes @ move).squeeze(1))
 
 
 @pytest.mark.parametrize("scale", ["low_rank", "kronecker"])
@@ -164,11 +164,11 @@ def test_a_classifiers_few_draws_agree_with_many_of_the_weights(likelihood, site
     net = trained(small_net(nn.LayerNorm), x, y, 60, likelihood)
     pair, new = retrofit(net, likelihood, (x, y), sites=sites), 2 * torch.randn(30, 4)
     outputs = sample_outputs(*pair, new, num_samples=400)
-    each = outputs.softmax(2) if likelihood == "categorical" else outputs.sigmoid()
-    found = predict(*pair, new, keep_draws=True)
-    assert_close(found.mean, each.mean(0), atol=0.07, rtol=0)
-    ends = each.quantile(torch.tensor([0.2, 0.8]), 0)
-    width = torch.sub(*found.interval(0.6)[::-1]).mean()
+    probabilities = outputs.softmax(2) if likelihood == "categorical" else outputs.sigmoid()
+    prediction = predict(*pair, new, keep_draws=True)
+    assert_close(prediction.mean, probabilities.mean(0), atol=0.07, rtol=0)
+    ends = probabilities.quantile(torch.tensor([0.2, 0.8]), 0)
+    width = torch.sub(*prediction.interval(0.6)[::-1]).mean()
     assert float(width) == pytest.approx(float(ends.diff(dim=0).mean()), rel=0.25) and width > 1e-3
 
 
@@ -193,8 +193,8 @@ def test_the_result_follows_the_targets_units(double):
     large = copy.deepcopy(net)
     large[-1].load_state_dict({"weight": 1e4 * net[-1].weight, "bias": 1e4 * net[-1].bias + 1e6})
     small = predict(*retrofit(net, "normal", (x, y)), 3 * x).uncertainty
-    found = predict(*retrofit(large, "normal", (x, 1e4 * y + 1e6)), 3 * x).uncertainty
-    assert_close(found, 1e8 * small, rtol=0.02, atol=0)
+    scaled = predict(*retrofit(large, "normal", (x, 1e4 * y + 1e6)), 3 * x).uncertainty
+    assert_close(scaled, 1e8 * small, rtol=0.02, atol=0)
 
 
 def test_held_out_rows_do_as_well_as_a_temperature():
@@ -205,10 +205,10 @@ def test_held_out_rows_do_as_well_as_a_temperature():
     )
     pair = retrofit(net, "categorical", (x[:100], y[:100]), (x[100:500], y[100:500]))
     logits = net(x[500:]).detach()
-    each = [
+    nlls = [
         float(functional.cross_entropy(logits / t, y[500:])) for t in torch.logspace(0, 1.5, 30)
     ]
-    assert evaluate(*pair, (x[500:], y[500:]))["nll"] < min(each) + 0.02 < each[0] - 0.3
+    assert evaluate(*pair, (x[500:], y[500:]))["nll"] < min(nlls) + 0.02 < nlls[0] - 0.3
 
 
 @pytest.mark.parametrize(
@@ -224,20 +224,20 @@ def test_other_regressions_keep_their_mean_and_widen(likelihood):
         (lambda out: dist.Gamma(2.0, 2 / out[:, 0].exp())) if likelihood == "gamma" else likelihood
     )
     pair, new = retrofit(net, given, (x, y)), torch.tensor([[0.5, 0.5], [9, -9]])
-    found, mean = predict(*pair, new), net(new)[:, 0].detach()
-    assert_close(found.mean, mean.exp() if logged else mean)
-    share = found.disagreement / found.noise
+    prediction, mean = predict(*pair, new), net(new)[:, 0].detach()
+    assert_close(prediction.mean, mean.exp() if logged else mean)
+    share = prediction.disagreement / prediction.noise
     assert share[0] < 0.05 and share[1] > 10 * share[0]
     assert math.isfinite(evaluate(*pair, (x, y))["nll"])
-    assert_close(ep.export(*pair)(new)[1], found.uncertainty)
+    assert_close(ep.export(*pair)(new)[1], prediction.uncertainty)
 
 
 def test_a_network_that_fits_some_outputs_exactly_gets_finite_bands():
     net, x = small_net(nn.Identity, 4, 3), torch.randn(40, 4)
     y = net(x).detach() + torch.tensor([0, 0, 0.1]) * torch.randn(40, 3)
     y[:, 0] = torch.nan
-    found = predict(*retrofit(net, "normal", (x, y)), 3 * x).uncertainty
-    assert found.isfinite().all() and (found > 0).all()
+    uncertainty = predict(*retrofit(net, "normal", (x, y)), 3 * x).uncertainty
+    assert uncertainty.isfinite().all() and (uncertainty > 0).all()
 
 
 def test_weights_and_gaps_count_as_repeated_and_absent_rows(double):
@@ -245,8 +245,8 @@ def test_weights_and_gaps_count_as_repeated_and_absent_rows(double):
     counts = torch.arange(60) % 3
     repeated = x.repeat_interleave(counts, 0), y.repeat_interleave(counts)
     weighted = x, Weighted(y.where(counts > 0, torch.nan), counts.clamp_min(1).double())
-    found, expected = (predict(*retrofit(net, "normal", d), 3 * x) for d in (weighted, repeated))
-    assert_close(found.uncertainty, expected.uncertainty, rtol=0.03, atol=0)
+    actual, expected = (predict(*retrofit(net, "normal", d), 3 * x) for d in (weighted, repeated))
+    assert_close(actual.uncertainty, expected.uncertainty, rtol=0.03, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -285,10 +285,10 @@ def test_an_output_for_each_pixel_is_the_same_as_a_row_for_each(likelihood, doub
     def rows(t):
         return t.movedim(1, -1).flatten(0, 2) if t.dim() == 4 else t.flatten()
 
-    found = predict(*retrofit(conv, likelihood, (x, y)), 3 * x)
+    actual = predict(*retrofit(conv, likelihood, (x, y)), 3 * x)
     expected = predict(*retrofit(dense, likelihood, (rows(x), rows(y))), 3 * rows(x))
-    assert_close(rows(found.disagreement), expected.disagreement, rtol=0.5, atol=0.003)
-    assert_close(rows(found.mean), expected.mean, atol=0.02, rtol=0)
+    assert_close(rows(actual.disagreement), expected.disagreement, rtol=0.5, atol=0.003)
+    assert_close(rows(actual.mean), expected.mean, atol=0.02, rtol=0)
 
 
 def test_a_stream_of_unknown_length_is_read_once_and_never_held():
@@ -324,9 +324,9 @@ def test_a_file_opens_in_any_pair_of_that_network(likelihood, tmp_path):
         retrofit(small_net(), likelihood, (x[:4], y[:4]), sites="output"),
     ):
         ep.load(tmp_path / "fit", *fresh)
-        for found in (predict(*fresh, x), predict(*copy.deepcopy(fresh), x)):
-            assert_same(found.uncertainty, expected.uncertainty)
-            assert_same(found.unfamiliarity, expected.unfamiliarity)
+        for prediction in (predict(*fresh, x), predict(*copy.deepcopy(fresh), x)):
+            assert_same(prediction.uncertainty, expected.uncertainty)
+            assert_same(prediction.unfamiliarity, expected.unfamiliarity)
         assert fresh[1].summary() == pair[1].summary()
     other = ep.lift(small_net(features=5), likelihood, num_data=20)
     with pytest.raises(ValueError, match="does not match"):
@@ -353,9 +353,9 @@ def test_any_mode_of_autograd_gives_the_same(mode):
     expected = predict(*retrofit(net, "normal", (x, y)), x).uncertainty
     with mode():
         pair = retrofit(net, "normal", (x.clone(), y.clone()))
-        found = predict(*pair, x.clone()).uncertainty, ep.export(*pair)(x.clone())[1]
-    assert_close(found, (expected, expected))
-    assert not found[1].requires_grad and all(p.grad is None for p in net.parameters())
+        uncertainties = predict(*pair, x.clone()).uncertainty, ep.export(*pair)(x.clone())[1]
+    assert_close(uncertainties, (expected, expected))
+    assert not uncertainties[1].requires_grad and all(p.grad is None for p in net.parameters())
 
 
 @pytest.mark.parametrize(
@@ -408,9 +408,13 @@ def test_libraries_models_go_in_as_they_are(name):
         net, x = torchvision.models.get_model(name), torch.randn(24, 3, 32, 32)
         data = x, torch.randint(1000, (24,))
     pair = retrofit(net, "categorical", data, data)
-    found, served = predict(*pair, x), ep.export(*pair, unfamiliarity=True)(x)
-    assert "the output layer" in pair[1].summary() and found.disagreement.min() > 0
-    assert_close((served[0], served[3]), (found.mean, found.unfamiliarity), atol=1e-3, rtol=1e-3)
+    prediction, served = predict(*pair, x), ep.export(*pair, unfamiliarity=True)(x)
+    assert "the output layer" in pair[1].summary() and prediction.disagreement.min() > 0
+    assert_close(
+        (served[0], served[3]), (prediction.mean, prediction.unfamiliarity), atol=1e-3, rtol=1e-3
+    )
     if isinstance(x, dict):  # Padding changes nothing.
         padded = {key: functional.pad(value, (0, 3)) for key, value in x.items()}
-        assert_close(predict(*pair, padded).unfamiliarity, found.unfamiliarity, atol=0.02, rtol=0)
+        assert_close(
+            predict(*pair, padded).unfamiliarity, prediction.unfamiliarity, atol=0.02, rtol=0
+        )

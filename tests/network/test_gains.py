@@ -63,14 +63,14 @@ def test_each_row_gets_one_components_matrices_and_their_gradient(options, size,
     model = lift(net, "categorical", num_data=6)
     guide = EnsemblePatchGuide(model, 3, coupling="joint", per_example=True, **options)
     trace = poutine.trace(poutine.replay(model, poutine.trace(guide).get_trace(x))).get_trace(x)
-    found, means = trace.nodes["obs"]["fn"].logits, differentiable_means(guide)
-    each = [torch.func.functional_call(net, by_hand(net, means, k), x) for k in range(3)]
-    each = torch.stack(each).log_softmax(-1)
-    own = (each - found).abs().amax(-1).argmin(0)
+    actual, means = trace.nodes["obs"]["fn"].logits, differentiable_means(guide)
+    by_component = [torch.func.functional_call(net, by_hand(net, means, k), x) for k in range(3)]
+    by_component = torch.stack(by_component).log_softmax(-1)
+    own = (by_component - actual).abs().amax(-1).argmin(0)
     assert own.bincount().tolist() == [2, 2, 2]
-    expected, learned = each[own, torch.arange(6)], [*guide.parameters(), net[2].weight]
-    assert_close(found, expected)
-    assert_close(*(torch.autograd.grad(out[:, 0].sum(), learned) for out in (found, expected)))
+    expected, learned = by_component[own, torch.arange(6)], [*guide.parameters(), net[2].weight]
+    assert_close(actual, expected)
+    assert_close(*(torch.autograd.grad(out[:, 0].sum(), learned) for out in (actual, expected)))
 
 
 @pytest.mark.parametrize("options", KINDS, ids=str)
@@ -78,11 +78,11 @@ def test_predict_and_a_plain_copy_use_the_same_matrices(options):
     net, x = convolutional(2), torch.randn(6, 2, 2, 2)
     model = lift(net, "categorical", num_data=6)
     guide = EnsemblePatchGuide(model, 3, coupling="joint", **options)
-    each = [
+    by_component = [
         torch.func.functional_call(net, by_hand(net, guide.components(), k), x) for k in range(3)
     ]
-    assert_close(sample_network(model, guide, component=1)(x), each[1])
-    expected = torch.stack(each).softmax(-1).mean(0)
+    assert_close(sample_network(model, guide, component=1)(x), by_component[1])
+    expected = torch.stack(by_component).softmax(-1).mean(0)
     assert_close(predict(model, guide, x).mean, expected)
     drawn = Predictive(model.eval(), guide=guide, num_samples=1)(x)
     values = {name: drawn[name].reshape(1, *m.shape[1:]) for name, m in guide.components().items()}
@@ -102,9 +102,9 @@ def test_the_elbo_is_the_loss_plus_the_squared_means():
     logits = torch.func.functional_call(net, by_hand(net, means, 2), x)
     size = sum(p.square().sum() for p in (*(m[2] for m in means.values()), net[0].weight))
     expected = nn.functional.cross_entropy(logits, y, reduction="sum") + size / 8
-    found = Trace_ELBO().differentiable_loss(model, choosing(guide, [2]), x, y)
+    actual = Trace_ELBO().differentiable_loss(model, choosing(guide, [2]), x, y)
     gradients = (
-        torch.autograd.grad(loss, learned, retain_graph=True) for loss in (found, expected)
+        torch.autograd.grad(loss, learned, retain_graph=True) for loss in (actual, expected)
     )
     assert_close(*gradients, atol=1e-3, rtol=1e-3)
 

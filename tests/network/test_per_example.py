@@ -42,13 +42,13 @@ def test_each_row_gets_exactly_its_own_component(layer, coupling):
     guide = EnsemblePatchGuide(model, 3, sites="all", coupling=coupling, sigma=0, per_example=True)
     drawn = poutine.trace(shifts_apart(guide)).get_trace(x)
     observed = poutine.trace(poutine.replay(model, drawn)).get_trace(x).nodes["obs"]
-    found, rows = observed["fn"].mean, observed["infer"]["empatch_rows"]["0.weight"]
+    outputs, rows = observed["fn"].mean, observed["infer"]["empatch_rows"]["0.weight"]
     for i in range(6):
         values = {}
         for name, means in guide.components().items():
             index = rows.index(name)[i].view(-1, *[1] * (means.dim() - 2)).expand_as(means[0])
             values[name] = means.gather(0, index[None])[0]
-        torch.testing.assert_close(found[i], network_with(net, values)(x)[i])
+        torch.testing.assert_close(outputs[i], network_with(net, values)(x)[i])
 
 
 @pytest.mark.parametrize("coupling", COUPLINGS)

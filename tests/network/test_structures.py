@@ -94,10 +94,12 @@ def test_a_fitted_language_model_is_saved_and_one_draw_generates(kind, tmp_path)
 class Pooled(nn.Module):
     def __init__(self):
         super().__init__()
-        self.each, self.fc = small_net(outputs=5), nn.Linear(5, 3)
+        self.encode, self.fc = small_net(outputs=5), nn.Linear(5, 3)
 
     def forward(self, points, owner):
-        return self.fc(torch.zeros(int(owner.max()) + 1, 5).index_add(0, owner, self.each(points)))
+        return self.fc(
+            torch.zeros(int(owner.max()) + 1, 5).index_add(0, owner, self.encode(points))
+        )
 
 
 class Recurrent(nn.Module):
@@ -131,11 +133,11 @@ def graphs():
             nodes = self.norm(self.conv(graph.x, graph.edge_index))
             return self.fc(global_mean_pool(nodes, graph.batch))
 
-    each = [
+    examples = [
         Data(torch.randn(n, 4), torch.randint(n, (2, 6)), y=torch.tensor([n % 3]))
         for n in range(3, 9)
     ]
-    return Net(), Batch.from_data_list(each)
+    return Net(), Batch.from_data_list(examples)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

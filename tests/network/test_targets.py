@@ -108,8 +108,8 @@ def test_the_loss_and_its_gradient_are_plain_torchs(case):
     direct = DirectLoss(model, guide)(X, y)
     assert_close(direct, expected)
     for loss in (direct, Trace_ELBO().differentiable_loss(model, guide, X, y) / ROWS):
-        found = torch.autograd.grad(loss, [net[0].weight, guide.components()["3.bias"]])
-        assert_close((found[0], found[1][0]), gradient)
+        actual = torch.autograd.grad(loss, [net[0].weight, guide.components()["3.bias"]])
+        assert_close((actual[0], actual[1][0]), gradient)
     history = fit(model, guide, (X, y), epochs=1, lr=0, batch_size=5)
     assert history.nll[0] == pytest.approx(expected.item(), rel=1e-4)
 
@@ -143,8 +143,8 @@ def test_each_output_channel_learns_its_own_noise(layer, shape, axis):
     x, scales = torch.randn(shape), torch.tensor([0.1, 1.0])
     y = x + (torch.randn(shape).movedim(axis, -1) * scales).movedim(-1, axis)
     fit(*(pair := point(copy.deepcopy(layer), "normal", 64)), (x, y), epochs=200, lr=0.1)
-    found = predict(*pair, x).noise.movedim(axis, -1).reshape(-1, 2).mean(0).sqrt()
-    assert_close(found, scales, rtol=0.2, atol=0)
+    learned = predict(*pair, x).noise.movedim(axis, -1).reshape(-1, 2).mean(0).sqrt()
+    assert_close(learned, scales, rtol=0.2, atol=0)
 
 
 @pytest.mark.parametrize("likelihood", ["categorical", "normal"])
@@ -166,11 +166,11 @@ def test_a_row_without_targets_counts_nowhere_and_a_weight_counts_as_copies(like
         )
         assert next(factors) == pytest.approx(next(factors), rel=1e-3)
     with pytest.warns(UserWarning, match="az.loo"):
-        found, whole = (to_arviz(*pair, X, own, num_samples=5) for own in (masked, y))
-    found, whole = (
-        torch.tensor(d.log_likelihood["obs"].values[0]).sort(0).values for d in (found, whole)
+        partial, whole = (to_arviz(*pair, X, own, num_samples=5) for own in (masked, y))
+    partial, whole = (
+        torch.tensor(d.log_likelihood["obs"].values[0]).sort(0).values for d in (partial, whole)
     )
-    assert_close(found, whole[:, counts > 0], atol=1e-4, rtol=0)
+    assert_close(partial, whole[:, counts > 0], atol=1e-4, rtol=0)
 
 
 def test_pixels_without_labels_stay_out_of_the_scores():

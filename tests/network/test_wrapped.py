@@ -32,7 +32,8 @@ def test_a_compiled_network_fits_as_the_plain_one(how):
     elif how == "one layer":
         net[3] = torch.compile(net[3])
     pairs = [
-        fitted(each, (x, y)) for each in (plain, torch.compile(net) if how == "whole" else net)
+        fitted(network, (x, y))
+        for network in (plain, torch.compile(net) if how == "whole" else net)
     ]
     assert_close(*(predict(*pair, x).mean for pair in pairs))
     assert_close(export(*pairs[1])(x)[0], predict(*pairs[0], x).mean)
@@ -82,8 +83,8 @@ def test_labels_are_shifted_only_where_the_models_own_loss_shifts_them():
     )
     net, ids = transformers.XLMWithLMHeadModel(config).eval(), torch.randint(6, 20, (5, 6))
     batch, model = {"input_ids": ids, "labels": ids}, lift(net, "categorical", num_data=5)
-    found = evaluate(model, EnsemblePatchGuide.map(model), batch)["nll"]
-    assert found == pytest.approx(net(**batch).loss.item(), rel=1e-4)
+    nll = evaluate(model, EnsemblePatchGuide.map(model), batch)["nll"]
+    assert nll == pytest.approx(net(**batch).loss.item(), rel=1e-4)
 
 
 def test_padded_positions_are_predicted_as_they_were_trained():

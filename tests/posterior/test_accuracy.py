@@ -28,8 +28,8 @@ def assert_moments(guide, name, mean, variance, tolerance=0.02):
 
 
 def assert_quantiles(guide, name, truth, tolerance=0.06):
-    found = guide.quantiles(LEVELS)[name].flatten().numpy()
-    assert abs(found - truth.ppf(LEVELS)).mean() / truth.std() < tolerance
+    quantiles = guide.quantiles(LEVELS)[name].flatten().numpy()
+    assert abs(quantiles - truth.ppf(LEVELS)).mean() / truth.std() < tolerance
 
 
 @pytest.mark.parametrize("elbo", [Trace_ELBO, TraceMeanField_ELBO])
@@ -228,8 +228,10 @@ def test_a_trained_networks_output_layer_runs_the_backbone_once():
     guide, (mean, covariance) = posterior(model, x, y), exact_posterior(features, y)
     assert len(calls) == 1 and torch.equal(net[0].weight, before) and not net[1].num_batches_tracked
     assert_moments(guide, "3.weight", mean, covariance.diag())
-    found = predict(model, guide, x).disagreement.mean().item()
-    assert found == pytest.approx((features @ covariance * features).sum(1).mean().item(), rel=0.15)
+    disagreement = predict(model, guide, x).disagreement.mean().item()
+    assert disagreement == pytest.approx(
+        (features @ covariance * features).sum(1).mean().item(), rel=0.15
+    )
 
 
 def test_a_lifted_models_noise_is_fitted_too():

@@ -128,8 +128,8 @@ def test_a_file_decides_which_it_is(options, called, tmp_path):
     train(linear_model, guide, lambda: data, 5)
     save(tmp_path / "fit", linear_model, guide)
     loaded, filled = (EnsemblePatchGuide(linear_model) for _ in range(2))
-    for each in (loaded, filled) * called:
-        each(*data)
+    for fresh in (loaded, filled) * called:
+        fresh(*data)
     load(tmp_path / "fit", linear_model, loaded)
     filled.load_state_dict(guide.state_dict())
     for twin in (loaded, filled, copy.deepcopy(guide)):
@@ -159,9 +159,9 @@ def test_a_new_group_comes_from_its_prior():
 
     group = torch.arange(200) % 2
     guide = posterior(model, group, 5.0 * group)
-    found = predict(model, guide, torch.tensor([1, 2]), num_samples=1000)
+    prediction = predict(model, guide, torch.tensor([1, 2]), num_samples=1000)
     assert_close(
-        (found.mean, found.uncertainty),
+        (prediction.mean, prediction.uncertainty),
         (torch.tensor([5.0, 1]), torch.tensor([1.0, 5])),
         atol=0.2,
         rtol=0.1,

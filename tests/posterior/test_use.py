@@ -64,11 +64,11 @@ def test_predictions_are_the_exact_posterior_predictive():
 
 
 def test_a_seed_repeats_the_fit():
-    found = []
+    states = []
     for _ in range(2):
         pyro.set_rng_seed(3)
-        found.append(posterior(linear_model, *line()).state_dict())
-    assert_same(*found)
+        states.append(posterior(linear_model, *line()).state_dict())
+    assert_same(*states)
 
 
 def test_it_says_when_it_has_not_converged_or_been_fitted():

@@ -89,12 +89,12 @@ def test_snapshots_of_sgd():
         **options,
     )
     assert set(history.lr) == {0.05}
-    found, expected = (
+    prediction, expected = (
         predict(linear_model, gather(snapshots.fits), x),
         torch.stack(seen[4::2]) @ x.T,
     )
-    torch.testing.assert_close(found.mean, expected.mean(0))
-    torch.testing.assert_close(found.disagreement, expected.var(0, correction=0))
+    torch.testing.assert_close(prediction.mean, expected.mean(0))
+    torch.testing.assert_close(prediction.disagreement, expected.var(0, correction=0))
 
 
 def test_stacking_weights_reach_the_optimum():

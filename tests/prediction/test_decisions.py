@@ -28,9 +28,11 @@ def rows(count):
 
 def test_raw_outputs_are_those_of_each_component():
     (model, guide), (x, _) = classifier(coupling="joint", sigma=0), classes()
-    found = sample_outputs(model, guide, x, batch_size=16)
+    outputs = sample_outputs(model, guide, x, batch_size=16)
     expected = torch.stack([sample_network(model, guide, component=k)(x) for k in range(5)])
-    assert_close(*(each[each[:, 0, 0].argsort()] for each in (found, expected)), atol=1e-4, rtol=0)
+    assert_close(
+        *(draws[draws[:, 0, 0].argsort()] for draws in (outputs, expected)), atol=1e-4, rtol=0
+    )
 
 
 def test_intervals_from_nineteen_rows_cover_each_output_at_each_level_exactly_on_average():
@@ -107,7 +109,7 @@ def test_conformal_covers_each_class_each_group_and_each_channel():
     by_shop = Conformal(held, y[:3000], groups=shop[:3000]).sets(new, 0.8, groups=shop[3000:])
     for sets, groups in ((by_class, y[3000:].numpy()), (by_shop, shop[3000:])):
         covered = sets[range(3000), y[3000:]].numpy()
-        assert all(abs(covered[groups == each].mean() - 0.8) < 0.05 for each in set(groups))
+        assert all(abs(covered[groups == group].mean() - 0.8) < 0.05 for group in set(groups))
     with pytest.raises(ValueError, match="'c' had no held-out rows"):
         Conformal(held, y[:3000], groups=shop[:3000]).sets(new, groups=["c"] * 3000)
     assert Conformal(held, y[:3000] % 2, by_class=True).sets(new)[:, 2].all()

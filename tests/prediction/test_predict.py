@@ -49,16 +49,20 @@ def count_calls(module):
 def test_classes_average_probabilities_in_exactly_k_passes():
     x, y = classes(200)
     model, guide = classifier(**JOINT)
-    each = special.softmax(outputs(model, guide, x), -1)
-    mean = np.tensordot(WEIGHTS, each, 1)
+    probabilities = special.softmax(outputs(model, guide, x), -1)
+    mean = np.tensordot(WEIGHTS, probabilities, 1)
     calls = count_calls(model.net[0])
-    found = predict(model, guide, x, num_samples=1000, keep_draws=True)
-    assert len(calls) == found.num_draws == 3
-    np.testing.assert_allclose(found.mean, mean, atol=1e-6)
-    np.testing.assert_allclose(found.log_prob(y), np.log(mean[range(200), y]), atol=1e-5)
-    np.testing.assert_allclose(found.noise, WEIGHTS @ stats.entropy(each, axis=-1), atol=1e-5)
-    np.testing.assert_allclose(found.uncertainty, stats.entropy(mean, axis=-1), atol=1e-5)
-    np.testing.assert_allclose(found.interval(0.9), [each.min(0), each.max(0)], atol=1e-6)
+    prediction = predict(model, guide, x, num_samples=1000, keep_draws=True)
+    assert len(calls) == prediction.num_draws == 3
+    np.testing.assert_allclose(prediction.mean, mean, atol=1e-6)
+    np.testing.assert_allclose(prediction.log_prob(y), np.log(mean[range(200), y]), atol=1e-5)
+    np.testing.assert_allclose(
+        prediction.noise, WEIGHTS @ stats.entropy(probabilities, axis=-1), atol=1e-5
+    )
+    np.testing.assert_allclose(prediction.uncertainty, stats.entropy(mean, axis=-1), atol=1e-5)
+    np.testing.assert_allclose(
+        prediction.interval(0.9), [probabilities.min(0), probabilities.max(0)], atol=1e-6
+    )
 
     confidence, correct = mean.max(1), mean.argmax(1) == y.numpy()
     gaps = np.bincount((confidence * 15).astype(int), confidence - correct)
@@ -89,16 +93,16 @@ def test_regression_is_the_mixture_of_the_draws():
     model, guide = regressor("heteroscedastic", **JOINT)
     loc, raw = outputs(model, guide, x).transpose(2, 0, 1)
     parts = stats.norm(loc, np.logaddexp(0, raw) + 1e-4)
-    found = predict(model, guide, x, batch_size=32)
+    prediction = predict(model, guide, x, batch_size=32)
     mean, level = WEIGHTS @ loc, WEIGHTS @ parts.cdf(y)
-    np.testing.assert_allclose(found.mean, mean, atol=1e-5)
-    np.testing.assert_allclose(found.noise, WEIGHTS @ parts.var(), atol=1e-5)
-    np.testing.assert_allclose(found.disagreement, WEIGHTS @ (loc - mean) ** 2, atol=1e-5)
+    np.testing.assert_allclose(prediction.mean, mean, atol=1e-5)
+    np.testing.assert_allclose(prediction.noise, WEIGHTS @ parts.var(), atol=1e-5)
+    np.testing.assert_allclose(prediction.disagreement, WEIGHTS @ (loc - mean) ** 2, atol=1e-5)
     np.testing.assert_allclose(
-        found.log_prob(y[:, None]), np.log(WEIGHTS @ parts.pdf(y)), atol=1e-4
+        prediction.log_prob(y[:, None]), np.log(WEIGHTS @ parts.pdf(y)), atol=1e-4
     )
-    np.testing.assert_allclose(found.cdf(y), level, atol=1e-5)
-    for end, expected in zip(found.interval(0.8), (0.1, 0.9), strict=True):
+    np.testing.assert_allclose(prediction.cdf(y), level, atol=1e-5)
+    for end, expected in zip(prediction.interval(0.8), (0.1, 0.9), strict=True):
         np.testing.assert_allclose(WEIGHTS @ parts.cdf(end), expected, atol=1e-5)
     scores = evaluate(model, guide, (x, y))
     assert scores["rmse"] == pytest.approx(metrics.root_mean_squared_error(y, mean), rel=1e-5)
@@ -186,11 +190,11 @@ def test_a_network_inside_a_function_is_put_in_evaluation_mode():
 
     guide = EnsemblePatchGuide(model, sigma=1e-6)
     guide(x, y.float())
-    found = predict(model, guide, x)
+    prediction = predict(model, guide, x)
     assert net.training and net[1].num_batches_tracked == 0
-    torch.testing.assert_close(found.mean, net.eval()(x)[:, 0] + guide.mean()["shift"])
+    torch.testing.assert_close(prediction.mean, net.eval()(x)[:, 0] + guide.mean()["shift"])
     assert evaluate(model, guide, (x, y.float()))["nll"] == pytest.approx(
-        -found.log_prob(y).mean().item()
+        -prediction.log_prob(y).mean().item()
     )
 
 
@@ -279,9 +283,9 @@ def test_the_default_patch_without_gains_is_averaged_over_each_batch(middle):
     model = lift(net, "categorical", num_data=9)
     assert ("1.bias" in model.site_names) == (middle is nn.Identity)
     guide, x = EnsemblePatchGuide(model, coupling="joint", gains=None), torch.randn(9, 2, 2)
-    found = predict(model, guide, x, batch_size=3).mean
-    each = [network_with(net, component(guide, k))(x).softmax(1) for k in range(5)]
-    torch.testing.assert_close(found, torch.stack(each).mean(0))
+    mean = predict(model, guide, x, batch_size=3).mean
+    members = [network_with(net, component(guide, k))(x).softmax(1) for k in range(5)]
+    torch.testing.assert_close(mean, torch.stack(members).mean(0))
 
 
 @pytest.mark.parametrize("apart", [0.1, 30.0])

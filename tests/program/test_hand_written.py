@@ -53,8 +53,8 @@ def test_two_fits_keep_their_own_params(clear, tmp_path):
             pyro.clear_param_store()
     save(tmp_path / "fit", with_level, guides[0])
     load(tmp_path / "fit", with_level, loaded := EnsemblePatchGuide.map(with_level))
-    found = [predict(with_level, guide, torch.zeros(1)).mean.item() for guide in (loaded, *guides)]
-    assert found == pytest.approx([3, 3, -3], abs=0.02)
+    levels = [predict(with_level, guide, torch.zeros(1)).mean.item() for guide in (loaded, *guides)]
+    assert levels == pytest.approx([3, 3, -3], abs=0.02)
 
 
 def test_a_layer_that_nobody_trains_is_named():
@@ -118,8 +118,10 @@ def test_training_rows_latents_are_not_passed_off_as_new_rows():
     guide = point(model, x, x + 2)
     assert_close(predict(model, guide, x).mean, x + 1, atol=0.01, rtol=0)
     for new in (x + 5, x[:3]):
-        found = predict(model, guide, new, num_samples=200)
-        assert_close((found.mean, found.uncertainty), (new, 0 * new + 2), atol=0.35, rtol=0)
+        prediction = predict(model, guide, new, num_samples=200)
+        assert_close(
+            (prediction.mean, prediction.uncertainty), (new, 0 * new + 2), atol=0.35, rtol=0
+        )
     with pytest.raises(ValueError, match="'z' has a value for each"):
         predict(model, guide, x, batch_size=4)
 

@@ -55,8 +55,8 @@ def test_fashion_mnist_files(tmp_path):
     for part in ("train", "t10k"):
         write_idx(tmp_path / f"{part}-images-idx3-ubyte.gz", x)
         write_idx(tmp_path / f"{part}-labels-idx1-ubyte.gz", y)
-    found, labels = fashion_mnist(tmp_path)[1]
-    np.testing.assert_allclose(found[:, 0], x / 255, atol=1e-6)
+    images, labels = fashion_mnist(tmp_path)[1]
+    np.testing.assert_allclose(images[:, 0], x / 255, atol=1e-6)
     assert labels.tolist() == list(range(10))
 
 
@@ -87,10 +87,10 @@ def test_every_stage_runs_and_validation_chooses_the_rate(tmp_path, monkeypatch)
     benchmark = deep.Benchmark("toy", tmp_path, Results("deep", tmp_path))
     for stage in deep.STAGES:
         benchmark.stage(stage)
-    found = benchmark.results.read()
-    tried = {lr: found[f"toy/ours, lr={lr}/0"]["validation"]["nll"] for lr in (0.003, 0.01, 0.03)}
+    results = benchmark.results.read()
+    tried = {lr: results[f"toy/ours, lr={lr}/0"]["validation"]["nll"] for lr in (0.003, 0.01, 0.03)}
     assert min(tried, key=tried.get) == 0.03
-    assert "toy/ours, lr=0.03/2" in found and "toy/ours, lr=0.003/2" not in found
+    assert "toy/ours, lr=0.03/2" in results and "toy/ours, lr=0.003/2" not in results
     monkeypatch.setattr(methods, "ours", lambda *_, **__: pytest.fail("It ran again."))
     benchmark.stage("main")
 
@@ -125,10 +125,10 @@ def test_a_baselines_scores_are_those_of_the_truth_in_the_targets_own_units(tmp_
     parts = {"features": [0, 1], "target": [2], "train_0": range(300), "test_0": range(300, 900)}
     for part, rows in parts.items():
         np.savetxt(folder / f"index_{part}.txt", list(rows), "%d")
-    found = tabular.baseline("Gaussian process", *read_split("yacht", tmp_path, 0), seed=0)
-    assert found["log_likelihood"] == pytest.approx(-stats.norm.entropy(0, 200), abs=0.1)
-    assert found["rmse"] == pytest.approx(200, rel=0.1)
-    assert found["coverage"] == pytest.approx(0.9, abs=0.06)
+    scores = tabular.baseline("Gaussian process", *read_split("yacht", tmp_path, 0), seed=0)
+    assert scores["log_likelihood"] == pytest.approx(-stats.norm.entropy(0, 200), abs=0.1)
+    assert scores["rmse"] == pytest.approx(200, rel=0.1)
+    assert scores["coverage"] == pytest.approx(0.9, abs=0.06)
 
 
 def test_the_ensembles_networks_are_unconnected():

@@ -84,5 +84,7 @@ def run(pair, path, **options):
 
 def predicted(model, guide):
     torch.manual_seed(5)
-    found = predict(model, guide, X[:3], num_samples=7)
-    return torch.cat([part.flatten() for part in (found.mean, found.noise, found.disagreement)])
+    prediction = predict(model, guide, X[:3], num_samples=7)
+    return torch.cat(
+        [part.flatten() for part in (prediction.mean, prediction.noise, prediction.disagreement)]
+    )

@@ -23,30 +23,30 @@ MODULES += [".deployment", ".estimators"]
 
 def parameters(function):
     """Each parameter's name, kind, and whether it has a default."""
-    found = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, p.default is not p.empty] for p in found]
+    declared = inspect.signature(function).parameters.values()
+    return [[p.name, p.kind.name, p.default is not p.empty] for p in declared]
 
 
 def interface():
     """Every public name and member that the manual shows, with the parameters that it shows."""
-    found, docstrings = {}, []
+    signatures, docstrings = {}, []
     for suffix in MODULES:
         module = importlib.import_module(f"pyro_empatch{suffix}")
         for name in module.__all__:
             item = getattr(module, name)
-            found[f"{module.__name__}:{name}"] = parameters(item)
+            signatures[f"{module.__name__}:{name}"] = parameters(item)
             docstrings.append(item.__doc__ or "")  # The API reference shows them.
             bases = [c for c in getattr(item, "__mro__", ()) if "pyro_empatch" in c.__module__]
             for key in {key for base in bases for key in vars(base) if not key.startswith("_")}:
                 member = getattr(item, key)
                 own = parameters(member) if callable(member) else None
-                found[f"{module.__name__}:{name}.{key}"] = own
+                signatures[f"{module.__name__}:{name}.{key}"] = own
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.py")]
     code = (re.findall(r"(?s)```.*?```|`[^`]+`|^# %%.*", page.read_text()) for page in pages)
     shown = set(re.findall(r"\w+", " ".join(itertools.chain(*code, docstrings))))
     return {
-        key: each and [p for p in each if p[1] != "KEYWORD_ONLY" or p[0] in shown]
-        for key, each in found.items()
+        key: signature and [p for p in signature if p[1] != "KEYWORD_ONLY" or p[0] in shown]
+        for key, signature in signatures.items()
         if set(key.partition(":")[2].split(".")) <= shown
     }
 

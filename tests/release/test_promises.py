@@ -54,10 +54,12 @@ def test_what_the_docs_showed_is_still_accepted_or_has_an_upgrade_step(release):
         if then is None:
             continue
         now = parameters(item)
-        kinds, optional = ({each[0]: each[i] for each in now} for i in (1, 2))
+        kinds, optional = ({parameter[0]: parameter[i] for parameter in now} for i in (1, 2))
         for position, (name, kind, had_default) in enumerate(then):
             if name not in kinds and f"{name}=" in (ROOT / "CHANGELOG.md").read_text():
                 continue
             assert kinds.get(name) == kind and optional[name] >= had_default, (key, name)
             assert kind != "POSITIONAL_OR_KEYWORD" or now[position][0] == name, (key, name)
-        assert all(optional[name] for name in kinds.keys() - {each[0] for each in then}), key
+        assert all(
+            optional[name] for name in kinds.keys() - {parameter[0] for parameter in then}
+        ), key

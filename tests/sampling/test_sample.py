@@ -42,12 +42,12 @@ def test_r_hat_and_effective_sizes_are_arvizs():
     for step in range(1, 400):
         draws[:, step] += torch.tensor([0.0, 0.5, 0.9]) * draws[:, step - 1]
     draws[0, :, 1] *= 2
-    found = convergence(draws)
-    for column, each in enumerate(draws.numpy().transpose(2, 0, 1)):
-        assert float(found.r_hat[column]) == pytest.approx(float(az.rhat(each)))
-        assert float(found.bulk[column]) == pytest.approx(float(az.ess(each)))
+    report = convergence(draws)
+    for column, chains in enumerate(draws.numpy().transpose(2, 0, 1)):
+        assert float(report.r_hat[column]) == pytest.approx(float(az.rhat(chains)))
+        assert float(report.bulk[column]) == pytest.approx(float(az.ess(chains)))
     # An autoregression with the coefficient φ has (1 − φ) / (1 + φ) effective draws for each.
-    assert found.bulk[[0, 2]].tolist() == pytest.approx([1600, 1600 / 19], rel=0.35)
+    assert report.bulk[[0, 2]].tolist() == pytest.approx([1600, 1600 / 19], rel=0.35)
 
 
 def test_chains_that_never_move_have_not_converged():
@@ -79,8 +79,8 @@ def test_the_evidence_of_conjugate_models():
             "obs", dist.Binomial(9, pyro.sample("p", dist.Beta(1.0, 1.0))), obs=torch.tensor(2.0)
         )
 
-    found = log_evidence(coin, posterior(coin))
-    assert abs(found.estimate + math.log(10)) < 4 * found.se < 0.1
+    evidence = log_evidence(coin, posterior(coin))
+    assert abs(evidence.estimate + math.log(10)) < 4 * evidence.se < 0.1
 
 
 def two_modes():
@@ -116,13 +116,13 @@ def test_it_takes_what_the_guide_takes(kind):
 
     if kind == "network":
         data, lifted = classes(), lift(small_net(), "categorical", num_data=40, sites="3.bias")
-        found, guide = (
+        draws, guide = (
             sample(lifted, data, **QUICK).get_samples()["3.bias"],
             posterior(lifted, *data),
         )
-        return assert_close(found.mean(0), guide.mean()["3.bias"], atol=0.15, rtol=0)
-    found = sample(model, ess=200, progress=False).get_samples()["mu"]
-    np.testing.assert_allclose([found.mean(), found.std()], [4 / 3, 3**-0.5], atol=0.12)
+        return assert_close(draws.mean(0), guide.mean()["3.bias"], atol=0.15, rtol=0)
+    draws = sample(model, ess=200, progress=False).get_samples()["mu"]
+    np.testing.assert_allclose([draws.mean(), draws.std()], [4 / 3, 3**-0.5], atol=0.12)
 
 
 def test_an_interrupt_keeps_the_draws_and_a_seed_repeats_them(monkeypatch):

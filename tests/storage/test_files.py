@@ -55,8 +55,8 @@ def test_the_version_1_file_opens_whole():
     load(VERSION_1, model, guide)
     assert (guide.coupling, guide.sigma, guide.weights.tolist()) == ("joint", 0, [0.25, 0.75])
     assert model.prior_scale == 2
-    found = predict(model, guide, torch.eye(4)[:1]).mean[0].tolist()
-    assert found == pytest.approx([0.2981943, 0.2442355, 0.4575701], abs=1e-6)
+    probabilities = predict(model, guide, torch.eye(4)[:1]).mean[0].tolist()
+    assert probabilities == pytest.approx([0.2981943, 0.2442355, 0.4575701], abs=1e-6)
 
 
 def test_hand_written_model_with_constraints_and_params(tmp_path):

@@ -143,4 +143,4 @@ def test_snapshots_of_one_of_pyros_guides_are_its_own_at_that_epoch():
         seen.append(copy.deepcopy(predict(epoch.model, epoch.guide, x).mean))
 
     fit(model, AutoNormal(model), (x, y), epochs=3, callbacks=[snapshots, note])
-    assert_close([predict(*each, x).mean for each in snapshots.fits], seen)
+    assert_close([predict(*snapshot, x).mean for snapshot in snapshots.fits], seen)

@@ -53,7 +53,7 @@ def test_one_line_gives_stock_svi_the_average(kind):
         for _ in range(22):
             svi.step(x, y)
             iterates.append(copy.deepcopy((model.net[0].weight.detach(), guide.median()["3.bias"])))
-    weight, bias = (by_hand(list(each)) for each in zip(*iterates, strict=True))
+    weight, bias = (by_hand(list(series)) for series in zip(*iterates, strict=True))
     assert_close((model.net[0].weight, guide.median()["3.bias"]), (weight, bias))
     assert_close(model.net[3].bias, bias)
     assert_close(model.net[1].running_mean, model.net[0](x).mean(0))

@@ -70,7 +70,9 @@ def test_a_step_of_fit_follows_that_gradient_and_spares_idle_components(likeliho
     old_model, old_guide = copy.deepcopy((model, guide))
     plain_fit(model, guide, (x, y), epochs=1, optimizer=sgd(1.0))
     moved = map(torch.ne, guide.parameters(), old_guide.parameters())
-    drawn = choosing(old_guide, [int(each.flatten(1).any(1).int().argmax()) for each in moved][::2])
+    drawn = choosing(
+        old_guide, [int(changed.flatten(1).any(1).int().argmax()) for changed in moved][::2]
+    )
     loss = Trace_ELBO().differentiable_loss(old_model, drawn, x, y) / 40
     before = [*old_guide.parameters(), *points(old_model)]
     after = [*guide.parameters(), *points(model)]

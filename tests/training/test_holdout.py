@@ -75,7 +75,7 @@ def test_what_is_held_out(guide, options, held):
         ({}, {"scheduler": lambda own: torch.optim.lr_scheduler.OneCycleLR(own, 0.02, 150)}),
         ({}, {"autocast": torch.bfloat16}),
     ],
-    ids=lambda each: "-".join(each),
+    ids=lambda options: "-".join(options),
 )
 def test_no_option_switches_the_rest_of_the_recipe_off(guide, options):
     data, test, own = noisy(ROWS), noisy(2000), pair(**guide)
@@ -94,7 +94,7 @@ def test_the_spread_grows_in_a_run_that_overfits_and_stays_small_in_one_that_can
     wide, narrow, quiet = pair(), pair(3), pair(sigma=1e-6, init_spread=0)
     grown = fit(*wide, data, epochs=60, holdout=held)
     assert grown.sigma[-1] > 0.25 and fit(*narrow, data, epochs=20, holdout=held).sigma[-1] < 0.06
-    assert grown.sigma == pytest.approx([max(0.4 * each, 1e-6) for each in grown.spread])
+    assert grown.sigma == pytest.approx([max(0.4 * spread, 1e-6) for spread in grown.spread])
     fit(*quiet, data, epochs=60, holdout=held)
     assert evaluate(*wide, test)["nll"] < evaluate(*quiet, test)["nll"] - 0.01
     assert calibrate(*wide, held) == pytest.approx(1, abs=0.05)
@@ -141,11 +141,11 @@ def test_sigma_is_constant_within_an_epoch_and_a_given_one_is_fixed():
 def test_the_draws_disagree_and_score_as_the_mean_network_does():
     (model, guide), (x, y) = pair(), noisy(3000)
     fit(model, guide, noisy(ROWS), epochs=40)
-    found, logits = predict(model, guide, x), model.net(x) / model.likelihood.temperature
-    assert -found.log_prob(y).mean() < nn.functional.cross_entropy(logits, y) + 0.005
-    assert found.num_draws == 5 and found.disagreement.mean() > 1e-3
+    prediction, logits = predict(model, guide, x), model.net(x) / model.likelihood.temperature
+    assert -prediction.log_prob(y).mean() < nn.functional.cross_entropy(logits, y) + 0.005
+    assert prediction.num_draws == 5 and prediction.disagreement.mean() > 1e-3
     far = predict(model, guide, 5 * x)
-    assert far.disagreement.mean() > 3 * found.disagreement.mean()
+    assert far.disagreement.mean() > 3 * prediction.disagreement.mean()
 
 
 def test_draws_are_narrowed_where_they_would_swamp_a_precise_fit():

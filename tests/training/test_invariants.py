@@ -80,8 +80,8 @@ def test_a_networks_minibatches_have_the_whole_datas_gradient_on_average(seed):
         value = loss(x[rows], Weighted(y[rows], weights[rows]))
         return torch.autograd.grad(value, model.net[0].weight)[0]
 
-    each = [gradient(list(rows)) for rows in itertools.combinations(range(6), 2)]
-    assert_close(torch.stack(each).mean(0), gradient(list(range(6))))
+    gradients = [gradient(list(rows)) for rows in itertools.combinations(range(6), 2)]
+    assert_close(torch.stack(gradients).mean(0), gradient(list(range(6))))
 
 
 def hand_written(style):
@@ -112,10 +112,10 @@ def test_a_hand_written_models_minibatches_do_too(style):
     model, y = hand_written(style), 2 + torch.randn(12)
     guide = AutoDelta(model)
     loss = Trace_ELBO().differentiable_loss(model, guide, y) / 12
-    (expected,), found = torch.autograd.grad(loss, list(guide.parameters())), []
-    next(guide.parameters()).register_hook(found.append)
+    (expected,), gradients = torch.autograd.grad(loss, list(guide.parameters())), []
+    next(guide.parameters()).register_hook(gradients.append)
     fit(model, guide, (y,), epochs=1, batch_size=3, lr=0)
-    assert_close(torch.stack(found).mean(), expected)
+    assert_close(torch.stack(gradients).mean(), expected)
 
 
 def test_a_messenger_guides_minibatches_are_scaled():

@@ -82,7 +82,7 @@ def test_two_gloo_processes_match_one(tmp_path):
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first["point"], point_estimate(0, 16), atol=1e-5, rtol=1e-5)
     assert not torch.equal(first.pop("drawn"), second.pop("drawn"))
-    assert all("given different data" in each.pop("refusal") for each in (first, second))
+    assert all("given different data" in results.pop("refusal") for results in (first, second))
     assert_same(first, second)
     assert_same(first["whole"], first["broken"])
     load(tmp_path / "whole", *(fresh := classifier()))

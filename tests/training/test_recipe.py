@@ -77,7 +77,7 @@ def test_a_users_loop_gets_what_fit_gets(make_step):
     step = make_step(*bare)
     for rows in torch.randint(200, (100, 50)):
         step(train[0][rows], train[1][rows])
-    ours, fits, alone = (evaluate(*each, test)["nll"] for each in (pair, fitted, bare))
+    ours, fits, alone = (evaluate(*candidate, test)["nll"] for candidate in (pair, fitted, bare))
     assert ours == pytest.approx(fits, abs=0.04) and ours < alone - 0.3
     assert max(recipe.noise.sigmas) > 0.1 > min(recipe.noise.sigmas)
     assert "temperature" in recipe.summary and not pair[0].net.training
@@ -144,8 +144,8 @@ def test_clipped_adams_own_decay_is_left_alone():
     optimizer = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.9})
     recipe = run(Recipe(*pair, data, epochs=5), SVI(*pair, optimizer, Trace_ELBO()).step, *data)
     assert recipe.lr == pytest.approx(0.1 * 0.9**19)
-    for each in optimizer.optim_objs.values():
-        assert each.param_groups[0]["lr"] == pytest.approx(0.1 * 0.9**20)
+    for inner in optimizer.optim_objs.values():
+        assert inner.param_groups[0]["lr"] == pytest.approx(0.1 * 0.9**20)
 
 
 def test_without_held_out_rows_it_ends_midway_to_the_average_of_every_fourth_step():

@@ -78,9 +78,9 @@ def test_without_data_anchored_components_are_draws_from_the_prior():
     svi = SVI(randomise(model, guide, anchor=True), guide, optimizer, elbo)
     for _ in range(200):
         svi.step()
-    found = {name: means.detach() for name, means in guide.components(constrained=True).items()}
-    assert stats.kstest(found["a"], stats.norm(3, 2).cdf).pvalue > 0.01
-    assert stats.kstest(found["b"].log(), stats.norm(1, 0.5).cdf).pvalue > 0.01
+    draws = {name: means.detach() for name, means in guide.components(constrained=True).items()}
+    assert stats.kstest(draws["a"], stats.norm(3, 2).cdf).pvalue > 0.01
+    assert stats.kstest(draws["b"].log(), stats.norm(1, 0.5).cdf).pvalue > 0.01
 
 
 def test_an_anchor_scales_with_the_latent_that_its_prior_depends_on():

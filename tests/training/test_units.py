@@ -35,22 +35,25 @@ def test_they_fit_as_well_as_standard_ones(likelihood, unit, offset, tmp_path):
     assert (model.net(new)[:, 0] - truth).square().mean().sqrt() < 0.14 * unit
     save(tmp_path / "fit", model, guide)
     load(tmp_path / "fit", *(loaded := pair(likelihood)))
-    found = predict(model, guide, new)
+    prediction = predict(model, guide, new)
     assert_close(
-        export(*loaded)(new)[:2], (found.mean, found.uncertainty), rtol=1e-3, atol=1e-3 * unit**2
+        export(*loaded)(new)[:2],
+        (prediction.mean, prediction.uncertainty),
+        rtol=1e-3,
+        atol=1e-3 * unit**2,
     )
 
 
 @pytest.mark.parametrize("options", [{}, {"prior_centre": "start"}, {"sites": "0.bias"}], ids=str)
 def test_a_run_in_other_units_is_the_standard_run(options, double):
     x, y = curve(600)
-    y, found = (y - y.mean()) / y.std(correction=0), []
+    y, means = (y - y.mean()) / y.std(correction=0), []
     for unit, offset in ((1, 0), (1024, 5000)):
         model, guide = pair(**options)
         model.likelihood.log_scale.data.fill_(torch.tensor(0.9 * unit).log())
         plain_fit(model, guide, (x, unit * y + offset), epochs=3)
-        found.append((predict(model, guide, x).mean - offset) / unit)
-    assert_close(*found, atol=1e-4, rtol=0)
+        means.append((predict(model, guide, x).mean - offset) / unit)
+    assert_close(*means, atol=1e-4, rtol=0)
 
 
 def test_each_output_has_its_own_units_and_a_second_fit_goes_on():
@@ -81,8 +84,8 @@ def test_where_no_layer_can_take_the_units_the_likelihood_does(scale, kind, tmp_
 
     (x, y), fitted = line(200, noise=0.1), build()
     plain_fit(*fitted, (x, scale * (y + 20)), epochs=100, lr=0.05)
-    found = predict(*fitted, x).mean
-    assert (found / scale - 20 - y).square().mean().sqrt() < 0.2
+    mean = predict(*fitted, x).mean
+    assert (mean / scale - 20 - y).square().mean().sqrt() < 0.2
     save(tmp_path / "fit", *fitted)
     load(tmp_path / "fit", *(loaded := build()))
-    assert_close(export(*loaded)(x)[0], found, atol=0, rtol=1e-5)
+    assert_close(export(*loaded)(x)[0], mean, atol=0, rtol=1e-5)

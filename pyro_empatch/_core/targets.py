@@ -15,7 +15,7 @@ IGNORED = -100
 
 
 class Weighted(NamedTuple):
-    """Targets with a weight for each row, which counts that many times. It goes wherever y does."""
+    """``targets`` with ``weights`` that say how often each row counts. It goes wherever y does."""
 
     targets: Data
     weights: Data

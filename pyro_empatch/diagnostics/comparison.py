@@ -33,7 +33,7 @@ def compare(
     batch_size: int | None = None,
     site: str | None = None,
 ) -> "pandas.DataFrame":
-    """Rank fits by their log predictive density on held-out ``data``, best first.
+    """Rank named ``fits`` by their log predictive density on held-out ``data``, best first.
 
     Each fit is a guide, an ensemble, a finished ``MCMC``, or a pair of a model and one of these
     or a mapping of samples. The columns are ``elpd`` (summed over the data) with its ``se``;
@@ -75,6 +75,8 @@ def risk_coverage(
     """The ``risk`` and ``coverage`` of answering only where ``by`` is at most each ``threshold``.
 
     The risk is the error rate for classes, and otherwise the mean squared error.
+
+    :param by: ``"uncertainty"``, ``"noise"``, ``"disagreement"`` or ``"unfamiliarity"``.
     """
     import pandas
 
@@ -100,7 +102,11 @@ def risk_coverage(
 def unfamiliar_auroc(
     familiar: Prediction, unfamiliar: Prediction, by: Uncertainty = "uncertainty"
 ) -> float:
-    """The chance that an unfamiliar row has more of ``by`` than a familiar one, on its average."""
+    """The AUROC of out-of-distribution detection by the score ``by``, as in ``risk_coverage``.
+
+    That is the chance that a row of the ``unfamiliar`` prediction scores higher than one of the
+    ``familiar`` prediction. A row with several outputs has their mean.
+    """
     check_option("by", by, Uncertainty)
     return auroc(*(_by_row(getattr(prediction, by)) for prediction in (familiar, unfamiliar)))
 

@@ -74,6 +74,7 @@ def to_arviz(
     :param dims: names for each variable's dimensions. Plates name theirs by default.
     :param coords: labels for named dimensions.
     :param batch_size: the rows that a lifted network is run on at a time.
+    :param log_likelihood: with ``log_prior`` and ``constant_data``, whether to add those groups.
     """
     fit = resolve(model, guide)
     args, kwargs = _arguments(model, *fit.columns.align((args, kwargs)))

@@ -49,7 +49,7 @@ def _named(predictions: Predictions, *, classes: bool) -> Mapping[str, Predictio
 def plot_reliability(
     predictions: Predictions, y: Data, *, bins: int = ECE_BINS, ax: "Axes | None" = None
 ) -> "Axes":
-    """Accuracy against confidence, in bins of equal width. A marker's area shows its bin's rows."""
+    """Accuracy against confidence, in ``bins`` of equal width. A marker's area shows its rows."""
     ax = _axes(ax, xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1.03), ylim=(-0.03, 1.03))
     ax.plot([0, 1], [0, 1], color="grey", linestyle=":", linewidth=1)
     for name, prediction in _named(predictions, classes=True).items():
@@ -72,7 +72,7 @@ def plot_reliability(
 def plot_risk_coverage(
     predictions: Predictions, y: Data, *, by: Uncertainty = "uncertainty", ax: "Axes | None" = None
 ) -> "Axes":
-    """The risk that is left when the most uncertain cases go unanswered."""
+    """The risk that is left when the cases with the most of ``by`` go unanswered."""
     ax = _axes(ax, xlabel="Share answered", ylabel="Risk", xlim=(0, 1))
     named = predictions if isinstance(predictions, Mapping) else {"prediction": predictions}
     for name, prediction in named.items():
@@ -88,7 +88,10 @@ def plot_severity(
     *,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """A metric against corruption. Each method has ``evaluate``'s results from severity 0 up."""
+    """A ``metric`` against the severity of a corruption.
+
+    :param results: for each method's name, ``evaluate``'s results from severity 0 up.
+    """
     ax = _axes(ax, xlabel="Corruption severity", ylabel=metric)
     for name, levels in results.items():
         ax.plot([level[metric] for level in levels], marker="o", markersize=4, label=f" {name}")
@@ -106,7 +109,10 @@ def plot_uncertainty(
     *,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Histograms of ``"uncertainty"``, ``"noise"`` or ``"disagreement"``, with their AUROC."""
+    """Histograms of a score for ``familiar`` and ``unfamiliar`` predictions, with its AUROC.
+
+    :param part: the score, as ``by`` in ``risk_coverage``.
+    """
     check_option("part", part, Uncertainty)
     known, unknown = (
         getattr(prediction, part).flatten().cpu() for prediction in (familiar, unfamiliar)
@@ -132,7 +138,10 @@ def plot_bands(
     data: tuple[Data, Data] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The predictive mean and central intervals along one input, over any ``data`` (x, y)."""
+    """The predictive mean and central intervals along one input, over any ``data`` (x, y).
+
+    :param probs: the intervals' probabilities.
+    """
     _named(prediction, classes=False)
     position = to_numpy(as_tensors(x)).ravel()
     if len(position) != prediction.mean.numel():
@@ -168,6 +177,9 @@ def plot_marginals(
     """ArviZ's forest plot of named ``to_arviz`` results, such as a guide's beside NUTS's.
 
     Intervals suit a guide with few distinct draws, where a smooth density would flatter it.
+
+    :param posteriors: a mapping from names to those results.
+    :param var_names: the variables to show.
     """
     import arviz
     import matplotlib

@@ -184,7 +184,7 @@ class TableEstimator(BaseEstimator):
         return x, torch.from_numpy(self._as_numbers(targets)).squeeze(1)
 
     def plot_effect(self, X: Data, column: Hashable, *, ax: "Axes | None" = None) -> "Axes":
-        """Draw the mean prediction for rows of ``X`` as one column varies, and return the axes.
+        """Draw the mean prediction for ``X`` as one ``column`` varies, and return the axes.
 
         The dark band spans the components. A regressor's light one is the rows' mean 90% interval.
         """

@@ -29,23 +29,26 @@ _MOST_POOLED, _MOST_HIDDEN, _UNSEEN_FACTORS = 10, 1000, (1.5, 4.0, 10.0, 25.0, 6
 class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
     """A patched network for a table, which stops and calibrates by itself.
 
-    Its options and attributes are ``EnsemblePatchRegressor``'s, but for ``distribution`` and
-    ``exposure``. With several targets, ``classes_`` and
-    the probabilities are lists, as in scikit-learn's forests.
+    ``num_components``, ``validation``, ``time``, ``width``, ``depth``, ``max_steps`` and the
+    attributes are as in ``EnsemblePatchRegressor``. With several targets, ``classes_`` and the
+    probabilities are lists, as in scikit-learn's forests.
     """
 
     _widest_prior = 1.0  # A label says less than a number, and is sooner learned by heart.
 
     def predict(self, X: Data) -> np.ndarray:
+        """Each row's most probable label."""
         return self._labels(
             np.stack([probabilities.argmax(1) for probabilities in self._probabilities(X)], 1)
         )
 
     def predict_proba(self, X: Data) -> np.ndarray | list[np.ndarray]:
+        """The calibrated probabilities, as [rows, classes] in the order of ``classes_``."""
         by_target = self._probabilities(X)
         return by_target if len(by_target) > 1 else by_target[0]
 
     def predict_log_proba(self, X: Data) -> np.ndarray | list[np.ndarray]:
+        """The logarithms of ``predict_proba``."""
         by_target = [np.log(probabilities) for probabilities in self._probabilities(X)]
         return by_target if len(by_target) > 1 else by_target[0]
 
@@ -55,7 +58,7 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
         return self._predict(x).log_prob(labels).reshape(len(x), -1).sum(1).numpy()
 
     def sample(self, X: Data, n_samples: int = 1, random_state: RandomState = None) -> np.ndarray:
-        """New labels, as [rows, n_samples]."""
+        """``n_samples`` new labels for each row, as [rows, n_samples]."""
         return self._labels(self._draws(X, n_samples, random_state))
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:

@@ -79,7 +79,7 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     def predict(
         self, X: Data, return_std: bool = False
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        """The predictive mean, and the standard deviation of a new target, noise included."""
+        """The predictive mean, and with ``return_std`` a new target's standard deviation."""
         prediction = self._predict(*self.encode(X))
         mean, std = self._shaped(prediction.mean), self._shaped(prediction.uncertainty.sqrt())
         return (mean, std) if return_std else mean
@@ -99,7 +99,7 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     def predict_quantiles(
         self, X: Data, quantiles: float | Sequence[float] = (0.05, 0.5, 0.95)
     ) -> np.ndarray:
-        """The predictive quantiles, as [rows, quantiles], or as [rows] for one number."""
+        """The predictive ``quantiles``, as [rows, quantiles], or as [rows] for one number."""
         levels = np.atleast_1d(quantiles).astype(float)
         if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"quantiles must lie between 0 and 1, not {quantiles!r}.")
@@ -120,7 +120,7 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         return self._predict(x).log_prob(targets).numpy()
 
     def sample(self, X: Data, n_samples: int = 1, random_state: RandomState = None) -> np.ndarray:
-        """New targets, as [rows, n_samples], like the ``sample_y`` of a Gaussian process."""
+        """``n_samples`` new targets for each row, as [rows, n_samples]."""
         draws = self._draws(X, n_samples, random_state)
         return draws[:, 0] if self._is_flat else draws
 

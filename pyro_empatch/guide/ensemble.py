@@ -37,8 +37,8 @@ def gather(
 ) -> GuideEnsemble:
     """Gather fitted guides into one that ``predict``, ``evaluate`` and ``to_arviz`` accept.
 
-    Each item is an autoguide, or a ``(model, guide)`` pair. Every member predicts with its own
-    model, and so with its own backbone and statistics.
+    Each of ``fits`` is an autoguide, or a ``(model, guide)`` pair. Every member predicts with its
+    own model, and so with its own backbone and statistics. ``weights`` are equal by default.
     """
     pairs = []
     for item in fits:

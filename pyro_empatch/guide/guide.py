@@ -126,13 +126,16 @@ class EnsemblePatchGuide(AutoGuide):
 
     @classmethod
     def map(cls, model: Model, **options: Unpack[GuideOptions]) -> Self:
-        """MAP estimation: one point, as in ``AutoDelta``."""
+        """MAP estimation: one point, as in ``AutoDelta``. ``options`` are the constructor's."""
         defaults: GuideOptions = {"sigma": 0.0, "sites": "all"}
         return cls(model, 1, **(defaults | options))
 
     @classmethod
     def dropout(cls, model: Model, p: float = 0.1, **options: Unpack[GuideOptions]) -> Self:
-        """MC dropout: each unit of the patch is zero with probability ``p``, and else learned."""
+        """MC dropout: each unit of the patch is zero with probability ``p``, and else learned.
+
+        :param options: the constructor's other ones.
+        """
         if not 0 <= p < 1:
             raise ValueError(f"The dropout rate p must be at least 0 and below 1, not {p!r}.")
         if isinstance(model, LiftedModel) and "sites" not in options:
@@ -155,6 +158,9 @@ class EnsemblePatchGuide(AutoGuide):
         ``fit(model, guide, data)`` finds the coordinates and the means, and stops by itself.
         Stock ``SVI`` trains both. If it comes first, its first call spends a few seconds on a
         start. Discrete latents that are marked for enumeration are summed out.
+
+        :param num_components: K. A mode's mass comes in steps of 1/K.
+        :param init_loc_fn: where the search for the posterior starts.
         """
         guide = cls(lambda: None, num_components, create_plates=create_plates)
         set_model(guide, model)
@@ -210,6 +216,7 @@ class EnsemblePatchGuide(AutoGuide):
 
     @property
     def num_components(self) -> int:
+        """K, the number of components."""
         return self.state.components.mixture.num_components
 
     @property
@@ -235,10 +242,12 @@ class EnsemblePatchGuide(AutoGuide):
 
     @property
     def coupling(self) -> Coupling:
+        """Which weights share a draw of the component, as given or as chosen by default."""
         return self.state.components.coupling
 
     @property
     def per_example(self) -> bool:
+        """Whether each row of a training batch gets its own component."""
         return bool(self.state.components.per_example)
 
     @property
@@ -247,7 +256,7 @@ class EnsemblePatchGuide(AutoGuide):
         return f"_{self.state.prefix}_component"
 
     def components(self, *, constrained: bool = False) -> dict[str, Tensor]:
-        """The patch's means, as ``{site: [K, ...]}``.
+        """The patch's means, as ``{site: [K, ...]}``; in the sites' own space if ``constrained``.
 
         They are the live parameters, unless they are constrained, gains, or a posterior's.
         A site that the components share is the same K times, as a view.
@@ -274,7 +283,7 @@ class EnsemblePatchGuide(AutoGuide):
     def quantiles(
         self, quantiles: Sequence[float], *args: Data, **kwargs: Data
     ) -> dict[str, Tensor]:
-        """Quantiles of the mixture, stacked on a first dimension, for each latent."""
+        """Those ``quantiles`` of the mixture, stacked on a first dimension, for each latent."""
         levels = [float(level) for level in quantiles]
         if not all(0 <= level <= 1 for level in levels):
             raise ValueError(f"Quantiles must lie between 0 and 1, not {levels}.")

@@ -29,7 +29,7 @@ class RecipeCallback(Callback):
     """Gives ``Recipe`` to a ``LightningModule`` that holds a ``DirectLoss`` and one optimiser.
 
     The fit is finished after the last step, so the last validation and checkpoint see it. The
-    recipe's state is in every checkpoint. ``recipe`` is that of the latest run.
+    recipe's state is in every checkpoint.
 
     :param holdout: rows that are not trained on: tensors, a ``Dataset`` or a ``DataLoader``. With
         ``None``, σ stays small and nothing is calibrated.
@@ -46,6 +46,7 @@ class RecipeCallback(Callback):
 
     @property
     def recipe(self) -> Recipe | None:
+        """The ``Recipe`` of the latest run, whose ``summary`` says what it chose."""
         return self._follower.recipe
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

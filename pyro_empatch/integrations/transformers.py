@@ -131,7 +131,7 @@ class RecipeCallback(TrainerCallback):
 
     With ``lr_scheduler_type="constant"`` or ``"constant_with_warmup"``, the rate gets the recipe's
     fall. Any other schedule is left alone. The fit is finished after the last step, or from the
-    best checkpoint under ``load_best_model_at_end``. ``recipe`` is that of the latest run.
+    best checkpoint under ``load_best_model_at_end``.
 
     :param holdout: rows that are not trained on: a data set like ``train_dataset``, or a
         ``DataLoader``. With ``None``, σ stays small and nothing is calibrated.
@@ -144,6 +144,7 @@ class RecipeCallback(TrainerCallback):
 
     @property
     def recipe(self) -> Recipe | None:
+        """The ``Recipe`` of the latest run, whose ``summary`` says what it chose."""
         return self._follower.recipe
 
     def on_train_begin(

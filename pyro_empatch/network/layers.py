@@ -20,7 +20,7 @@ _NORM_CLASS = re.compile(r"(Layer|RMS|Rms|Group|Batch|Instance)Norm")
 
 
 class InputGain(nn.Module):
-    """Multiply each feature by a learned gain that starts at 1.
+    """Multiply each of ``num_features`` features by a learned gain that starts at 1.
 
     Put it first in a network without normalisation layers. It is part of the usual patch, and
     differs between components if the guide has ``gains=None``.

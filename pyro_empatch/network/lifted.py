@@ -79,6 +79,7 @@ class LiftedModel(nn.Module):
 
     @property
     def prior_scale(self) -> float:
+        """The standard deviation of the normal prior. It may be set."""
         return self.prior.scale
 
     @prior_scale.setter

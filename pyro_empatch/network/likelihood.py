@@ -149,7 +149,7 @@ class Likelihood(nn.Module):
         return base if plain else dist.Independent(base, len(base.batch_shape) - 1)
 
     def base(self, output: Data) -> Distribution:
-        """The targets' distribution, whose first batch dimension is the rows."""
+        """The targets' distribution, given the network's ``output``. The rows come first."""
         raise NotImplementedError(f"{type(self).__name__} has to define base(self, output).")
 
     def check_targets(self, y: Nest, distribution: Distribution) -> None:

@@ -34,7 +34,7 @@ def conformal_quantile(
 
 
 class Conformal:
-    """Learns how far off a fit can be, from its ``prediction`` for held-out rows.
+    """Split conformal prediction, calibrated on the ``prediction`` for held-out rows.
 
     If new rows are exchangeable with those, a set or interval holds its target with at least the
     probability asked for, on average over both. That holds for each output apart: each column or
@@ -70,7 +70,10 @@ class Conformal:
     def sets(
         self, prediction: Prediction, prob: float | Sequence[float] = 0.9, *, groups: Data = None
     ) -> Tensor:
-        """Whether each class is in the set, with the classes last and several levels first."""
+        """Whether each class is in the set, with the classes last and several levels first.
+
+        :param groups: the new rows' groups, if the held-out rows had theirs.
+        """
         if not (isinstance(_checked(prediction), ClassPrediction) and self._classes):
             raise TypeError("Sets are for classes. For a regression, use interval.")
         return -cast(ClassPrediction, prediction).log_probs <= self._limits(
@@ -80,7 +83,10 @@ class Conformal:
     def interval(
         self, prediction: Prediction, prob: float | Sequence[float] = 0.9, *, groups: Data = None
     ) -> tuple[Tensor, Tensor]:
-        """The mean, give or take a multiple of the predictive standard deviation."""
+        """The mean, give or take a multiple of the predictive standard deviation.
+
+        :param groups: the new rows' groups, if the held-out rows had theirs.
+        """
         if isinstance(_checked(prediction), ClassPrediction) or self._classes:
             raise TypeError("Intervals are for a regression. For classes, use sets.")
         reach = self._limits(prediction, prob, groups)[..., 0] * _width(prediction)

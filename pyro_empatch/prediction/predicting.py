@@ -44,7 +44,7 @@ def predict(
     site: str | None = None,
     seed: Seed | None = None,
 ) -> Prediction:
-    """WeightAverage the predictive distributions of ``num_samples`` draws.
+    """The posterior predictive: the average of the distributions of ``num_samples`` draws.
 
     By default a lifted network's K equally likely components are each drawn once, in at least 5
     draws. A posterior guide has 512, a retrofit 32 of its logits or one exact widening, and

@@ -104,7 +104,7 @@ class Prediction:
         raise TypeError("Classes have no distribution function. Use a reliability diagram.")
 
     def sample(self, count: int = 1) -> Tensor:
-        """New targets or labels [count, rows, ...], drawn independently for each row."""
+        """``count`` new targets or labels [count, rows, ...], independent between rows."""
         raise NotImplementedError
 
     def _quantiles(self, levels: list[float]) -> Tensor:

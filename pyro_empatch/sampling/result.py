@@ -43,7 +43,10 @@ class Chains:
     def get_samples(
         self, num_samples: int | None = None, group_by_chain: bool = False
     ) -> dict[str, Tensor]:
-        """Each latent's draws, or ``num_samples`` random ones of them, as ``MCMC`` gives them."""
+        """Each latent's draws, or ``num_samples`` random ones of them, as ``MCMC`` gives them.
+
+        :param group_by_chain: keep the chains as a first dimension.
+        """
         return select_samples(self._samples, num_samples, group_by_chain)
 
     @on_cpu

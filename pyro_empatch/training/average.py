@@ -71,7 +71,7 @@ def _precise(weight: Tensor) -> torch.dtype:
 def averaging(
     model: Model, guide: Model, data: Data = None, *, batch_size: int = 128
 ) -> Iterator[None]:
-    """WeightAverage the weights over the steps inside the block, and end it with that average.
+    """Average the weights over the steps inside the block, and end it with that average.
 
     This is one part of ``Recipe``, for a loop at a constant rate whose length is not known. A
     lifted network is then given the fitted mean, as after ``fit``.

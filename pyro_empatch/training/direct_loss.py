@@ -100,6 +100,8 @@ class DirectLoss(nn.Module):
     ``loss.parameters()``. The prior is in it, so give the optimiser no weight decay. With
     ``bootstrap``, pass the batch's row numbers as ``loss(x, y, rows)``. A model or guide with hooks
     or a ``forward`` of its own is called through Pyro, and then the prior's constant stays in.
+
+    :param anchor: as for ``fit``, and so is ``bootstrap``.
     """
 
     def __init__(

@@ -63,6 +63,7 @@ class History:
         return column in self._columns()
 
     def to_frame(self) -> "pandas.DataFrame":
+        """The history as a pandas frame, with a row for each epoch."""
         import pandas
 
         return pandas.DataFrame(self._columns()).rename_axis("epoch")

@@ -58,6 +58,7 @@ class Recipe:
     ``summary`` then says what it chose. If the block raises, the fit is left as training left it.
 
     :param data: the training rows, as for ``fit``. The recipe reads a few; you train on them.
+    :param epochs: how many the run has. Iterating over the recipe yields their numbers.
     :param holdout: rows that your loop does not train on. Without them σ stays small, and nothing
         is calibrated. If it is a share of ``data``, train on ``batches()``.
     :param batch_size: that of your loop, if ``data`` are tensors; 128 is assumed for reading them.
@@ -354,7 +355,7 @@ class Recipe:
         }
 
     def load_state_dict(self, state: Settings) -> None:
-        """Go on from that state. Load the model, the guide and the optimiser yourself."""
+        """Go on from that ``state``. Load the model, the guide and the optimiser yourself."""
         if self._in_epoch is not None:
             raise RuntimeError("A recipe's state is loaded before its loop, not inside an epoch.")
         if self.average is not None and state["average"] is not None:

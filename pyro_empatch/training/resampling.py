@@ -115,7 +115,7 @@ def _draw_offsets(prior: Distribution, transform: Transform | None, count: int) 
 def randomise(
     model: Model, guide: EnsemblePatchGuide, *, bootstrap: bool = False, anchor: bool = False
 ) -> Model:
-    """The model to give ``SVI`` in place of ``model``, for ``fit``'s options of the same names.
+    """The model to give ``SVI`` instead, for ``fit``'s ``bootstrap`` and ``anchor``.
 
     With minibatches, tell it their row numbers: ``svi.step(x[rows], y[rows], rows=rows)``. That
     is not needed for the whole data in a fixed order, or if a plate does the subsampling.

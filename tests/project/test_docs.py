@@ -1,17 +1,14 @@
-import importlib
 import re
 
 import matplotlib.pyplot as plt
 import pytest
 
 from benchmarks import report
+from docs import reference
 
 from ..scenarios import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = ["network", "guide", "prediction", "storage", "training", "diagnostics"]
-PUBLIC += ["sampling", "deployment", "estimators"]
-PUBLIC += ["integrations.lightning", "integrations.transformers"]
 STARTS = {
     "pyro-model.md": "3.5 < posterior.mean()['mu'] < 5.5",  # NUTS gives 4.4.
     "autonormal.md": "abs(again.mean(heights)['mean'] - heights.mean()) < 0.25",
@@ -46,11 +43,40 @@ def test_links_resolve_and_tables_match_the_results(page):
     assert report.filled(text) == text, "Run python -m benchmarks.report"
 
 
-def test_every_public_name_is_documented():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    for module in ["", *(f".{layer}" for layer in PUBLIC)]:
-        for name in importlib.import_module(f"pyro_empatch{module}").__all__:
-            assert f":: {name}\n" in reference, name
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "Run python -m docs.reference"
+
+
+def test_the_reference_covers_every_module_with_public_names():
+    package = ROOT / "pyro_empatch"
+    offering = {
+        ".".join(path.relative_to(package).with_suffix("").parts)
+        .removesuffix("__init__")
+        .strip(".")
+        for path in package.rglob("*.py")
+        if "__all__" in path.read_text()
+    }
+    assert offering == {module.strip(".") for module in reference.MODULES}
+
+
+def test_the_reference_refuses_what_is_not_explained():
+    def function(model, rate):
+        """Do it."""
+
+    with pytest.raises(ValueError, match=r"does not explain \['rate'\]"):
+        list(reference.entries("function", function))
+    with pytest.raises(ValueError, match="no docstring"):
+        list(reference.entries("bare", lambda: None))
+
+
+def test_the_map_names_files_and_definitions_that_exist():
+    text = (ROOT / "docs" / "contributing.md").read_text().partition("## Commands")[0]
+    package = ROOT / "pyro_empatch"
+    source = "".join(path.read_text() for path in package.rglob("*.py"))
+    for name in re.findall(r"`([\w/]+\.py)`", text):
+        assert any(package.rglob(name)), name
+    for name in re.findall(r"`([A-Za-z_]\w*)`", text):
+        assert re.search(rf"\b{name}\b", source) or (package / name).is_dir(), name
 
 
 def test_heavy_packages_are_imported_only_when_used():

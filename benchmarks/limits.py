@@ -34,7 +34,7 @@ CALLS = {
 def _measure(name: str) -> dict[str, list[float]]:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    classes, found = name.endswith("classes"), {}
+    classes, costs = name.endswith("classes"), {}
     for size in (10, *SIZES):  # The first run pays for the imports.
         x, y = torch.randn(ROWS, 13), torch.randint(size, (ROWS,)) if classes else torch.randn(ROWS)
         model = lift(
@@ -44,10 +44,10 @@ def _measure(name: str) -> dict[str, list[float]]:
         )
         start = time.process_time()
         CALLS[name]((model, EnsemblePatchGuide(model)), x, y, size)
-        found[size] = time.process_time() - start, peak_kib()
+        costs[size] = time.process_time() - start, peak_kib()
     return {
-        "seconds": [found[size][0] for size in SIZES],
-        "MiB": [(found[size][1] - found[10][1]) / 1024 for size in SIZES],
+        "seconds": [costs[size][0] for size in SIZES],
+        "MiB": [(costs[size][1] - costs[10][1]) / 1024 for size in SIZES],
     }
 
 

@@ -65,11 +65,11 @@ def measure(case: str) -> dict[str, Any]:
     ours, plain = export(*pair(net, 50_000)), nn.Sequential(net, nn.Softmax(1)).eval()
     (plain_file, plain_sizes), (our_file, our_sizes) = in_onnx(plain, batch), in_onnx(ours, x)
     runtimes = {"eager": (partial(plain, batch), partial(ours, x)), "onnx": (plain_file, our_file)}
-    found = {
+    measured = {
         name: take_turns({"plain": repeated(first, calls), "ours": repeated(second, calls)}, 15)
         for name, (first, second) in runtimes.items()
     }
-    return found | {"rows": rows, "size": {k: our_sizes[k] / plain_sizes[k] for k in our_sizes}}
+    return measured | {"rows": rows, "size": {k: our_sizes[k] / plain_sizes[k] for k in our_sizes}}
 
 
 if __name__ == "__main__":

@@ -70,16 +70,18 @@ def take_turns(tasks: dict[str, Task], rounds: int) -> dict[str, Any]:
             start = now()
             own = tasks[name]()
             times[name].append(own if isinstance(own, float) else now() - start)
-    return ratios({name: each[1:] for name, each in times.items()})
+    return ratios({name: timings[1:] for name, timings in times.items()})
 
 
 def ratios(times: dict[str, list[float]]) -> dict[str, Any]:
     first = next(iter(times.values()))
-    each = {name: [a / b for a, b in zip(own, first, strict=True)] for name, own in times.items()}
+    by_method = {
+        name: [a / b for a, b in zip(own, first, strict=True)] for name, own in times.items()
+    }
     return {
         "seconds": statistics.median(first),
-        "ratio": {name: statistics.median(own) for name, own in each.items()},
-        "range": {name: [min(own), max(own)] for name, own in each.items()},
+        "ratio": {name: statistics.median(own) for name, own in by_method.items()},
+        "range": {name: [min(own), max(own)] for name, own in by_method.items()},
     }
 
 

@@ -7,13 +7,17 @@ from .memory import METHODS
 from .results import Results, table
 
 
-def with_range(found: dict[str, Any], name: str = "ours") -> str:
-    return "{:.2f} ({:.2f} to {:.2f})".format(found["ratio"][name], *found["range"][name])
+def with_range(measured: dict[str, Any], name: str = "ours") -> str:
+    return "{:.2f} ({:.2f} to {:.2f})".format(measured["ratio"][name], *measured["range"][name])
 
 
 def ratio(key: str, name: str, over: str | None = None) -> str:
-    found = Results("speed").read()[key]
-    return f"{found['ratio'][name] / found['ratio'][over]:.2f}" if over else with_range(found, name)
+    measured = Results("speed").read()[key]
+    return (
+        f"{measured['ratio'][name] / measured['ratio'][over]:.2f}"
+        if over
+        else with_range(measured, name)
+    )
 
 
 def cases(prefix: str) -> list[str]:
@@ -50,7 +54,7 @@ def compiled_speed() -> str:
         ("ours compiled", "plain"),
         ("ours compiled", "plain compiled"),
     ]
-    rows = [[key[8:], *(ratio(key, *each) for each in pairs)] for key in cases("compile")]
+    rows = [[key[8:], *(ratio(key, *pair) for pair in pairs)] for key in cases("compile")]
     return table(
         ["Network", "Plain, compiled", "Ours", "Ours, compiled", "Ours over plain, both compiled"],
         rows,
@@ -66,11 +70,11 @@ def serving() -> str:
     rows = [
         [
             case,
-            f"{found['rows']} row" + "s" * (found["rows"] > 1),
-            *(with_range(found[runtime]) for runtime in ("eager", "onnx")),
-            "{pt2:.2f}, {onnx:.2f}".format(**found["size"]),
+            f"{measured['rows']} row" + "s" * (measured["rows"] > 1),
+            *(with_range(measured[runtime]) for runtime in ("eager", "onnx")),
+            "{pt2:.2f}, {onnx:.2f}".format(**measured["size"]),
         ]
-        for case, found in Results("serving").read().items()
+        for case, measured in Results("serving").read().items()
         if case != "hardware"
     ]
     return table(

@@ -2,7 +2,7 @@
 # # A text classifier that abstains
 #
 # Fine-tune a pretrained MiniLM on requests that are put together from phrases, and let it decline
-# the ones that it doubts. Run this with `python -m tutorials.abstain`; it downloads the model.
+# the ones it is unsure of. Run this with `python -m tutorials.abstain`; it downloads the model.
 
 # %%
 import itertools

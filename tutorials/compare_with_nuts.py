@@ -62,7 +62,7 @@ mcmc = MCMC(NUTS(model, max_tree_depth=7), DRAWS)
 mcmc.run(*train)
 seconds["NUTS"] = time.perf_counter() - start
 fits = {"posterior": ours, "AutoNormal": normal, "NUTS": mcmc}
-print("Seconds:", {name: round(each, 1) for name, each in seconds.items()})
+print("Seconds:", {name: round(taken, 1) for name, taken in seconds.items()})
 
 # %% [markdown]
 # With 340 rows for 10 coefficients, held-out predictions hardly tell the fits apart: read each
@@ -73,7 +73,8 @@ print("Seconds:", {name: round(each, 1) for name, each in seconds.items()})
 print(compare(fits, test).round(3).to_string())
 options = {"log_likelihood": False, "coords": {"feature": diabetes.feature_names}}
 posteriors = {
-    name: to_arviz(model, each, *train, num_samples=DRAWS, **options) for name, each in fits.items()
+    name: to_arviz(model, source, *train, num_samples=DRAWS, **options)
+    for name, source in fits.items()
 }
 deviations = {name: data.posterior["w"].std(("chain", "draw")) for name, data in posteriors.items()}
 print("\nPosterior standard deviations of w:")
@@ -82,7 +83,7 @@ print(pd.DataFrame({name: value.to_series() for name, value in deviations.items(
 OUTPUT.mkdir(exist_ok=True)
 plot_marginals(posteriors, ["w"]).savefig(OUTPUT / "marginals.png")
 predictions = {
-    name: predict(model, each, test[0], num_samples=DRAWS) for name, each in fits.items()
+    name: predict(model, source, test[0], num_samples=DRAWS) for name, source in fits.items()
 }
 plot_coverage(predictions, test[1]).figure.savefig(OUTPUT / "coverage.png")
 

@@ -66,7 +66,7 @@ print(f"The data lie from {frame['invest'].min():.1f} to {frame['invest'].max():
 # `sample` needs no tuning, and says whether its chains have converged.
 
 # %%
-chains = {name: sample(each, data, ess=ESS) for name, each in models.items()}
+chains = {name: sample(variant, data, ess=ESS) for name, variant in models.items()}
 results = {
     name: to_arviz(models[name], chains[name], *data, coords={"firm": names}) for name in models
 }
@@ -88,8 +88,8 @@ plt.close()
 
 # %%
 print(az.compare(results))
-for name, each in models.items():
-    evidence = log_evidence(each, chains[name], data)
+for name, variant in models.items():
+    evidence = log_evidence(variant, chains[name], data)
     print(f"With {name}, the log evidence is {evidence.estimate:.2f} ± {evidence.se:.2f}.")
 
 # %% [markdown]

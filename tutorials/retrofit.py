@@ -1,5 +1,5 @@
 # %% [markdown]
-# # Retrofit: doubt for a network that is already trained
+# # A Laplace approximation for a network that is already trained
 #
 # One call gives a trained network bands that widen away from its data, and a score for inputs
 # that are unlike them. It needs no epochs, rate or prior, and changes no weight.

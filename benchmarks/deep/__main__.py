@@ -154,9 +154,9 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    each = [Benchmark(name, args.data, Results("deep")) for name in args.settings]
+    benchmarks = [Benchmark(name, args.data, Results("deep")) for name in args.settings]
     for stage in args.stages:
-        for benchmark in each:
+        for benchmark in benchmarks:
             benchmark.stage(stage)
 
 

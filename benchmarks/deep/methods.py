@@ -151,13 +151,13 @@ def calibrated_scores(task: Task, outputs: Outputs, held_y: Tensor | None = None
 
     def scores(output: Tensor, y: Tensor, factor: float) -> dict[str, float]:
         if task.likelihood == "normal":
-            each = Normal(output[..., 0], factor)
-            found = {"rmse": (each.mean.mean(0) - y).square().mean().sqrt()}
+            by_draw = Normal(output[..., 0], factor)
+            metrics = {"rmse": (by_draw.mean.mean(0) - y).square().mean().sqrt()}
         else:
-            each = Categorical(logits=output / factor)
-            found = {"accuracy": (each.probs.mean(0).argmax(1) == y).float().mean()}
-        found["nll"] = math.log(len(output)) - each.log_prob(y).logsumexp(0).mean()
-        return {name: float(value) for name, value in found.items()}
+            by_draw = Categorical(logits=output / factor)
+            metrics = {"accuracy": (by_draw.probs.mean(0).argmax(1) == y).float().mean()}
+        metrics["nll"] = math.log(len(output)) - by_draw.log_prob(y).logsumexp(0).mean()
+        return {name: float(value) for name, value in metrics.items()}
 
     def held_nll(log_factor: float) -> float:
         """As in ``fit``, one more label, a runner-up, keeps easy rows from promising certainty."""
@@ -187,9 +187,9 @@ def ours(
     """The scores of ``predict``'s draws, and the test NLL of the mean network, ``net`` itself."""
     (model, fitted), history, _ = _fitted(task, setting, guide, lr=lr, average=average)
     parts = parts_of(task, validation=tuning)
-    found: dict[str, Any] = {name: evaluate(model, fitted, rows) for name, rows in parts.items()}
-    found["mean network"] = evaluate(model, EnsemblePatchGuide.map(model), task.test)
-    return found | {"summary": history.summary}
+    report: dict[str, Any] = {name: evaluate(model, fitted, rows) for name, rows in parts.items()}
+    report["mean network"] = evaluate(model, EnsemblePatchGuide.map(model), task.test)
+    return report | {"summary": history.summary}
 
 
 def time_ratio(task: Task, setting: Setting) -> float:

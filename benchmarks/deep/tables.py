@@ -15,7 +15,7 @@ Share = Callable[[str], tuple[float, float]]
 """From a task to a share of the ensemble's gain, and its standard error."""
 
 
-def found(name: str, method: str, options: str = "") -> list[Any]:
+def runs_of(name: str, method: str, options: str = "") -> list[Any]:
     """Every seed of a method at the setting's own rate."""
     rate = f", lr={SETTINGS[name].lr:g}" * (method not in ("ensemble", "time", *LOOPS))
     return runs(Results("deep").read(), f"{name}/{method}{rate}{options}")
@@ -47,12 +47,12 @@ def rival(name: str, method: str) -> tuple[str, list[Any]]:
 
 def share(name: str, own: list[Any], part: str = "test") -> tuple[float, float]:
     """Of the ensemble's gain in NLL over one plain network, with its error over seeds."""
-    plain = [run["test"]["nll"] for run in found(name, "plain")]
+    plain = [run["test"]["nll"] for run in runs_of(name, "plain")]
     ours, gain = (
         [run[part]["nll"] for run in own],
-        fmean(plain) - found(name, "ensemble")[0]["test"]["nll"],
+        fmean(plain) - runs_of(name, "ensemble")[0]["test"]["nll"],
     )
-    error = sum(stdev(each) ** 2 / len(each) for each in (plain, ours)) ** 0.5
+    error = sum(stdev(values) ** 2 / len(values) for values in (plain, ours)) ** 0.5
     return (fmean(plain) - fmean(ours)) / gain, error / gain
 
 
@@ -64,10 +64,10 @@ def percent(value: float, error: float | None = None) -> str:
 def headline() -> str:
     rows = []
     for name, setting in SETTINGS.items():
-        plain, ours, ensemble = (found(name, method) for method in ("plain", "ours", "ensemble"))
+        plain, ours, ensemble = (runs_of(name, method) for method in ("plain", "ours", "ensemble"))
         nll = [column(own, "test", "nll") if own else "" for own in (plain, ours, ensemble)]
         gain = percent(*share(name, ours)) if ensemble else ""
-        rows.append([setting.title, *nll, gain, f"{found(name, 'time')[0]:.2f}×"])
+        rows.append([setting.title, *nll, gain, f"{runs_of(name, 'time')[0]:.2f}×"])
     return table(
         ["", "NLL, plain", "Ours", "Ensemble of 5", "Our share of its gain", "Our time"], rows
     )
@@ -77,10 +77,15 @@ def _by_method(part: str, metric: str) -> str:
     rows = []
     for name, setting in SETTINGS.items():
         dropout = tuned(name, "plain", dropout=True)[1] if setting.full else []
-        each = found(name, "plain"), dropout, found(name, "ours"), found(name, "ensemble")
-        if metric in each[0][0].get(part, ()):
+        by_method = (
+            runs_of(name, "plain"),
+            dropout,
+            runs_of(name, "ours"),
+            runs_of(name, "ensemble"),
+        )
+        if metric in by_method[0][0].get(part, ()):
             rows.append(
-                [setting.title, *(column(own, part, metric) if own else "" for own in each)]
+                [setting.title, *(column(own, part, metric) if own else "" for own in by_method)]
             )
     return table(["", "Plain", "MC dropout", "Ours", "Ensemble of 5"], rows)
 
@@ -88,9 +93,9 @@ def _by_method(part: str, metric: str) -> str:
 def best_rates() -> str:
     rows = []
     for name in FULL:
-        each = [tuned(name, "plain", dropout=False), tuned(name, "ours", dropout=False)]
-        each.append(tuned(name, "plain", dropout=True))
-        cells = (f"{column(own, 'test', 'nll')} ({value})" for value, own in each)
+        columns = [tuned(name, "plain", dropout=False), tuned(name, "ours", dropout=False)]
+        columns.append(tuned(name, "plain", dropout=True))
+        cells = (f"{column(own, 'test', 'nll')} ({value})" for value, own in columns)
         rows.append([SETTINGS[name].title, *cells])
     return table(["NLL", "Plain (its rate)", "Ours (its rate)", "MC dropout (its p)"], rows)
 
@@ -115,13 +120,13 @@ def _share_of(seeds: Callable[[str], list[Any]], part: str = "test") -> Share:
 
 def loops() -> str:
     methods = {"`fit`": "ours"} | {loop: loop for loop in LOOPS}
-    return _shares({k: _share_of(partial(found, method=m)) for k, m in methods.items()})
+    return _shares({k: _share_of(partial(runs_of, method=m)) for k, m in methods.items()})
 
 
 def rivals() -> str:
     return _shares(
         {
-            "Ours": _share_of(partial(found, method="ours")),
+            "Ours": _share_of(partial(runs_of, method="ours")),
             "IVON": _share_of(lambda name: rival(name, "ivon")[1]),
             "SWAG": _share_of(lambda name: rival(name, "swag")[1]),
             "MC dropout": _share_of(lambda name: tuned(name, "plain", dropout=True)[1]),
@@ -140,7 +145,7 @@ def fine_tuning() -> str:
     rows = []
     for name, setting in SETTINGS.items():
         faster = runs(Results("deep").read(), f"{name}/all_rows, lr={2 * setting.lr:g}")
-        methods = found(name, "plain"), found(name, "all_rows"), faster, found(name, "ours")
+        methods = runs_of(name, "plain"), runs_of(name, "all_rows"), faster, runs_of(name, "ours")
         for score, label, worst in (("nll", "NLL", max), ("accuracy", "accuracy", min)):
             cells = (
                 f"{column(seeds, 'test', score)} ({worst(run['test'][score] for run in seeds):.3f})"
@@ -152,7 +157,7 @@ def fine_tuning() -> str:
 
 def ablation() -> str:
     options = {"K = 1": ", num_components=1", "No σ": ", sigma=1e-06", "No average": ", average=0"}
-    ours = partial(found, method="ours")
+    ours = partial(runs_of, method="ours")
     columns = {"Default": _share_of(ours), "Its mean network": _share_of(ours, "mean network")}
     return _shares(columns | {k: _share_of(partial(ours, options=v)) for k, v in options.items()})
 

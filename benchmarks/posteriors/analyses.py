@@ -232,11 +232,11 @@ def analysis_cases() -> dict[str, Case]:
         measurement_error: "mu tau alpha beta sigma x",
         ratings: "tau beta cuts a",
     }
-    found = {
+    cases = {
         builder.__name__.replace("_", " "): Case(
             lambda b, f=builder: f(b, np.random.default_rng(3)), tuple(names.split())
         )
         for builder, names in sites.items()
     }
-    found |= hard_cases()
-    return dict(sorted(found.items(), key=lambda pair: pair[0] not in TUNED_ON))
+    cases |= hard_cases()
+    return dict(sorted(cases.items(), key=lambda pair: pair[0] not in TUNED_ON))

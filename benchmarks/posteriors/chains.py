@@ -59,9 +59,9 @@ def compiled_density(case: Case) -> tuple[np.ndarray, Callable[..., Any]]:
     from jax.flatten_util import ravel_pytree
     from numpyro.infer.util import initialize_model
 
-    found = initialize_model(jax.random.key(0), case.build(numpyro_backend()))
-    start, unravel = ravel_pytree(found.param_info.z)
-    return start, lambda z: found.potential_fn(unravel(z))
+    model_info = initialize_model(jax.random.key(0), case.build(numpyro_backend()))
+    start, unravel = ravel_pytree(model_info.param_info.z)
+    return start, lambda z: model_info.potential_fn(unravel(z))
 
 
 def numpyro_seconds(case: Case) -> dict[str, Any]:

@@ -44,8 +44,8 @@ def pyro_backend() -> Backend:
 
     def scan(step: Callable[..., Any], first: Any, inputs: Any) -> Any:
         states = [first]
-        for each in inputs.unbind():
-            states.append(step(states[-1], each))
+        for row in inputs.unbind():
+            states.append(step(states[-1], row))
         return torch.stack(states)
 
     return Backend(pyro, dist, torch, scan)
@@ -58,7 +58,7 @@ def numpyro_backend() -> Backend:
 
     def scan(step: Callable[..., Any], first: Any, inputs: Any) -> Any:
         first = first.astype(step(first, inputs[0]).dtype)
-        rest = jax.lax.scan(lambda state, each: (step(state, each),) * 2, first, inputs)[1]
+        rest = jax.lax.scan(lambda state, row: (step(state, row),) * 2, first, inputs)[1]
         return jax.numpy.concatenate([first[None], rest])
 
     return Backend(numpyro, dist, jax.numpy, scan)
@@ -284,7 +284,7 @@ def case(builder: Callable[..., Any], data: Data, sites: str, **options: Any) ->
 
 
 def own_cases() -> dict[str, Case]:
-    found = {
+    cases = {
         "conjugate": case(conjugate, correlated_data(400, 8), "w"),
         "logistic, breast cancer": case(logistic, breast_cancer(), "w"),
     }
@@ -293,10 +293,10 @@ def own_cases() -> dict[str, Case]:
         "hierarchical logistic": grouped_data(20, 300, binary=True),
     }.items():
         sites = "mu tau beta a" + " sigma" * (not data["binary"])
-        found[f"{name}, centred"] = case(grouped, data, sites, centred=True)
-        found[f"{name}, non-centred"] = case(grouped, data, sites)
+        cases[f"{name}, centred"] = case(grouped, data, sites, centred=True)
+        cases[f"{name}, non-centred"] = case(grouped, data, sites)
     many = grouped_data(20, 2000)
-    return found | {
+    return cases | {
         "hierarchical, minibatches": case(grouped, many, "mu tau beta a sigma", batch=64)
     }
 
@@ -319,10 +319,10 @@ def hard_cases() -> dict[str, Case]:
 
 def posteriordb_cases(folder: Path) -> dict[str, Case]:
     builders = [earn_height, logearn_interaction, nes, garch11, arma11, low_dim_gauss_mix, gp_regr]
-    named = {each.__name__: each for each in builders} | {
+    named = {builder.__name__: builder for builder in builders} | {
         "eight_schools_noncentered": eight_schools
     }
-    found = {}
+    cases = {}
     for name, builder in named.items():
         content = json.loads((folder / f"{name}.json").read_text())
         data, reference = (
@@ -330,8 +330,8 @@ def posteriordb_cases(folder: Path) -> dict[str, Case]:
             content["reference"],
         )
         sites = tuple(dict.fromkeys(key.partition("[")[0] for key in reference))
-        found[name] = Case(lambda b, f=builder, d=data: f(b, d), sites, reference=reference)
-    found["eight schools, centred"] = Case(
+        cases[name] = Case(lambda b, f=builder, d=data: f(b, d), sites, reference=reference)
+    cases["eight schools, centred"] = Case(
         lambda b: eight_schools(b, data, True), sites, reference=reference
     )
-    return found
+    return cases

@@ -43,8 +43,8 @@ def reference_of(name: str, case: Case, count: int = 20_000, accept: float = 0.9
     """posteriordb's, or else from NumPyro's NUTS, kept for next time."""
     if case.reference is not None:
         own = list(case.reference.values())
-        return np.array([each["quantiles"] for each in own]).T, np.array(
-            [each["sd"] for each in own]
+        return np.array([parameter["quantiles"] for parameter in own]).T, np.array(
+            [parameter["sd"] for parameter in own]
         )
     path = SCRATCH / "references" / f"{name}.npz"
     with lock(str(path)):

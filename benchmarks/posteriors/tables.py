@@ -27,13 +27,13 @@ def marked(name: str) -> str:
 def chains() -> str:
     rows = []
     for name in analysis_cases():
-        guide, found = section("guide")[f"{name}/0"], runs(section("chains"), name)
+        guide, sampled = section("guide")[f"{name}/0"], runs(section("chains"), name)
         distances = ", ".join(
-            short(run["distance"]) + " ‡" * (not run["converged"]) for run in found
+            short(run["distance"]) + " ‡" * (not run["converged"]) for run in sampled
         )
-        first = [marked(name), found[0]["latents"], short(guide["distance"]), guide["verdict"]]
+        first = [marked(name), sampled[0]["latents"], short(guide["distance"]), guide["verdict"]]
         rows.append(
-            [*first, f"{guide['seconds']:.0f}", distances, column(found, "seconds", digits=0)]
+            [*first, f"{guide['seconds']:.0f}", distances, column(sampled, "seconds", digits=0)]
         )
     return table(
         ["", "Latents", "The guide", "Its verdict", "Seconds", "`sample`", "Seconds"], rows
@@ -43,15 +43,15 @@ def chains() -> str:
 def times() -> str:
     rows, shares = [], dict[bool, list[float]]()
     for name in analysis_cases():
-        found, nuts, pie = (
+        our_runs, nuts, pie = (
             runs(section("quick"), name),
             section("numpyro")[name],
             section("nutpie").get(name),
         )
-        ratio = fmean(run["seconds"] for run in found) / nuts["seconds"]
+        ratio = fmean(run["seconds"] for run in our_runs) / nuts["seconds"]
         shares.setdefault(name in TUNED_ON, []).append(ratio)
-        ours = column(found, "seconds", digits=1) + " ‡" * any(
-            not run["converged"] for run in found
+        ours = column(our_runs, "seconds", digits=1) + " ‡" * any(
+            not run["converged"] for run in our_runs
         )
         theirs = "over " * (not nuts["reached"]) + f"{nuts['seconds']:.1f}"
         rows.append(
@@ -100,53 +100,56 @@ def verdicts() -> str:
 
 
 def svi() -> str:
-    found, kinds = section("svi"), ("Ours", "AutoMultivariateNormal", "AutoNormal")
+    by_case, kinds = section("svi"), ("Ours", "AutoMultivariateNormal", "AutoNormal")
     rows = [
-        [name, *(short(min(runs(found, f"{name}/{kind}"))) for kind in kinds)]
-        for name in dict.fromkeys(key.partition("/")[0] for key in found)
+        [name, *(short(min(runs(by_case, f"{name}/{kind}"))) for kind in kinds)]
+        for name in dict.fromkeys(key.partition("/")[0] for key in by_case)
     ]
     return table(["", *kinds], rows)
 
 
 def modules() -> str:
-    found, kinds = section("modules"), ("joint", "layer", "AutoNormal")
+    by_case, kinds = section("modules"), ("joint", "layer", "AutoNormal")
     rows = [
         [
             f"{task}, {label}, {part}",
-            *(column(runs(found, f"{task}/{kind}"), part, score) for kind in kinds),
+            *(column(runs(by_case, f"{task}/{kind}"), part, score) for kind in kinds),
         ]
-        for task in dict.fromkeys(key.partition("/")[0] for key in found)
+        for task in dict.fromkeys(key.partition("/")[0] for key in by_case)
         for score, label in (("nll", "NLL"), ("coverage", "coverage of 90%"))
         for part in ("calibrated", "not calibrated")
-        if score in found[f"{task}/joint/0"][part]
+        if score in by_case[f"{task}/joint/0"][part]
     ]
     return table(["", '`coupling="joint"`', '`coupling="layer"`', "`AutoNormal`"], rows)
 
 
 def modes() -> str:
-    found = section("modes")
-    shares = list(dict.fromkeys(key.partition("/")[0] for key in found))
-    means = [column([{"mass": mass} for mass in runs(found, share)], "mass") for share in shares]
+    by_case = section("modes")
+    shares = list(dict.fromkeys(key.partition("/")[0] for key in by_case))
+    means = [column([{"mass": mass} for mass in runs(by_case, share)], "mass") for share in shares]
     return table(["True mass of the upper mode", *shares], [["The guide's", *means]])
 
 
 def scale() -> str:
-    found = section("scale")
+    by_case = section("scale")
     rows = [
         [
             name,
-            f"{found[name]['seconds']:.1f}",
-            f"{found[name]['MiB']:.0f}",
-            "yes" if found[name]["converged"] else "no",
+            f"{by_case[name]['seconds']:.1f}",
+            f"{by_case[name]['MiB']:.0f}",
+            "yes" if by_case[name]["converged"] else "no",
         ]
-        for name in sorted(found, key=lambda name: (name.split()[1], len(name)))
+        for name in sorted(by_case, key=lambda name: (name.split()[1], len(name)))
     ]
     return table(["", "Seconds", "Peak memory added, MiB", "Converged"], rows)
 
 
 def gap() -> str:
     widths = Results("posteriors").read()["gap"]
-    rows = [[name, *(f"{width:.2f}" for width in each.values())] for name, each in widths.items()]
+    rows = [
+        [name, *(f"{width:.2f}" for width in by_place.values())]
+        for name, by_place in widths.items()
+    ]
     return table(["Width of the 90% band", "On the data", "In the gap", "Beyond"], rows)
 
 
@@ -154,10 +157,10 @@ def limits() -> str:
     rows = [
         [
             name,
-            *(f"{each:.1f}" for each in found["seconds"]),
-            *(f"{each:.0f}" for each in found["MiB"]),
+            *(f"{seconds:.1f}" for seconds in costs["seconds"]),
+            *(f"{size:.0f}" for size in costs["MiB"]),
         ]
-        for name, found in Results("limits").read().items()
+        for name, costs in Results("limits").read().items()
         if name != "hardware"
     ]
     return table(
@@ -167,6 +170,6 @@ def limits() -> str:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    f"posterior-{each.__name__}": each
-    for each in (chains, times, usual, verdicts, svi, modules, modes, scale, gap)
+    f"posterior-{table.__name__}": table
+    for table in (chains, times, usual, verdicts, svi, modules, modes, scale, gap)
 } | {"limits": limits}

@@ -24,31 +24,31 @@ SEEDS, ACTIVE_SEEDS = range(3), range(5)
 
 
 def jobs(folder: Path) -> dict[str, Callable[[], Any]]:
-    found: dict[str, Callable[[], Any]] = {}
+    by_key: dict[str, Callable[[], Any]] = {}
     for method, curve, activation, seed in itertools.product(
         tables.BANDS, CURVES, ACTIVATIONS, SEEDS
     ):
         job = partial(bands.curve_scores, method, curve, activation, seed)
-        found[f"curves/{method}/{activation}/{curve} {seed}"] = job
+        by_key[f"curves/{method}/{activation}/{curve} {seed}"] = job
     methods = dict.fromkeys(method for method, _ in tables.REGRESSORS.values())
     for method, gap, name, seed in itertools.product(methods, (True, False), UCI, SEEDS):
         job = partial(bands.table_scores, method, name, folder, seed, gap)
-        found[f"{'gap' if gap else 'ordinary'}/{method}/{name}/{seed}"] = job
+        by_key[f"{'gap' if gap else 'ordinary'}/{method}/{name}/{seed}"] = job
     for name, seed in itertools.product(CLASSIFIERS, SEEDS):
-        found[f"classes/baselines/{name}/{seed}"] = partial(classes.baselines, name, folder, seed)
+        by_key[f"classes/baselines/{name}/{seed}"] = partial(classes.baselines, name, folder, seed)
         for method, held in (("retrofit", True), ("no holdout", False)):
-            found[f"classes/{method}/{name}/{seed}"] = partial(
+            by_key[f"classes/{method}/{name}/{seed}"] = partial(
                 classes.ours, name, folder, seed, held
             )
     for seed in ACTIVE_SEEDS:
         for name, choice in itertools.product(tables.ACTIVE, tables.CHOICES):
-            found[f"active/{choice}/{name}/{seed}"] = partial(
+            by_key[f"active/{choice}/{name}/{seed}"] = partial(
                 decisions.active, name, choice, folder, seed
             )
     for seed, name, choice in itertools.product(SEEDS, tables.BANDITS, tables.POLICIES):
-        found[f"bandit/{choice}/{name}/{seed}"] = partial(decisions.bandit, name, choice, seed)
-    found |= {f"cost/{name}": partial(cost.costs, name, folder) for name in cost.CASES}
-    return found | {f"after fit/{n}": partial(cost.after_fit, n, folder) for n in tables.FITTED}
+        by_key[f"bandit/{choice}/{name}/{seed}"] = partial(decisions.bandit, name, choice, seed)
+    by_key |= {f"cost/{name}": partial(cost.costs, name, folder) for name in cost.CASES}
+    return by_key | {f"after fit/{n}": partial(cost.after_fit, n, folder) for n in tables.FITTED}
 
 
 def main() -> None:

@@ -44,8 +44,8 @@ def laplace(net: nn.Module, rows: Rows, structure: str) -> Callable[[Tensor], tu
     if structure == "full":
         values = torch.linalg.eigvalsh(fitted.H)
     else:
-        each = fitted.H.eigenvalues
-        values = torch.cat([torch.outer(*e).flatten() if len(e) > 1 else e[0] for e in each])
+        by_layer = fitted.H.eigenvalues
+        values = torch.cat([torch.outer(*e).flatten() if len(e) > 1 else e[0] for e in by_layer])
     ratios, count = torch.logspace(-4, 4, 161), len(rows[1])
     noise = (2 * fitted.loss + ratios * fitted.mean.square().sum()) / count
     best = (count * noise.log() + (values.clamp_min(0) / ratios[:, None]).log1p().sum(1)).argmin()
@@ -53,8 +53,8 @@ def laplace(net: nn.Module, rows: Rows, structure: str) -> Callable[[Tensor], tu
 
     def moments(x: Tensor) -> tuple[Tensor, ...]:
         if structure == "full":  # As its own call does, without inverting the Hessian each time.
-            each = torch.cat([fitted.backend.jacobians(part)[0] for part in x.split(32)])
-            variance = (each[:, 0] @ fitted.posterior_scale).square().sum(1)
+            jacobians = torch.cat([fitted.backend.jacobians(part)[0] for part in x.split(32)])
+            variance = (jacobians[:, 0] @ fitted.posterior_scale).square().sum(1)
         else:
             variance = torch.cat([fitted(part)[1].flatten() for part in x.split(32)])
         return run(net, x)[:, 0], noise[best].expand(len(x)), variance.clamp_min(0)
@@ -91,7 +91,7 @@ def curve_band(method: str, curve: str, activation: str, seed: int) -> tuple[Ban
             return mean - reach, mean + reach
 
         return band, test
-    if method.startswith("fit"):  # The same training serves with and without its last pass.
+    if method.startswith("fit"):  # The same training serves with and without its Laplace pass.
         pair = copy.deepcopy(_fitted_curve(curve, activation, seed))
         if method == "fit":
             ep.training.measure_doubt(*pair, rows)
@@ -104,19 +104,21 @@ def curve_band(method: str, curve: str, activation: str, seed: int) -> tuple[Ban
 
 def curve_scores(method: str, curve: str, activation: str, seed: int) -> dict[str, float]:
     band, (x, y) = curve_band(method, curve, activation, seed)
-    found, truth = {}, CURVES[curve]
+    by_method, truth = {}, CURVES[curve]
     places = {"data": y, "gap": truth(GAP[:, 0]), "beyond": truth(BEYOND[:, 0])}
     ends = torch.stack(band(torch.cat([x, GAP, BEYOND]))).split([*map(len, places.values())], 1)
     for (name, wanted), (lower, upper) in zip(places.items(), ends, strict=True):
-        found[f"{name} width"] = float((upper - lower).mean())
-        found[f"{name} coverage"] = float(((lower <= wanted) & (wanted <= upper)).float().mean())
-    return found
+        by_method[f"{name} width"] = float((upper - lower).mean())
+        by_method[f"{name} coverage"] = float(
+            ((lower <= wanted) & (wanted <= upper)).float().mean()
+        )
+    return by_method
 
 
 def _log_likelihood(means: Tensor, variance: Tensor, y: Tensor) -> Tensor:
     """Of an even mixture of normals at ``means`` [members, rows]."""
-    each = Normal(means, variance.sqrt()).log_prob(y)
-    return (each.logsumexp(0) - math.log(len(means))).mean()
+    by_draw = Normal(means, variance.sqrt()).log_prob(y)
+    return (by_draw.logsumexp(0) - math.log(len(means))).mean()
 
 
 def table_scores(method: str, name: str, folder: Path, seed: int, gap: bool) -> dict[str, float]:
@@ -134,12 +136,14 @@ def table_scores(method: str, name: str, folder: Path, seed: int, gap: bool) -> 
     if method.startswith("laplace"):
         moments = laplace(nets[0], rows, method.rpartition(" ")[2])
 
-        def score(found: tuple[Tensor, ...], y: Tensor, noise: Tensor, size: Tensor) -> float:
-            variance = noise**2 * (found[1] + size**2 * found[2])
-            return float(_log_likelihood(found[0][None], variance, y))
+        def score(predicted: tuple[Tensor, ...], y: Tensor, noise: Tensor, size: Tensor) -> float:
+            variance = noise**2 * (predicted[1] + size**2 * predicted[2])
+            return float(_log_likelihood(predicted[0][None], variance, y))
 
         both, one = moments(torch.cat([held[0], test[0]])), torch.ones(())
-        on_held, on_test = zip(*(each.tensor_split([len(held[1])]) for each in both), strict=True)
+        on_held, on_test = zip(
+            *(moment.tensor_split([len(held[1])]) for moment in both), strict=True
+        )
         pairs = itertools.product(_FACTORS, torch.logspace(math.log10(0.25), math.log10(3), 9))
         best = max(pairs, key=lambda pair: score(on_held, held[1], *pair))
         tuned, as_it_is = (score(on_test, test[1], *p) - log_unit for p in (best, (one, one)))
@@ -150,6 +154,8 @@ def table_scores(method: str, name: str, folder: Path, seed: int, gap: bool) -> 
         before = -ep.evaluate(*pair, test)["nll"] - log_unit
         ep.training.measure_doubt(*pair, rows, held)
         return {"method": -ep.evaluate(*pair, test)["nll"] - log_unit, "no doubt": before}
-    both = (ep.retrofit(nets[0], "normal", rows, each, progress=False) for each in (held, None))
+    both = (
+        ep.retrofit(nets[0], "normal", rows, holdout, progress=False) for holdout in (held, None)
+    )
     scores = (-ep.evaluate(*pair, test)["nll"] - log_unit for pair in both)
     return dict(zip(("method", "no holdout"), scores, strict=True))

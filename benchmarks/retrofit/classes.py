@@ -31,7 +31,7 @@ def _temperature(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def _laplace(head: nn.Module, features: dict[str, Tensor], task: Classifier) -> dict[str, float]:
-    """The last layer with a Kronecker scale, and 100 draws. Held-out rows choose the prior."""
+    """The last layer with KFAC, and 100 draws. Held-out rows choose the prior."""
     from laplace import Laplace
 
     fitted = Laplace(nn.Sequential(nn.Flatten(), head), "classification", "last_layer", "kron")
@@ -43,11 +43,13 @@ def _laplace(head: nn.Module, features: dict[str, Tensor], task: Classifier) -> 
         probs = fitted(both, pred_type="nn", link_approx="mc", n_samples=100)
         return probs.clamp_min(1e-30).log().tensor_split([len(features["held"])])
 
-    each = [log_probs(precision) for precision in torch.logspace(-1, 4, 11)]
-    cooled = [(held / (t := _temperature(held, task.held[1])), test / t) for held, test in each]
+    by_precision = [log_probs(precision) for precision in torch.logspace(-1, 4, 11)]
+    cooled = [
+        (held / (t := _temperature(held, task.held[1])), test / t) for held, test in by_precision
+    ]
     best = (
-        min(found, key=lambda pair: functional.cross_entropy(pair[0], task.held[1]))[1]
-        for found in (each, cooled)
+        min(candidates, key=lambda pair: functional.cross_entropy(pair[0], task.held[1]))[1]
+        for candidates in (by_precision, cooled)
     )
     scores = (float(functional.cross_entropy(test, task.test[1])) for test in best)
     return dict(zip(("laplace", "laplace and temperature"), scores, strict=True))
@@ -88,7 +90,7 @@ def baselines(name: str, folder: Path, seed: int) -> dict[str, dict[str, object]
     auroc = {
         method: max(
             (_aurocs(task, {part: score(part, setting) for part in parts}) for setting in settings),
-            key=lambda found: sum(found.values()),
+            key=lambda aurocs: sum(aurocs.values()),
         )
         for method, (score, settings) in scores.items()
     }
@@ -102,9 +104,11 @@ def ours(
     holdout = task.held if held else None
     pair = ep.retrofit(task.net, "categorical", task.train, holdout, progress=False, **options)
     inputs = {"test": task.test[0]} | task.unfamiliar
-    found = {part: ep.predict(*pair, x) for part, x in inputs.items()}
+    predictions = {part: ep.predict(*pair, x) for part, x in inputs.items()}
     return {
-        "nll": -float(found["test"].log_prob(task.test[1]).mean()),
-        "auroc": _aurocs(task, {part: each.unfamiliarity for part, each in found.items()}),
-        "false alarms": float((found["test"].unfamiliarity > 0.95).float().mean()),
+        "nll": -float(predictions["test"].log_prob(task.test[1]).mean()),
+        "auroc": _aurocs(
+            task, {part: prediction.unfamiliarity for part, prediction in predictions.items()}
+        ),
+        "false alarms": float((predictions["test"].unfamiliarity > 0.95).float().mean()),
     }

@@ -1,4 +1,4 @@
-"""The processor time of ``retrofit``, of ``predict`` and of ``fit``'s last pass."""
+"""The processor time of ``retrofit``, of ``predict`` and of ``fit``'s Laplace pass."""
 
 import time
 from collections.abc import Callable
@@ -22,19 +22,19 @@ CASES = {
     "MiniLM, 30 classes": "output",
     "Four convolutions, 6 classes": "output",
     "Four convolutions, all layers": "kronecker",
-    "MLP regression, Kronecker": "kronecker",
+    "MLP regression, KFAC": "kronecker",
     "MLP regression, low rank": "low_rank",
 }
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     """The least processor time of so many runs."""
-    found = []
+    timings = []
     for _ in range(repeats):
         start = time.process_time()
         work()
-        found.append(time.process_time() - start)
-    return min(found)
+        timings.append(time.process_time() - start)
+    return min(timings)
 
 
 def _case(name: str, folder: Path) -> tuple[nn.Module, Rows, Rows]:
@@ -85,20 +85,20 @@ def costs(name: str, folder: Path) -> dict[str, float]:
 
     ours(*((x[:8], y[:8]) for x, y in (rows, held)))  # Late imports are no part of it.
     whole = seconds(lambda: (run(net, rows[0]), run(net, held[0])), repeats)
-    found = {"pass": whole, "retrofit": seconds(ours, repeats) / whole}
+    passes = {"pass": whole, "retrofit": seconds(ours, repeats) / whole}
     new = rows[0][:256]
     times = [
         (seconds(lambda: ep.predict(*pairs[-1], new)), seconds(lambda: run(net, new)))
         for _ in range(3)
     ]
-    found["predict"] = min(a for a, _ in times) / min(b for _, b in times)
+    passes["predict"] = min(a for a, _ in times) / min(b for _, b in times)
     for module in net.modules():  # Its Kronecker factors are for dense layers alone.
         module.requires_grad_(False) if isinstance(module, nn.BatchNorm2d) else None
-    return found | {"laplace": seconds(theirs) / whole}
+    return passes | {"laplace": seconds(theirs) / whole}
 
 
 def after_fit(name: str, folder: Path) -> dict[str, float]:
-    """Seconds of training and of the last pass, and what that does to ``predict`` and files."""
+    """Seconds of training and of the Laplace pass, and what that does to ``predict`` and files."""
     torch.manual_seed(0)
     if name == "Concrete":
         rows, net, epochs = table("concrete", folder, 0, gap=False)[0], dense(8, 64, 64, 1), 200
@@ -111,7 +111,7 @@ def after_fit(name: str, folder: Path) -> dict[str, float]:
         )
     model = ep.lift(net, "normal" if name == "Concrete" else "categorical", num_data=len(rows[1]))
     guide, path = ep.EnsemblePatchGuide(model), Path("output/retrofit/cost.safetensors")
-    found = {
+    measured = {
         "training": seconds(
             lambda: ep.fit(model, guide, rows, epochs=epochs, doubt=False, progress=False)
         )
@@ -122,6 +122,6 @@ def after_fit(name: str, folder: Path) -> dict[str, float]:
         return seconds(lambda: ep.predict(model, guide, rows[0][:1024]), 5), path.stat().st_size
 
     before, held = measures(), tuple(part[: int(3 * len(part) ** 0.5)] for part in rows)
-    found["doubt"] = seconds(lambda: ep.training.measure_doubt(model, guide, rows, held), 2)
+    measured["doubt"] = seconds(lambda: ep.training.measure_doubt(model, guide, rows, held), 2)
     after = measures()
-    return found | {"predict": after[0] / before[0], "file": [before[1] / 1e6, after[1] / 1e6]}
+    return measured | {"predict": after[0] / before[0], "file": [before[1] / 1e6, after[1] / 1e6]}

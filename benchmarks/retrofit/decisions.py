@@ -1,4 +1,4 @@
-"""Whether the doubt is useful: active learning, and Thompson sampling in a bandit."""
+"""Whether epistemic uncertainty helps: active learning, and Thompson sampling in a bandit."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The tables of ``retrofit`` and of doubt."""
+"""The tables of ``retrofit`` and of ``fit``'s Laplace pass."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,14 +15,14 @@ BANDS = {
     "retrofit output": '`retrofit`, `sites="output"`',
     "fit without": "`fit`, `doubt=False`",
     "laplace full": "laplace-torch, full",
-    "laplace kron": "laplace-torch, Kronecker",
+    "laplace kron": "laplace-torch, KFAC",
 }
 REGRESSORS = {
     "The network": ("plain", "method"),
     "Ensemble of 5": ("ensemble", "method"),
     "`retrofit`": ("retrofit", "method"),
     "laplace-torch, full": ("laplace full", "method"),
-    "laplace-torch, Kronecker": ("laplace kron", "method"),
+    "laplace-torch, KFAC": ("laplace kron", "method"),
     "`retrofit`, no holdout": ("retrofit", "no holdout"),
     "laplace-torch, full, no holdout": ("laplace full", "no holdout"),
     "`fit`": ("fit", "method"),
@@ -43,15 +43,15 @@ def curves() -> str:
     for method, title in BANDS.items():
         groups = [(kind,) for kind in kinds] if method in ("retrofit", "fit") else [kinds]
         for group in groups:
-            found = [run for kind in group for run in _runs(f"curves/{method}/{kind}")]
+            curve_runs = [run for kind in group for run in _runs(f"curves/{method}/{kind}")]
             cells = [
-                column(found, "data coverage", digits=2),
-                column(found, "data width", digits=2),
+                column(curve_runs, "data coverage", digits=2),
+                column(curve_runs, "data width", digits=2),
             ]
             for place in ("gap", "beyond"):
-                ratios = [run[f"{place} width"] / run["data width"] for run in found]
+                ratios = [run[f"{place} width"] / run["data width"] for run in curve_runs]
                 cells.append(f"{mean_and_error(ratios, 1)} ({min(ratios):.1f})")
-            covered = (fmean(run[f"{p} coverage"] for run in found) for p in ("gap", "beyond"))
+            covered = (fmean(run[f"{p} coverage"] for run in curve_runs) for p in ("gap", "beyond"))
             name = f"{title}, {group[0]}" if len(group) == 1 else title
             rows.append([name, *cells, "{:.0%}, {:.0%}".format(*covered)])
     header = ["Coverage", "Width", "Times wider in the gap", "Times wider beyond"]
@@ -101,11 +101,11 @@ def auroc() -> str:
         ]
     }
     for name in _runs(f"classes/baselines/{TASKS[0]}")[0]["auroc"]:
-        each = [[r["auroc"][name][k] for r in _runs(f"classes/baselines/{t}")] for t, k in cases]
-        methods[name[0].upper() + name[1:]] = each
+        by_case = [[r["auroc"][name][k] for r in _runs(f"classes/baselines/{t}")] for t, k in cases]
+        methods[name[0].upper() + name[1:]] = by_case
     rows = [
-        [name, *map(mean_and_error, each), f"{fmean(map(fmean, each)):.3f}"]
-        for name, each in methods.items()
+        [name, *map(mean_and_error, aurocs), f"{fmean(map(fmean, aurocs)):.3f}"]
+        for name, aurocs in methods.items()
     ]
     return table(["", *(f"{task}: {kind}" for task, kind in cases), "Mean"], rows)
 
@@ -130,7 +130,7 @@ def cost() -> str:
 
 
 def after_fit() -> str:
-    found = {name: Results("retrofit").read()[f"after fit/{name}"] for name in FITTED}
+    by_name = {name: Results("retrofit").read()[f"after fit/{name}"] for name in FITTED}
     rows = [
         [
             name,
@@ -139,11 +139,11 @@ def after_fit() -> str:
             f"{c['predict']:.1f}×",
             "{:.2f}, {:.2f}".format(*c["file"]),
         ]
-        for name, c in found.items()
+        for name, c in by_name.items()
     ]
     header = [
         "Training, seconds",
-        "The last pass, seconds",
+        "The Laplace pass, seconds",
         "`predict`",
         "File without and with, MB",
     ]

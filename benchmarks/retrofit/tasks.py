@@ -82,14 +82,16 @@ def _embedded(folder: Path) -> dict[str, Rows]:
 
     @torch.no_grad()
     def embed(pairs: list[Any]) -> Rows:
-        pairs, found = sorted(pairs, key=lambda pair: len(pair[0])), []
+        pairs, embeddings = sorted(pairs, key=lambda pair: len(pair[0])), []
         for start in range(0, len(pairs), 128):
             texts = [text for text, _ in pairs[start : start + 128]]
             tokens = tokenizer(texts, padding=True, return_tensors="pt")
             mask = tokens.attention_mask[..., None]
-            found.append((encoder(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1))
+            embeddings.append((encoder(**tokens).last_hidden_state * mask).sum(1) / mask.sum(1))
         order = torch.randperm(len(pairs), generator=torch.Generator().manual_seed(0))
-        return torch.cat(found)[order], torch.tensor([intents.get(n, -1) for _, n in pairs])[order]
+        return torch.cat(embeddings)[order], torch.tensor([intents.get(n, -1) for _, n in pairs])[
+            order
+        ]
 
     return {name: embed(pairs) for name, pairs in parts.items() if name != "oos_train"}
 

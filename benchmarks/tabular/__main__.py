@@ -62,7 +62,9 @@ def baseline(method: str, train: Pair, test: Pair, seed: int) -> dict[str, float
     )
     splits = folds(rows)
     candidates = BASELINES[method](*splits[0], rounding_noise(rows[1]))
-    predictor, calibration = min(candidates, key=lambda each: each.nll).finished(splits, rows)
+    predictor, calibration = min(candidates, key=lambda candidate: candidate.nll).finished(
+        splits, rows
+    )
     predicted = predictor(x)
     return {
         "log_likelihood": calibration.log_likelihood(predicted, y) - math.log(unit),

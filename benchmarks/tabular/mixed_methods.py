@@ -111,8 +111,8 @@ def ngboost(split: Split, seed: int) -> Forecast:
         labels = np.unique(split.y, return_inverse=True)[1]
         return Forecast(NGBClassifier(verbose=False, **options).fit(x, labels).predict_proba(new))
     family = distns.LogNormal if split.table.kind == "positive" else distns.Normal
-    found = NGBRegressor(family, verbose=False, **options).fit(x, split.y).pred_dist(new).dist
-    return Forecast(found.mean(), _supported(split, found.ppf(LEVELS[:, None]).T))
+    predictive = NGBRegressor(family, verbose=False, **options).fit(x, split.y).pred_dist(new).dist
+    return Forecast(predictive.mean(), _supported(split, predictive.ppf(LEVELS[:, None]).T))
 
 
 def quantile_boosting(split: Split, seed: int) -> Forecast:
@@ -125,13 +125,13 @@ def quantile_boosting(split: Split, seed: int) -> Forecast:
             1, test_size=0.2, random_state=seed
         )
         train, held = next(splitter.split(x, groups=split.x[table.group] if table.group else None))
-    each = []
+    by_level = []
     for level in LEVELS:
         model = HistGradientBoostingRegressor(
             "quantile", quantile=level, categorical_features=codes or None, random_state=seed
         ).fit(x[train], y[train])
-        each.append(model.predict(new) + np.quantile(y[held] - model.predict(x[held]), level))
-    return Forecast(None, _supported(split, np.sort(each, 0).T))
+        by_level.append(model.predict(new) + np.quantile(y[held] - model.predict(x[held]), level))
+    return Forecast(None, _supported(split, np.sort(by_level, 0).T))
 
 
 def _supported(split: Split, quantiles: np.ndarray) -> np.ndarray:

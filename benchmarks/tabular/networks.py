@@ -56,10 +56,10 @@ class Networks(nn.Module):
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Pair:
-        each = [
+        by_draw = [
             self(x.expand(self.count, -1, -1)) for _ in range(DROPOUT_DRAWS if self.dropout else 1)
         ]
-        locs, scales = map(torch.cat, zip(*each, strict=True))
+        locs, scales = map(torch.cat, zip(*by_draw, strict=True))
         return locs, scales
 
 
@@ -112,9 +112,9 @@ def _ladders(train: Pair, held: Pair, floor: float, count: int, dropout: float) 
             ladder = [*ladder, steps := math.ceil(most / 2**power)]
             again = partial(_train, copy.deepcopy(net), recipe, floor, steps)
             _train(net, recipe, floor, steps, train)
-            found = calibrated(net.predict(held[0]), held[1], floor)
+            calibration = calibrated(net.predict(held[0]), held[1], floor)
             others = partial(fresh, recipe, ladder), round(longest) // (2 * steps)
-            rung = Fitted(copy.deepcopy(net).predict, found, again, *others)
+            rung = Fitted(copy.deepcopy(net).predict, calibration, again, *others)
             lowest, worse = min(lowest, rung.nll), worse + 1
             if rung.nll < lowest + 0.02 * min(100 / len(held[1]), 1) ** 0.5:
                 best, worse = rung, 0
@@ -128,4 +128,4 @@ def ensemble(train: Pair, held: Pair, floor: float) -> Iterator[Fitted]:
 
 
 def dropout(train: Pair, held: Pair, floor: float) -> Iterator[Fitted]:
-    return (each for rate in DROPOUT_RATES for each in _ladders(train, held, floor, 1, rate))
+    return (rung for rate in DROPOUT_RATES for rung in _ladders(train, held, floor, 1, rate))

@@ -31,7 +31,7 @@ def _factor(smooth: bool, floor: float, logs: Tensor, x: Tensor) -> Tensor:
 
 
 def _conditioned(smooth: bool, floor: float, logs: Tensor, data: Pair) -> Predictor:
-    x, y = (each.double() for each in data)
+    x, y = (tensor.double() for tensor in data)
     lower = torch.linalg.cholesky(_factor(smooth, floor, logs, x))
     whitened = torch.linalg.solve_triangular(lower, y[:, None], upper=False)
 
@@ -49,7 +49,7 @@ def gaussian_process(train: Pair, held: Pair, floor: float) -> Iterator[Fitted]:
     """Squared-exponential or Matérn 3/2, with length scales by the marginal likelihood."""
     from scipy.optimize import minimize
 
-    x, y = (each[:HYPER_ROWS].double() for each in train)
+    x, y = (tensor[:HYPER_ROWS].double() for tensor in train)
 
     def loss(given: np.ndarray, smooth: bool) -> tuple[float, np.ndarray]:
         logs = torch.tensor(given, requires_grad=True)
@@ -78,8 +78,8 @@ def _boosted(
     tree = DecisionTreeRegressor(max_depth=depth, min_samples_leaf=3, random_state=0)
     options = {"learning_rate": 0.04, "minibatch_frac": 0.7, "verbose": False, "random_state": 0}
     model = NGBRegressor(Base=tree, n_estimators=rounds, **options)
-    watched = [] if held is None else [each.numpy() for each in held]
-    model.fit(*(each.numpy() for each in data), *watched)
+    watched = [] if held is None else [tensor.numpy() for tensor in held]
+    model.fit(*(tensor.numpy() for tensor in data), *watched)
     if held is not None:  # The round that does best once its scale is calibrated, as it will be.
         errors = (
             np.log(np.mean(((watched[1] - d.loc) / d.scale) ** 2)) / 2 + np.log(d.scale).mean()
@@ -88,8 +88,8 @@ def _boosted(
         rounds = int(np.argmin(list(errors))) + 1
 
     def predict(x: Tensor) -> Pair:
-        found = model.pred_dist(x.numpy(), max_iter=rounds)
-        return torch.tensor(found.loc)[None], torch.tensor(found.scale)[None]
+        predictive = model.pred_dist(x.numpy(), max_iter=rounds)
+        return torch.tensor(predictive.loc)[None], torch.tensor(predictive.scale)[None]
 
     return predict, rounds
 

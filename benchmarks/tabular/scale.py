@@ -69,17 +69,20 @@ def measure(case: str) -> dict[str, Any]:
     EnsemblePatchRegressor(max_steps=1).fit(np.eye(9), np.arange(9))  # Torch's late imports.
     start = time.process_time()
     estimator = EnsemblePatchRegressor(progress=False, random_state=0).fit(split.x, split.y)
-    found: dict[str, Any] = {"seconds": time.process_time() - start}
-    found["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    found |= {"table": case.partition("/")[0], "rows": rows, "columns": frame.shape[1]}
-    found["levels"] = split.x["clinic"].nunique() if "clinic" in frame else 0
+    measured: dict[str, Any] = {"seconds": time.process_time() - start}
+    measured["megabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    measured |= {"table": case.partition("/")[0], "rows": rows, "columns": frame.shape[1]}
+    measured["levels"] = split.x["clinic"].nunique() if "clinic" in frame else 0
     lower, upper = estimator.predict_interval(split.new).T
-    found["coverage"] = np.mean((lower <= split.wanted) & (split.wanted <= upper))
-    found["r2"] = estimator.score(split.new, split.wanted)
+    measured["coverage"] = np.mean((lower <= split.wanted) & (split.wanted <= upper))
+    measured["r2"] = estimator.score(split.new, split.wanted)
     if rows == _COMPARED:
         start, mean = time.process_time(), catboost(split, 0).mean
-        found["catboost"] = {"seconds": time.process_time() - start, "r2": r2_score(y[rows:], mean)}
-    return found
+        measured["catboost"] = {
+            "seconds": time.process_time() - start,
+            "r2": r2_score(y[rows:], mean),
+        }
+    return measured
 
 
 def in_a_process(case: str) -> dict[str, Any]:

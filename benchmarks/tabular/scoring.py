@@ -22,7 +22,7 @@ class Calibration(NamedTuple):
     floor: float
 
     def draws(self, predicted: Pair) -> StudentT:
-        loc, scale = (each.double() for each in predicted)
+        loc, scale = (tensor.double() for tensor in predicted)
         scale = ((scale * self.factor).square() + self.floor**2).sqrt()
         return StudentT(self.freedom, loc, scale, validate_args=False)
 
@@ -43,13 +43,13 @@ def calibrated(predicted: Pair, y: Tensor, floor: float) -> Calibration:
         prior = (change / (0.25 if change < 0 else 1)) ** 2 / 2
         return own._replace(nll=prior / len(y) - own.log_likelihood(predicted, y)), change
 
-    found = []
+    candidates = []
     for freedom in (3.0, 4.0, 6.0, 10.0, 30.0):
         change = 0.0
         for step in (1.5, 0.5, 0.15, 0.05):
             best, change = min(tried(freedom, change + i * step) for i in range(-2, 3))
-        found.append(best)
-    return min(found)
+        candidates.append(best)
+    return min(candidates)
 
 
 def rounding_noise(y: Tensor) -> float:
@@ -78,16 +78,16 @@ class Fitted(NamedTuple):
         self, splits: list[tuple[Pair, Pair]], rows: Pair
     ) -> tuple[Predictor, Calibration]:
         """Trained on all rows, with the mean log scale that it had on the calibrating folds."""
-        again, each, growth = self.refit(rows), [], []
+        again, by_fold, growth = self.refit(rows), [], []
         more = min(190 // len(splits[0][1][1]), self.spare)
         for number, (train, held) in enumerate(splits[: 1 + more]):
             own = self.fresh(train) if number else self.predictor
-            each.append((*own(held[0]), held[1]))
+            by_fold.append((*own(held[0]), held[1]))
             before, after = (p(train[0][:1000])[1].clamp_min(1e-6).log() for p in (own, again))
             growth.append(float(after.mean() - before.mean()))
-        loc, scale, y = (torch.cat(part, -1) for part in zip(*each, strict=True))
-        found = calibrated((loc, scale), y, self.calibration.floor)
-        return again, found._replace(factor=found.factor / math.exp(fmean(growth)))
+        loc, scale, y = (torch.cat(part, -1) for part in zip(*by_fold, strict=True))
+        recalibrated = calibrated((loc, scale), y, self.calibration.floor)
+        return again, recalibrated._replace(factor=recalibrated.factor / math.exp(fmean(growth)))
 
 
 def folds(data: Pair) -> list[tuple[Pair, Pair]]:
@@ -96,6 +96,6 @@ def folds(data: Pair) -> list[tuple[Pair, Pair]]:
     order = torch.randperm(len(y))
     order = order[y[order].argsort(stable=True)]
     labels = torch.rand(len(y) // 5 + 1, 5).argsort(1).flatten()[: len(y)]
-    each = ((order[labels != fold], order[labels == fold]) for fold in range(5))
-    each = ((kept[torch.randperm(len(kept))], held) for kept, held in each)
-    return [((x[kept], y[kept]), (x[held], y[held])) for kept, held in each]
+    pairs = ((order[labels != fold], order[labels == fold]) for fold in range(5))
+    pairs = ((kept[torch.randperm(len(kept))], held) for kept, held in pairs)
+    return [((x[kept], y[kept]), (x[held], y[held])) for kept, held in pairs]

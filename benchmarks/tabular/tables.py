@@ -23,7 +23,7 @@ def scores(
 ) -> str:
     results = Results("tabular").read()
     # Every method is scored on the splits that we have run.
-    found = [
+    by_method = [
         [
             runs(results, f"{name}/{method}")[: len(runs(results, f"{name}/{OURS}"))]
             for name in names
@@ -31,12 +31,12 @@ def scores(
         for method in methods
     ]
     rows = [
-        [method, *(column(own, metric, digits=digits) for own in each)]
-        for method, each in zip(methods, found, strict=True)
+        [method, *(column(own, metric, digits=digits) for own in by_table)]
+        for method, by_table in zip(methods, by_method, strict=True)
     ]
     if not ranked:
         return table(["", *names], rows)
-    means = [[-fmean(run[metric] for run in own) for own in each] for each in found]
+    means = [[-fmean(run[metric] for run in own) for own in by_table] for by_table in by_method]
     ranks = rankdata(means, axis=0).mean(1)
     return table(
         ["", *names, "Mean rank"], [[*row, f"{r:.2f}"] for row, r in zip(rows, ranks, strict=True)]
@@ -49,18 +49,18 @@ def mixed(metric: str, rivals: Sequence[str]) -> str:
     for name, source in mixed_data.TABLES.items():
         # Classes have no CRPS, so their log loss stands in.
         key = "error" if source.kind == "classes" else metric
-        found = {
+        by_method = {
             method: [run[key] for run in runs(results, f"{name}/{method}")]
             for method in (OURS, "Ours, untold", *rivals)
         }
-        best = min((found[method] for method in rivals if found[method]), key=fmean)
+        best = min((by_method[method] for method in rivals if by_method[method]), key=fmean)
         cells = [
             f"{fmean(own):,.{max(3 - int(log10(fmean(own))), 0)}f}" if own else ""
-            for own in found.values()
+            for own in by_method.values()
         ]
         ratios = [
             mean_and_error([a / b for a, b in zip(own, best, strict=False)]) if own else ""
-            for own in (found[OURS], found["Ours, untold"])
+            for own in (by_method[OURS], by_method["Ours, untold"])
         ]
         rows.append([name, cells[0], *cells[2:], *ratios])
     return table(["", OURS, *rivals, "Ours over the best", "The same, untold"], rows)
@@ -69,9 +69,9 @@ def mixed(metric: str, rivals: Sequence[str]) -> str:
 def mixed_coverage() -> str:
     results, rows, methods = Results("tabular-mixed").read(), [], (OURS, "Ours, untold", *_RIVALS)
     for name, source in mixed_data.TABLES.items():
-        found = (runs(results, f"{name}/{method}") for method in methods)
+        by_method = (runs(results, f"{name}/{method}") for method in methods)
         cells = [
-            column(own, "coverage") if own and source.kind != "classes" else "" for own in found
+            column(own, "coverage") if own and source.kind != "classes" else "" for own in by_method
         ]
         ours, theirs = (
             fmean(run["seconds"] for run in runs(results, f"{name}/{method}"))
@@ -82,7 +82,7 @@ def mixed_coverage() -> str:
 
 
 def times() -> str:
-    found = [run for key, run in Results("tabular").read().items() if key.startswith("time/")]
+    timed = [run for key, run in Results("tabular").read().items() if key.startswith("time/")]
     rows = [
         [
             run["table"],
@@ -93,7 +93,7 @@ def times() -> str:
             if "catboost" in run
             else "",
         ]
-        for run in sorted(found, key=lambda run: (run["table"], run["rows"], run["columns"]))
+        for run in sorted(timed, key=lambda run: (run["table"], run["rows"], run["columns"]))
     ]
     header = ["", "Rows", "Columns", "Levels", "Seconds", "Peak MB", "R²", "Coverage", "CatBoost"]
     return table(header, rows)

@@ -28,10 +28,10 @@ def is_private(name):
     return name.startswith("_") and not name.endswith("__") and name != "_"
 
 
-def foreign_names(found):
+def foreign_names(syntax):
     """Private attributes that are used here, but that no class here defines."""
     used, defined = set(), {"_fields", "_replace"}  # A named tuple's are public.
-    for node in found:
+    for node in syntax:
         if isinstance(node, ast.Attribute):
             own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
             (defined if own else used).add(node.attr)
@@ -45,10 +45,10 @@ def foreign_names(found):
     return set(filter(is_private, used - defined))
 
 
-def private_imports(found):
+def private_imports(syntax):
     """Absolute imports of a private module or name."""
     paths = []
-    for node in found:
+    for node in syntax:
         if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             paths += [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
     return [path for path in paths if any(map(is_private, path.split(".")))]
@@ -61,22 +61,22 @@ def test_every_part_of_the_package_has_a_layer():
 
 def imported_by(path):
     """The package's own files that a file imports."""
-    found = set()
+    files = set()
     for node in nodes([path]):
         if isinstance(node, ast.ImportFrom) and node.level:
             assert not any(is_private(alias.name) for alias in node.names), path
             target = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
             if target != PACKAGE:
-                found.add(target / "__init__.py" if target.is_dir() else target.with_suffix(".py"))
+                files.add(target / "__init__.py" if target.is_dir() else target.with_suffix(".py"))
         elif isinstance(node, ast.ImportFrom):
             assert node.module.partition(".")[0] not in ("models", "benchmarks", "pyro_empatch")
-    return found
+    return files
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
     graph = {path: imported_by(path) for path in sources(layer)}
-    used = {path.relative_to(PACKAGE).parts[0] for each in graph.values() for path in each}
+    used = {path.relative_to(PACKAGE).parts[0] for files in graph.values() for path in files}
     assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
     graphlib.TopologicalSorter(graph).prepare()
     assert not private_imports(nodes(graph))
@@ -112,13 +112,13 @@ def test_a_capability_stays_in_its_room(rooms, words):
 
 
 def test_benchmarks_and_tutorials_use_the_public_api_alone():
-    found = nodes(USERS)
-    assert not private_imports(found) and not foreign_names(found)
+    syntax = nodes(USERS)
+    assert not private_imports(syntax) and not foreign_names(syntax)
     inner = r"pyro_empatch\.(_|(?!integrations\.(lightning|transformers) )\w+\.\w+ import)"
     assert not any(re.search(inner, path.read_text()) for path in USERS)
 
 
 def test_these_checks_can_fail():
     code = "from a._b import c\nguide._locs\ngetattr(model, '_points')\nself._own = x._own"
-    found = list(ast.walk(ast.parse(code)))
-    assert private_imports(found) == ["a._b.c"] and foreign_names(found) == {"_locs", "_points"}
+    syntax = list(ast.walk(ast.parse(code)))
+    assert private_imports(syntax) == ["a._b.c"] and foreign_names(syntax) == {"_locs", "_points"}

@@ -187,13 +187,14 @@ class EnsemblePatchGuide(AutoGuide):
         with self._plates_of_the_model(args, kwargs):
             plates = create_plates(self, *args, **_without_rows(self.create_plates, kwargs))
 
-        # k ~ p. Uniform(0, 1) has log density 0, so the choice adds nothing to the ELBO.
+        # k ~ p, for each slot: a group of weights that the coupling ties together. Uniform(0, 1)
+        # has log density 0, so the choice adds nothing to the ELBO.
         zero = components.like.new_zeros(components.num_slots, dtype=torch.float32)
         choice = dist.Uniform(zero, zero + 1, validate_args=False).to_event(1)
         uniform = pyro.sample(self.component_site, choice, infer={"is_auxiliary": True})
         k = components.mixture.pick(uniform)
 
-        # θ = M_k + σε
+        # θ = M_k + σε, by Components.draw.
         draw = draw_components(components, k, name=f"{self.component_site}_draw")
 
         # log q(θ): the drawn component's density, or the whole mixture's.

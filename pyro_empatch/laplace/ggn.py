@@ -1,9 +1,11 @@
 """Where the generalised Gauss-Newton matrix is summed: GGN = Σ_n J_nᵀ Λ_n J_n.
 
-J is a row's Jacobian, and Λ the Fisher information of its distribution's centre. The sum is kept on
-the CPU in double precision, in memory that does not grow with the rows: as a Kronecker product for
-each layer, or as its leading directions. Its eigenvalues are in units of each block's typical
-weight.
+J is the Jacobian of a row's *centre*: its logits, its mean, or the logarithm of a positive mean. Λ
+is the likelihood's Fisher information in that centre. A *block* is one layer's weights.
+
+The sum is kept on the CPU in double precision, in memory that does not grow with the rows: as a
+Kronecker product for each block, or as its leading directions. Its eigenvalues are in units of each
+block's typical weight.
 """
 
 from collections.abc import Sequence

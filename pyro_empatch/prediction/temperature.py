@@ -76,12 +76,13 @@ def minimise_tabulated(grid: np.ndarray, losses: np.ndarray) -> tuple[float, flo
 def best_temperature(profiles: Sequence[Tensor]) -> tuple[float, float]:
     """The best factor on the temperature and its total NLL, from each batch's ``profile``.
 
-    One more label, a runner-up, keeps a few easy rows from promising certainty.
+    Each row's runner-up, its likeliest wrong class, is scored too with the weight 1 / (n + 1). That
+    keeps a few easy rows from promising certainty.
     """
-    labels, rivals, (count, *_) = torch.stack(list(profiles)).sum(0).numpy()
+    labels, runners_up, (count, *_) = torch.stack(list(profiles)).sum(0).numpy()
     if not count:
         raise ValueError("Every target is missing, so there is nothing to calibrate on.")
-    log_factor, nll = minimise_tabulated(LOG_TEMPERATURES, -labels - rivals / (count + 1))
+    log_factor, nll = minimise_tabulated(LOG_TEMPERATURES, -labels - runners_up / (count + 1))
     return math.exp(log_factor), nll
 
 
@@ -98,7 +99,7 @@ def profile(conditionals: Iterable[Conditional]) -> Tensor:
             terms = [per_row(y.log_prob(tempered(distribution, factor))) for factor in factors]
         else:
             if picks is None and not y.soft:
-                picks = _label_and_rival(log_probs, y)
+                picks = _label_and_runner_up(log_probs, y)
             cooled = ((log_probs / factor).log_softmax(-1) for factor in factors)
             terms = [log_p if picks is None else log_p.gather(-1, picks) for log_p in cooled]
         term = torch.stack(terms) + (math.log(weight) if weight else -math.inf)
@@ -107,18 +108,20 @@ def profile(conditionals: Iterable[Conditional]) -> Tensor:
     counts = y.counted(torch.ones(distribution.batch_shape, device=mixture.device))
     if log_probs is None:
         counts = counts.reshape(len(counts), -1).amax(1)
-        of_targets, of_rivals = mixture, torch.zeros_like(mixture)
+        of_targets, of_runners_up = mixture, torch.zeros_like(mixture)
     elif picks is None:
         is_binary = y.values.dim() < log_probs.dim()
         soft = torch.stack([1 - y.values, y.values], -1) if is_binary else y.values
-        of_targets, of_rivals = (mixture * soft).sum(-1), torch.zeros_like(mixture[..., 0])
+        of_targets, of_runners_up = (mixture * soft).sum(-1), torch.zeros_like(mixture[..., 0])
     else:
-        of_targets, of_rivals = mixture.unbind(-1)
-    sums = [(part * counts).flatten(1).cpu().double().sum(1) for part in (of_targets, of_rivals)]
+        of_targets, of_runners_up = mixture.unbind(-1)
+    sums = [
+        (part * counts).flatten(1).cpu().double().sum(1) for part in (of_targets, of_runners_up)
+    ]
     return torch.stack([*sums, counts.sum().cpu().double().expand(len(factors))])
 
 
-def _label_and_rival(log_probs: Tensor, y: Targets) -> Tensor:
+def _label_and_runner_up(log_probs: Tensor, y: Targets) -> Tensor:
     labels = y.values.long().unsqueeze(-1)
     return torch.cat([labels, log_probs.scatter(-1, labels, -math.inf).argmax(-1, True)], -1)
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -264,9 +263,3 @@ def active_heads(fit: Fit, rows: Batches) -> list[str]:
 
 def total_nll(scores: HeadScores) -> float:
     return sum(score.nll for score in scores.values())
-
-
-def overfitting_gap(held: HeadScores, trained: HeadScores) -> float:
-    """How far the fit overfits, from 0 to 1: the share of new rows' error that its own lack."""
-    gaps = [held[s].gap_to(trained[s]) for s in held if held[s].targets and trained[s].targets]
-    return fmean(gaps or [0.0])

@@ -1,19 +1,33 @@
-"""Where σ is set: the gains' noise follows the gap between training and held-out rows."""
+"""Where σ is set: the gains' noise follows the gap between training and held-out rows.
+
+    gap = 1 − training NLL / held-out NLL        (``Score.gap_to``, which also takes densities)
+    spread ← (spread + gap) / 2
+    σ = WIDEST_SIGMA × spread
+
+The guide holds the result, which its components' ``set_spread`` assigns.
+"""
 
 import itertools
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from .._core.batches import Batches, first_rows
 from .._core.processes import Shard, all_gather, randomness_kept
 from ..guide.start import RESTING_SPREAD
 from ..prediction.fit import Fit
-from .holdout import PROBE_ROWS, overfitting_gap, score_heads
+from .holdout import PROBE_ROWS, HeadScores, score_heads
 from .policy import set_spread
 
 _CHECK_COST = 0.08
 """The rows on which the gap is measured, as a share of those that are trained on meanwhile."""
 _FEWEST_CHECKS, _MOST_CHECKS = 10, 25
 _FEWEST_TRAINED = 64
+
+
+def overfitting_gap(held: HeadScores, trained: HeadScores) -> float:
+    """How far the fit overfits, from 0 to 1: the share of new rows' error that its own lack."""
+    gaps = [held[s].gap_to(trained[s]) for s in held if held[s].targets and trained[s].targets]
+    return fmean(gaps or [0.0])
 
 
 def predictive_spread(trained: float) -> float:

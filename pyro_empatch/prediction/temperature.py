@@ -1,8 +1,8 @@
 """Where a temperature is chosen: temperature scaling (Guo and others, 2017), for every route.
 
-``minimise`` is the one search. ``fit``, ``calibrate`` and ``one_pass`` reach it through a profile
-of the NLL, which is summed as the rows stream by. The Laplace approximation and the estimators keep
-their rows, and give it a differentiable loss in which the temperature is one of a few factors.
+``fit``, ``calibrate`` and ``one_pass`` take the least point of a profile of the NLL, which is
+summed as the rows stream by. The Laplace approximation and the estimators keep their rows, and
+``minimise`` a differentiable loss in which the temperature is one of a few factors.
 """
 
 import math
@@ -30,8 +30,8 @@ LOG_TEMPERATURES = np.sinh(np.linspace(-2.63, 2.63, 45))
 """Logarithms of factors from 1/1000 to 1000, closest near 1."""
 _SEARCH = {"ftol": 1e-5, "gtol": 1e-4, "maxfun": 60}
 """L-BFGS-B's tolerances, for a loss in nats a row."""
-_SPLINE_REACH, _SPLINE_STRETCH = 3, 1e3
-"""A spline takes so many points on each side of the least, and is magnified to spare tolerance."""
+_SPLINE_REACH = 3
+"""A spline takes so many points on each side of the least."""
 _EVEN_ENTROPY = 0.85
 """Classes are about equally common if their entropy is this share of the largest."""
 _FIRST_LOOK, _RATE_SCALARS, _ROWS_PER_CLASS = 256, 2**20, 10
@@ -62,14 +62,10 @@ def minimise_tabulated(grid: np.ndarray, losses: np.ndarray) -> tuple[float, flo
 
     least = int(losses.argmin())
     near = slice(max(least - _SPLINE_REACH, 0), least + _SPLINE_REACH + 1)
-    spline, size = CubicSpline(grid[near], losses[near]), np.ptp(losses[near]) or 1.0
-
-    def interpolated(point: Tensor) -> Tensor:
-        at = point.item()
-        tangent = float(spline(at) - losses[least]) + float(spline(at, 1)) * (point[0] - at)
-        return tangent * (_SPLINE_STRETCH / size)
-
-    best = float(minimise(interpolated, [grid[least]], [(grid[near][0], grid[near][-1])]))
+    spline = CubicSpline(grid[near], losses[near])
+    turns = spline.derivative().roots(extrapolate=False)
+    candidates = np.concatenate([[grid[least]], turns[np.isfinite(turns)]])
+    best = float(candidates[spline(candidates).argmin()])
     return best, float(spline(best))
 
 

@@ -71,6 +71,7 @@ print("Seconds:", {name: round(taken, 1) for name, taken in seconds.items()})
 
 # %%
 print(compare(fits, test).round(3).to_string())
+print(compare({"posterior": ours, "AutoNormal": normal}, train, by="shift").round(2).to_string())
 options = {"log_likelihood": False, "coords": {"feature": diabetes.feature_names}}
 posteriors = {
     name: to_arviz(model, source, *train, num_samples=DRAWS, **options)
@@ -88,12 +89,12 @@ predictions = {
 plot_coverage(predictions, test[1]).figure.savefig(OUTPUT / "coverage.png")
 
 # %% [markdown]
-# With a keyword option, the constructor gives the guide for networks, whose scale is fixed.
+# With `sigma=`, the constructor gives the guide for networks, whose scale is fixed.
 # On a model with one mode its components all end at that mode,
 # and it says so wherever its spread is read.
 
 # %%
-plain = EnsemblePatchGuide(model, init_loc_fn=init_to_value(values=ours.median()))
+plain = EnsemblePatchGuide(model, sigma=1e-6, init_loc_fn=init_to_value(values=ours.median()))
 fit(model, plain, train, epochs=STEPS // 3, lr=0.3, progress=False)
 with warnings.catch_warnings(action="ignore"):
     print(diagnose(model, plain, train))

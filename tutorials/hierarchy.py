@@ -1,5 +1,5 @@
 # %% [markdown]
-# # A hierarchical model, from its priors to a comparison
+# # A hierarchical model, from its priors to a file of its draws
 #
 # Eleven American firms' yearly investment and market value from 1935 to 1954 (Grunfeld, 1958; in
 # the public domain, as statsmodels ships them). Run this with `python -m tutorials.hierarchy`.
@@ -11,15 +11,15 @@ from pathlib import Path
 
 import arviz as az
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.infer import Predictive
 from statsmodels.datasets import grunfeld
 
 from pyro_empatch import predict, sample, to_arviz
-from pyro_empatch.diagnostics import log_evidence, plot_coverage
+from pyro_empatch.diagnostics import log_evidence, loo, plot_coverage
 
 ESS = 100 if os.environ.get("SHORT") else 1600
 pyro.set_rng_seed(0)
@@ -47,7 +47,7 @@ def model(firm, value, decades, investment=None, *, trends):
         levels = pyro.sample("levels", dist.Normal(level, level_sd))
         slope = pyro.sample("trends", dist.Normal(trend, trend_sd))[firm] if trends else trend
     with pyro.plate("rows", len(firm)):
-        mean = levels[firm] + elasticity * value + slope * decades
+        mean = pyro.deterministic("mean", levels[firm] + elasticity * value + slope * decades, 0)
         pyro.sample("obs", dist.Normal(mean, noise), obs=investment)
 
 
@@ -57,8 +57,8 @@ models = {"one trend": partial(model, trends=False), "own trends": partial(model
 # First check the priors. They should allow any plausible investment, and little else.
 
 # %%
-simulated = Predictive(models["own trends"], num_samples=200)(*data[:3])["obs"].exp()
-low, high = simulated.quantile(torch.tensor([0.01, 0.99]))
+prior = to_arviz(models["own trends"], None, *data, prior=True, num_samples=200)
+low, high = np.exp(np.quantile(prior.prior_predictive["obs"], [0.01, 0.99]))
 print(f"The priors allow {low:.1f} to {high:,.0f} million dollars.")
 print(f"The data lie from {frame['invest'].min():.1f} to {frame['invest'].max():,.0f}.")
 
@@ -83,20 +83,37 @@ plot_coverage(predictions, investment).figure.savefig("output/firms.png")
 plt.close()
 
 # %% [markdown]
-# Compare the models by leave-one-out prediction, and by their evidence. A firm's years are not
-# independent, so both overstate the difference somewhat.
+# ArviZ can say whether the priors matter, since the export has their log density. A sensitivity
+# under 0.05 is slight.
 
 # %%
-print(az.compare(results))
+if az.__version__.startswith("0."):
+    sensitivity = az.psens(results["own trends"], component="prior")
+else:
+    sensitivity = az.psense(results["own trends"], group="prior")
+print(f"The elasticity's sensitivity to the priors is {float(sensitivity['elasticity']):.3f}.")
+
+# %% [markdown]
+# Compare the models by leave-one-out prediction, and by their evidence. `loo` refits any row that
+# importance sampling cannot leave out. A firm's years are not independent, so both measures
+# overstate the difference somewhat.
+
+# %%
+print(az.compare({name: loo(models[name], chains[name], data) for name in models}))
 for name, variant in models.items():
     evidence = log_evidence(variant, chains[name], data)
     print(f"With {name}, the log evidence is {evidence.estimate:.2f} ± {evidence.se:.2f}.")
 
 # %% [markdown]
-# A twelfth firm's level and trend come from their priors, so its interval is the wider.
+# The draws' file stands for the fit from now on, also in another process. A twelfth firm's level
+# and trend come from their priors, so its interval is the wider. The deterministic site gives the
+# mean alone, without a year's noise.
 
 # %%
+results["own trends"].to_netcdf("output/firms.nc")
 both = torch.tensor([0, 11]), torch.zeros(2), torch.zeros(2)
-ends = torch.stack(predict(models["own trends"], chains["own trends"], both).interval(0.9), 1).exp()
-for label, (low, high) in zip((names[0], "a new firm"), ends, strict=True):
-    print(f"At an average value in 1945, {label} would invest {low:.0f} to {high:.0f} million.")
+for site, verb in (("obs", "would invest"), ("mean", "would typically invest")):
+    prediction = predict(models["own trends"], "output/firms.nc", both, site=site)
+    ends = torch.stack(prediction.interval(0.9), 1).exp()
+    for label, (low, high) in zip((names[0], "a new firm"), ends, strict=True):
+        print(f"At an average value in 1945, {label} {verb} {low:.0f} to {high:.0f} million.")

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import pyro
@@ -16,6 +17,7 @@ from pyro.infer import ELBO
 from pyro.infer.autoguide import AutoGuide
 from pyro.nn import PyroModule
 from pyro.ops.einsum import torch_log
+from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.replay_messenger import ReplayMessenger
@@ -23,7 +25,7 @@ from pyro.poutine.runtime import Message, effectful
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.substitute_messenger import SubstituteMessenger
 from torch import Tensor, nn
-from torch.distributions import constraints
+from torch.distributions import constraints, dirichlet
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 TrackingNorm = nn.modules.batchnorm._NormBase
@@ -289,17 +291,28 @@ def mask_of(node: Message) -> Tensor | bool | None:
     )
 
 
+def _outermost(model: Callable[..., object]) -> tuple[Messenger | None, Callable[..., object]]:
+    """The ``poutine`` handler that wraps a model, if any does, and what is inside it."""
+    if isinstance(model, partial) and model.args and isinstance(model.args[0], Messenger):
+        return model.args[0], model.args[1]
+    if isinstance(getattr(model, "__dict__", {}).get("msngr"), Messenger):
+        return vars(model)["msngr"], vars(model)["fn"]
+    if isinstance(model, partial) and isinstance(model.func, partial) and not model.args:
+        handler, inner = _outermost(model.func)
+        return (None, model) if handler is None else (handler, inner)
+    return None, model
+
+
 def without_handlers(model: Callable[..., object]) -> Callable[..., object]:
     """The callable inside any ``poutine`` wrappers."""
-    while True:
-        if isinstance(model, partial) and model.args and isinstance(model.args[0], Messenger):
-            model = model.args[1]
-        elif isinstance(getattr(model, "__dict__", {}).get("msngr"), Messenger):
-            model = vars(model)["fn"]
-        elif isinstance(model, partial) and isinstance(model.func, partial) and not model.args:
-            model = model.func
-        else:
-            return model
+    handler, inner = _outermost(model)
+    return model if handler is None else without_handlers(inner)
+
+
+def without_blocks(model: Callable[..., object]) -> Callable[..., object]:
+    """The callable inside any ``poutine.block`` that wraps it last."""
+    handler, inner = _outermost(model)
+    return without_blocks(inner) if isinstance(handler, BlockMessenger) else model
 
 
 def loss_and_trace(
@@ -320,6 +333,22 @@ def vectorised_enumeration() -> Iterator[None]:
         yield
     finally:
         torch_log.safe_log = hmm.safe_log = original
+
+
+@contextmanager
+def vectorised_dirichlet() -> Iterator[None]:
+    """Let vmap draw from Beta and Dirichlet distributions, which use an old-style function too."""
+    original = dirichlet._Dirichlet
+
+    def apply(concentration: Tensor) -> Tensor:
+        is_mapped = torch._C._are_functorch_transforms_active()
+        return (torch._sample_dirichlet if is_mapped else original.apply)(concentration)
+
+    dirichlet._Dirichlet = SimpleNamespace(apply=apply)  # type: ignore[assignment, misc]
+    try:
+        yield
+    finally:
+        dirichlet._Dirichlet = original  # type: ignore[misc]
 
 
 def uncompiled(net: nn.Module) -> nn.Module:

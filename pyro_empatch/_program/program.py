@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from pyro import poutine
-from pyro.distributions import MaskedDistribution
+from pyro.distributions import Delta, MaskedDistribution
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO
 from torch import Tensor
 from torch.distributions import Distribution
@@ -29,6 +29,7 @@ from .traces import (
     check_names,
     data_nodes,
     is_data,
+    is_factor,
     row_distribution,
     sample_nodes,
     warn_about_priors,
@@ -153,15 +154,20 @@ class Program:
     ) -> tuple[Distribution, Targets | None]:
         trace = self.trace(sample, args, {})
         nodes = data_nodes(trace, sample.values)
+        if site not in nodes and site in sample_nodes(trace) and not is_factor(trace.nodes[site]):
+            return Delta(torch.atleast_1d(trace.nodes[site]["value"]) * 1.0), None
         if sample.trace is None and any(not n["is_observed"] for n in nodes.values()):
             warn_about_priors(nodes, site)
         if site is None and (len(nodes) == 1 or OBSERVED in nodes):
             site = OBSERVED if OBSERVED in nodes else next(iter(nodes))
         site = next(iter(nodes)) if site is None and lifted_in(self.model) else site
         if site not in nodes:
-            raise ValueError(
-                f"Say which site to predict with site=. The model's data sites are {list(nodes)}."
+            problem = (
+                "Say which site to predict with site="
+                if site is None
+                else f"The model has no site {site!r} to predict"
             )
+            raise ValueError(f"{problem}. Its data sites are {list(nodes)}.")
         node = nodes[site]
         if isinstance(node["fn"], Scored):
             return row_distribution(node), node["fn"].targets

@@ -145,8 +145,8 @@ class FitRecord:
             take_over(lifted, self.ownership)
 
     def mark_fitted(self, model: Model, guide: object, fitted: bool = True) -> None:
+        self.was_fitted = True
         if (lifted := lifted_in(model)) is not None and isinstance(guide, nn.Module):
-            self.was_fitted = True
             self._fitted = _fingerprint(lifted, guide) if fitted else None
 
     def warn_if_refitted(self, model: Model, guide: nn.Module) -> None:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+from pyro.distributions.util import sum_rightmost
 from torch import Tensor
 from torch.distributions.transforms import IndependentTransform, Transform
 
@@ -13,17 +14,23 @@ from ..network.selection import Role
 
 @dataclass(frozen=True)
 class Site:
-    """A latent. ``shape`` is unconstrained and has every plate at its full size."""
+    """A latent. ``shape`` is unconstrained and has every plate at its full size.
+
+    ``plates`` has the dimension of each.
+    ``unused`` marks the entries of its batch that the model masks, as ``obs_mask`` does. They have
+    no density, so a posterior gives their unconstrained values a standard normal one.
+    """
 
     name: str
     shape: tuple[int, ...]
     batch_dim: int = 0
     event_dim: int = 0
     transform: Transform | None = None
-    plates: tuple[str, ...] = ()
+    plates: Mapping[str, int] = field(default_factory=dict)
     subsampled: bool = False
     layer: str = ""
     role: Role = "other"
+    unused: Tensor | None = field(default=None, compare=False)
 
     @property
     def free_event_dim(self) -> int:
@@ -36,12 +43,15 @@ class Site:
         return value if self.transform is None else self.transform.inv(value)
 
     def log_jacobian(self, free: Tensor, value: Tensor) -> Tensor | float:
-        """log |∂value/∂free|, summed over the site's event."""
-        if self.transform is None:
-            return 0.0
-        terms = self.transform.log_abs_det_jacobian(free, value)
-        extra = self.event_dim - self.transform.codomain.event_dim
-        return terms.sum(tuple(range(-extra, 0))) if extra else terms
+        """log |∂value/∂free|, summed over the site's event; or where ``unused``, their density."""
+        terms: Tensor | float = 0.0
+        if self.transform is not None:
+            extra = self.event_dim - self.transform.codomain.event_dim
+            terms = sum_rightmost(self.transform.log_abs_det_jacobian(free, value), extra)
+        if self.unused is None:
+            return terms
+        normal = sum_rightmost(-(free.square() + math.log(2 * math.pi)) / 2, self.free_event_dim)
+        return normal.where(self.unused.to(free.device), terms)
 
 
 def innermost(transform: Transform) -> Transform:

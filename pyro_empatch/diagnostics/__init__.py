@@ -1,11 +1,13 @@
 """Checking a fit: ArviZ export, a collapse report, comparison, and plots."""
 
+from ..sampling.evidence import Evidence, log_evidence
 from .comparison import compare, risk_coverage, unfamiliar_auroc
-from .evidence import Evidence, log_evidence
+from .cross_validation import loo
 from .exporting import to_arviz
 from .plots import (
     plot_bands,
     plot_coverage,
+    plot_errors,
     plot_marginals,
     plot_reliability,
     plot_risk_coverage,
@@ -21,8 +23,10 @@ __all__ = [
     "compare",
     "diagnose",
     "log_evidence",
+    "loo",
     "plot_bands",
     "plot_coverage",
+    "plot_errors",
     "plot_marginals",
     "plot_reliability",
     "plot_risk_coverage",

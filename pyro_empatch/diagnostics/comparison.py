@@ -1,7 +1,7 @@
 """Fits side by side on held-out data, and how well their uncertainty serves a decision."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -9,18 +9,22 @@ from torch import Tensor
 
 from .._core.tensors import Data, check_option
 from .._program.calling import Model
-from ..prediction.batches import batches_for
+from ..prediction.batches import batches_for, whole_data
 from ..prediction.draws import Draws
-from ..prediction.fit import Source
+from ..prediction.fit import Fit, Source
 from ..prediction.kinds import resolve
 from ..prediction.result import ClassPrediction, Prediction
 from ..prediction.scores import metrics_of, observed_only, paired_log_probs
 from ..prediction.scoring import score_all
 from ..prediction.stacking import stacking_weights
+from ..sampling.proposal import Proposal
+from .report import report_on
+from .verdict import Reference, check_posterior
 
 if TYPE_CHECKING:
     import pandas
 
+Ranking = Literal["elpd", "shift"]
 Uncertainty = Literal["uncertainty", "noise", "disagreement", "unfamiliarity"]
 
 
@@ -29,6 +33,7 @@ def compare(
     fits: Mapping[str, Source | tuple[Model, Source]],
     data: Data,
     *,
+    by: Ranking = "elpd",
     num_samples: int = 200,
     batch_size: int | None = None,
     site: str | None = None,
@@ -40,12 +45,21 @@ def compare(
     ``elpd_diff`` from the best, with the standard error ``dse`` of the paired difference;
     ``evaluate``'s metrics; the count of learned ``parameters`` (of stored numbers, for samples);
     and the stacking ``weight``, which is fitted to these same data.
+
+    :param by: with ``"shift"``, rank guides of one model by how far they are from its posterior, as
+        ``diagnose`` measures that. ``data`` are then those of the fits. The columns are the worst
+        scalar's ``shift``, that ``parameter``, the worst ``centre`` and ``width``, the
+        ``mean_shift``, ``pareto_k`` and the ``verdict``.
     """
     import pandas
 
     if not isinstance(fits, Mapping) or not fits:
         raise TypeError("compare needs a mapping from names to fits, as in {'ours': guide}.")
+    check_option("by", by, Ranking)
     resolved = [resolve(*(fit if isinstance(fit, tuple) else (None, fit))) for fit in fits.values()]
+    if by == "shift":
+        rows = _distances_from_the_posterior(resolved, data, batch_size)
+        return pandas.DataFrame(rows, index=list(fits)).sort_values("shift")
     lead = next((fit for fit in resolved if fit.lifted), resolved[0])
     sources = [Draws(fit, num_samples) for fit in resolved]
     scores = score_all(sources, batches_for(lead, data, batch_size), site)
@@ -67,6 +81,36 @@ def compare(
         )
     ]
     return pandas.DataFrame(rows, index=list(fits)).sort_values("elpd", ascending=False)
+
+
+def _distances_from_the_posterior(
+    fits: Sequence[Fit], data: Data, batch_size: int | None
+) -> list[dict[str, object]]:
+    """Each fit's row. Fits of one density share one run of chains."""
+    rows: list[dict[str, object]] = []
+    references: dict[object, Reference | None] = {}
+    for fit in fits:
+        proposal = Proposal(fit, whole_data(fit, data, batch_size))
+        # A fit may have values of its own for the model's point parameters.
+        density = fit.model, *map(id, fit.record.params.values.values()), *proposal.components.sites
+        check = check_posterior(proposal, None, references.get(density))
+        references[density], report = check.reference, report_on(check)
+        table = report.parameters
+        assert table is not None
+        rows.append(
+            {
+                "shift": report.shift,
+                "parameter": table["shift"].idxmax(),
+                "centre": max(table["centre"], key=abs),
+                "width": max(
+                    table["width"], key=lambda ratio: max(ratio, 1 / ratio) if ratio else math.inf
+                ),
+                "mean_shift": table["shift"].mean(),
+                "pareto_k": report.pareto_k,
+                "verdict": report.verdict,
+            }
+        )
+    return rows
 
 
 def risk_coverage(

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ..prediction.reopening import NOTE
+
 Exported: TypeAlias = Any
 """Which class this is depends on the version of ArviZ."""
 _SAMPLED = ("chain", "draw")
@@ -35,11 +37,13 @@ def assemble(
     coords: Mapping[str, ArrayLike],
     counted: Mapping[str, np.ndarray],
     num_chains: int,
+    note: str,
 ) -> Exported:
     """The groups as the installed ArviZ's own object.
 
     Arrays of sampled groups have their draws first. The posterior's come chain by chain.
     The log-likelihood keeps only the terms that are ``counted``, under their rows' labels.
+    The posterior carries the ``note`` by which it can be a fit again.
     """
     import xarray
 
@@ -76,7 +80,9 @@ def assemble(
                         break
                 names.append(candidate)
             variables[safe_name(name)] = (names, array)
-        datasets[group] = xarray.Dataset(variables, labels, attrs)
+        datasets[group] = xarray.Dataset(
+            variables, labels, attrs | ({NOTE: note} if group == "posterior" else {})
+        )
     if is_arviz_1():
         return xarray.DataTree.from_dict(datasets)
     import arviz

@@ -10,14 +10,14 @@ from pyro import poutine
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.runtime import Message
 from torch import Tensor
+from torch.distributions import Distribution
 
 from .._core.batches import Arguments, open_batches
 from .._core.distributions import per_row
 from .._core.foreign import is_deterministic, mask_of
 from .._core.targets import Targets, leading, padded
 from .._core.tensors import Keywords
-from .._program.calling import Model
-from .._program.direct import DirectProgram, runs_directly
+from .._program.direct import DirectProgram
 from .._program.program import Sample
 from .._program.traces import (
     data_nodes,
@@ -39,12 +39,17 @@ class Outcome:
     simulated: dict[str, Tensor] = field(default_factory=dict)
     log_likelihood: dict[str, Tensor] = field(default_factory=dict)
     log_prior: dict[str, Tensor] = field(default_factory=dict)
-    observed: dict[str, Tensor] = field(default_factory=dict)
+    observed: dict[str, Targets] = field(default_factory=dict)
+    deterministic: dict[str, Tensor] = field(default_factory=dict)
+    params: dict[str, Tensor] = field(default_factory=dict)
     counted: dict[str, Tensor] = field(default_factory=dict)
     plates: dict[str, list[str | None]] = field(default_factory=dict)
 
 
-def run_draw(sample: Sample, args: Arguments, kwargs: Keywords, batch_size: int) -> Outcome:
+def run_draw(
+    sample: Sample, args: Arguments, kwargs: Keywords, batch_size: int, *, scores: bool = True
+) -> Outcome:
+    """The model under one draw. Unless it ``scores`` them, its data's density is not taken."""
     program = sample.program
     if isinstance(program, DirectProgram):
         return _run_lifted(program, sample, args, batch_size)
@@ -52,56 +57,84 @@ def run_draw(sample: Sample, args: Arguments, kwargs: Keywords, batch_size: int)
     trace = program.trace(sample, args, kwargs)
     nodes, outcome = data_nodes(trace, sample.values), Outcome()
     for name, node in sample_nodes(trace).items():
-        if name in sample.values or is_deterministic(node):
+        if is_deterministic(node):
+            outcome.latent[name] = outcome.deterministic[name] = node["value"]
+        elif name in sample.values:
             outcome.latent[name] = node["value"]
-        if name in sample.values:
             outcome.log_prior[name] = node["fn"].log_prob(node["value"])
         if name in nodes or name in outcome.latent:
             outcome.plates[name] = _plates(node)
     for name, node in nodes.items():
-        if not node["is_observed"]:
-            outcome.simulated[name] = node["value"]
-            continue
-        value, rows = node["value"], row_distribution(node)
-        if isinstance(node["fn"], Scored):
+        value = outcome.simulated[name] = node["value"]
+        if isinstance(node["fn"], Scored) and node["is_observed"]:
+            outcome.observed[name] = node["fn"].targets
+            outcome.simulated[name] = row_distribution(node).sample()
+        elif node["is_observed"]:
+            outcome.observed[name] = Targets(value, _seen(node, _pointwise(node).batch_shape))
+            outcome.simulated[name] = row_distribution(node).sample().reshape(value.shape)
+    if scores:
+        add_log_likelihood(outcome, sample, args, kwargs, trace)
+    if len(outcome.observed) > 1:  # A later site may depend on an earlier one's value.
+        again = program.trace(sample, args, kwargs, observe=False).nodes
+        for name, y in outcome.observed.items():
+            if again[name]["value"].shape == y.values.shape:
+                outcome.simulated[name] = again[name]["value"]
+    outcome.params = {name: trace.nodes[name]["value"] for name in trace.param_nodes}
+    return outcome
+
+
+def add_log_likelihood(
+    outcome: Outcome,
+    sample: Sample,
+    args: Arguments,
+    kwargs: Keywords,
+    trace: poutine.Trace | None = None,
+) -> None:
+    """Give the ``outcome`` each row's log-likelihood under a draw, or its known ``trace``."""
+    trace = sample.program.trace(sample, args, kwargs) if trace is None else trace
+    for name, node in data_nodes(trace, sample.values).items():
+        if node["is_observed"] and isinstance(node["fn"], Scored):
             y = node["fn"].targets
-            outcome.observed[name], outcome.simulated[name] = _with_gaps(y), rows.sample()
-            outcome.log_likelihood[name], outcome.counted[name] = _by_row(y.log_prob(rows), y)
+            terms, seen = _by_row(y.log_prob(row_distribution(node)), y)
+        elif node["is_observed"]:
+            log_prob = _pointwise(node).log_prob(node["value"])
+            terms = log_prob.where(seen := _seen(node, log_prob.shape), 0)
+        else:
             continue
-        outcome.simulated[name] = rows.sample().reshape(value.shape)
-        # An event that spans the rows is split into them, since the likelihood is pointwise.
-        log_prob = (node["fn"] if node["fn"].batch_shape else rows).log_prob(value)
-        seen = _seen(node, log_prob)
-        outcome.observed[name] = _with_gaps(Targets(value, seen)) if not seen.all() else value
-        outcome.log_likelihood[name], outcome.counted[name] = log_prob.where(seen, 0), seen
-    if outcome.observed and any(map(is_enumerated, sample_nodes(trace).values())):
-        summed = program.trace(sample, args, kwargs, depth=plate_depth(trace))
+        outcome.log_likelihood[name], outcome.counted[name] = terms, seen
+    if outcome.log_likelihood and any(map(is_enumerated, sample_nodes(trace).values())):
+        summed = sample.program.trace(sample, args, kwargs, depth=plate_depth(trace))
         outcome.log_likelihood = _summed_out(
             sample_nodes(summed), outcome.log_likelihood, plate_depth(trace)
         )
     _count_factors(outcome, sample_nodes(trace), sample.values)
-    if len(outcome.observed) > 1:  # A later site may depend on an earlier one's value.
-        again = program.trace(sample, args, kwargs, observe=False).nodes
-        for name, value in outcome.observed.items():
-            if again[name]["value"].shape == value.shape:
-                outcome.simulated[name] = again[name]["value"]
-    return outcome
 
 
-def _seen(node: Message, log_prob: Tensor) -> Tensor:
+def _pointwise(node: Message) -> Distribution:
+    """A data site's distribution. An event that spans the rows is split into them."""
+    fn, value = node["fn"], node["value"]
+    if not fn.batch_shape:
+        return row_distribution(node)
+    shape = torch.broadcast_shapes(fn.batch_shape, value.shape[: value.dim() - fn.event_dim])
+    return fn if shape == fn.batch_shape else fn.expand(shape)
+
+
+def _seen(node: Message, shape: torch.Size) -> Tensor:
     """Which of a site's terms are neither masked nor wholly NaN."""
     value, mask = node["value"], mask_of(node)
-    seen = torch.ones_like(log_prob, dtype=torch.bool) & (True if mask is None else mask)
+    seen = torch.ones(shape, dtype=torch.bool, device=value.device) & (
+        True if mask is None else mask
+    )
     if value.is_floating_point() and value.shape[: seen.dim()] == seen.shape and value.numel():
-        seen &= ~value.isnan().reshape(*seen.shape, -1).all(-1)
+        seen = seen & ~value.isnan().reshape(*seen.shape, -1).all(-1)
     return seen
 
 
-def _with_gaps(y: Targets) -> Tensor:
+def with_gaps(y: Targets) -> Tensor:
     """The targets with NaN where they are missing, as ArviZ expects."""
-    return (
-        y.values if y.seen is None else (y.values * 1.0).where(leading(y.seen, y.values), torch.nan)
-    )
+    if y.seen is None or y.seen.all():
+        return y.values
+    return (y.values * 1.0).where(leading(y.seen, y.values), torch.nan)
 
 
 def _count_factors(
@@ -121,7 +154,7 @@ def _count_factors(
         if not is_factor(node) or not node["fn"].batch_shape:
             continue
         log_prob = node["fn"].log_prob(node["value"])
-        seen = _seen(node, log_prob) & (log_prob != 0)
+        seen = _seen(node, log_prob.shape) & (log_prob != 0)
         log_prob = log_prob.where(seen, 0)
         alike = (
             k for k in terms if plates(nodes[k]) == plates(node) and terms[k].shape == seen.shape
@@ -169,13 +202,14 @@ def _run_lifted(
             ((_, distribution, y, _),) = program.read(forward, site)
             by_batch["simulated", site].append(distribution.sample())
             if y is not None:
-                by_batch["observed", site].append(_with_gaps(y))
+                by_batch["observed", site].append(with_gaps(y))
                 if not isinstance(distribution, Outputs):
                     terms, seen = _by_row(y.log_prob(distribution), y)
                     by_batch["log_likelihood", site].append(terms)
                     by_batch["counted", site].append(seen)
     for (group, site), parts in by_batch.items():
-        getattr(outcome, group)[site], outcome.plates[site] = padded(parts), ["data"]
+        joined, outcome.plates[site] = padded(parts), ["data"]
+        getattr(outcome, group)[site] = Targets(joined) if group == "observed" else joined
     for name, value in program.place.precise(dict(sample.values)).items():
         prior = program.model.prior.of_site(name, value.shape, program.evaluation.runner)
         outcome.log_prior[name] = prior.log_prob(value)
@@ -197,11 +231,3 @@ def _plates(node: Message) -> list[str | None]:
             fits = node["value"].shape[len(names) + frame.dim] == frame.size
             names[frame.dim] = frame.name if fits else None
     return names
-
-
-def prior_guide(model: Model, latents: Collection[str]) -> Model:
-    """A guide that draws the latents from the prior, and hides the model's other sites."""
-    hidden = poutine.block(
-        model, hide_fn=lambda site: site["type"] == "sample" and site["name"] not in latents
-    )
-    return (lambda *_: hidden(None)) if runs_directly(model) else hidden

@@ -11,6 +11,7 @@ from ..prediction.result import ClassPrediction, Prediction
 from ..prediction.scores import ECE_BINS, metrics_of, observed_only
 from .comparison import Uncertainty, auroc, risk_coverage
 from .groups import Exported, is_arviz_1, to_numpy
+from .report import Report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -169,6 +170,38 @@ def plot_coverage(predictions: Predictions, y: Data, *, ax: "Axes | None" = None
         ax.plot(nominal, [(needed <= level).mean() for level in nominal], label=f" {name}")
     _legend(ax, loc="upper left")
     return ax
+
+
+def plot_errors(reports: Report | Mapping[str, Report], *, most: int = 25) -> "Figure":
+    """Each parameter's error in its centre and in its width, from one or several named ``reports``.
+
+    :param most: show so many parameters, those with the largest shift in any report.
+    """
+    import matplotlib.pyplot as plt
+    import pandas
+
+    named = reports if isinstance(reports, Mapping) else {"guide": reports}
+    tables = {name: r.parameters for name, r in named.items() if r.parameters is not None}
+    if not tables or len(tables) < len(named):
+        raise ValueError(
+            "plot_errors needs reports on posteriors, and a fixed σ has no such errors."
+        )
+    shifts = pandas.concat([table["shift"] for table in tables.values()], axis=1).max(axis=1)
+    labels = shifts.nlargest(most).index
+    size = 8, 1.5 + 0.25 * len(labels)
+    figure, (centres, widths) = plt.subplots(1, 2, sharey=True, figsize=size, layout="constrained")
+    for number, (name, table) in enumerate(tables.items()):
+        shown = table.reindex(labels)
+        rows = np.arange(len(labels)) + 0.5 * ((number + 0.5) / len(tables) - 0.5)
+        centres.scatter(shown["centre"], rows, s=18, label=f" {name}")
+        widths.scatter(shown["width"], rows, s=18)
+    centres.set(xlabel="Error of the mean, in posterior deviations", ylim=(len(labels) - 0.5, -0.5))
+    widths.set(xlabel="Deviation, over the posterior's")
+    for ax, exact in ((centres, 0), (widths, 1)):
+        ax.axvline(exact, color="grey", linestyle=":", linewidth=1)
+    centres.set_yticks(range(len(labels)), labels, parse_math=False)
+    _legend(centres)
+    return figure
 
 
 def plot_marginals(

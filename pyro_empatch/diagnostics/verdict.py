@@ -2,9 +2,10 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,18 +16,20 @@ from .._core.tensors import Data, Keywords
 from .._program.calling import Model
 from .._program.site import flatten, unflatten
 from ..guide.components import Components
-from ..guide.guide import EnsemblePatchGuide
-from ..guide.whitened import WhitenedComponents
 from ..posterior.gaussian import nearest_gaussian
-from ..posterior.importance import importance
+from ..posterior.importance import affordable_draws, importance
+from ..posterior.joint import LogJoint
 from ..prediction.batches import whole_data
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
 from ..prediction.request import check_num_samples
-from ..sampling.running import constrained, run_chains
+from ..sampling.proposal import Proposal
+from ..sampling.running import run_chains
 
 Verdict = Literal["good", "resample", "poor"]
 
+ERRORS = ("mean", "sd", "posterior_mean", "posterior_sd", "centre", "width", "shift")
+"""A scalar's moments under the guide and the posterior, and how far the first are off."""
 _DRAWS = 8000
 _LARGEST_K, _NEARLY_EQUAL = 0.7, 0.25
 _CLEARLY_CLOSE, _FURTHEST = 0.06, 0.15
@@ -41,99 +44,140 @@ _ADVICE = {
     "poor": "The draws are off for {}. Use sample(model, data, guide=guide).",
 }
 _UNCHECKED = "Short chains did not converge, so nothing vouches for the guide. Use sample."
+_ROUGH = "Short chains did not converge either, so these distances are rough."
 _NOT_CONVERGED = "The fit has not converged. Leave epochs out; is the posterior proper?"
 _IMPOSSIBLE = (
     "The model has no density at {:.0%} of the draws. Write its bounds as supports, or use sample."
 )
 
 
+class WeightedDraws(NamedTuple):
+    """Every constrained scalar's ``values`` [n, D], with ``weights`` [n] that sum to 1."""
+
+    values: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, proposal: Proposal, points: Tensor, weights: Tensor | None = None) -> Self:
+        values = flatten(proposal.constrained(points), len(points)).to("cpu", torch.float64)
+        equal = torch.full_like(values[:, 0], 1 / len(values))
+        return cls(values, equal if weights is None else weights)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The means and the standard deviations."""
+        mean = self.weights @ self.values
+        return mean, (self.weights @ (self.values - mean).square()).sqrt()
+
+
+class Reference(NamedTuple):
+    """Exact ``draws`` from chains, and any ``problem`` that makes them unfit to judge by."""
+
+    draws: WeightedDraws
+    problem: str | None
+
+
 @dataclass(frozen=True)
 class Check:
+    """The verdict on a guide. ``errors`` [7, D] are the ``ERRORS``, for sites of ``shapes``."""
+
     verdict: Verdict
     advice: str
-    converged: bool
+    converged: bool | None
     pareto_k: float
     relative_ess: float
-    shift: float
     doubtful: dict[str, float]
+    errors: Tensor
+    shapes: Mapping[str, tuple[int, ...]]
+    reference: Reference | None
 
 
 def check_posterior(
-    fit: Fit, components: WhitenedComponents, batches: list[Arguments], count: int | None
+    proposal: Proposal, count: int | None, reference: Reference | None = None
 ) -> Check:
     """Each scalar's distance from the posterior, and the verdict on the worst.
 
     Importance weights measure it where they are nearly equal. Elsewhere they miss what no draw
-    reaches, so chains are run.
+    reaches, so chains are run, unless a ``reference`` has been already.
     """
-    with fit.log_joint(batches) as joint, seeded(shared_seed()):
-        proposed = importance(joint, components.simulate, count or _DRAWS)
-        k, ess, points = (
-            proposed.pareto_k,
-            proposed.relative_ess,
-            _scalars(components, proposed.points),
-        )
-        equal = torch.full_like(proposed.weights, 1 / len(points))
-        shifts = weighted = distances(points, equal, points, proposed.weights)
-        even, problem = ess > 0.9 or (ess > 0.5 and k < 0.5), None
-        if components.converged and not (even and shifts.max() <= _CLEARLY_CLOSE):
-            run, problem = run_chains(joint, components, _CHAIN_ESS, None, _CHAIN_DRAWS, False)
-            exact = _scalars(components, run.latents.flatten(0, 1))
-            masses = torch.full((len(exact),), 1 / len(exact), dtype=exact.dtype)
-            shifts, weighted = (
-                distances(points, w, exact, masses) for w in (equal, proposed.weights)
-            )
-            # Fewer draws than were wanted still show a distance that is large.
-            problem = problem if run.convergence.shortfall(_TELLING_ESS) > 1 else None
-        shapes = {
-            name: v.shape[1:] for name, v in constrained(components, proposed.points[:1]).items()
-        }
-    worst = {name: float(of_site.max()) for name, of_site in unflatten(shifts, shapes).items()}
+    converged = proposal.components.converged if proposal.is_ours else None
+    with proposal.log_joint() as joint, seeded(shared_seed()):
+        points, log_q = proposal.draw(affordable_draws(joint, count or _DRAWS))
+        drawn = weighted = WeightedDraws.of(proposal, points)
+        k, ess, impossible = math.nan, math.nan, 0.0
+        if log_q is not None:
+            weighing = importance(joint, points, log_q)
+            k, ess, impossible = weighing.pareto_k, weighing.relative_ess, weighing.impossible
+            weighted = WeightedDraws.of(proposal, weighing.points, weighing.weights)
+        is_even = ess > 0.9 or (ess > 0.5 and k < 0.5)
+        is_close = is_even and distances(drawn, weighted).max() <= _CLEARLY_CLOSE
+        if reference is None and converged is not False and not is_close:
+            reference = _run_reference(proposal, joint)
+        shapes = {k: tuple(v.shape[1:]) for k, v in proposal.constrained(points[:1]).items()}
+    exact = weighted if reference is None else reference.draws
+    errors = _errors(drawn, exact)
+    worst = {name: float(of_site.max()) for name, of_site in unflatten(errors[-1], shapes).items()}
     doubtful = {n: worst[n] for n in sorted(worst, key=lambda n: -worst[n]) if worst[n] > _FURTHEST}
-    mended = k <= _LARGEST_K and weighted.max() <= _FURTHEST
+    mended = k <= _LARGEST_K and distances(weighted, exact).max() <= _FURTHEST
     verdict: Verdict = "good" if not doubtful else "resample" if mended else "poor"
     named = ", ".join(f"{name!r} (by {gap:.2f})" for name, gap in list(doubtful.items())[:5])
     advice = _ADVICE[verdict].format(named)
-    if not components.converged:
+    if converged is False:
         verdict, advice = "poor", _NOT_CONVERGED
-    elif proposed.impossible > 0.01:
-        verdict, advice = "poor", _IMPOSSIBLE.format(proposed.impossible)
-    elif problem is not None and verdict != "poor":
-        verdict, advice = "poor", _UNCHECKED
-    return Check(verdict, advice, components.converged, k, ess, max(worst.values()), doubtful)
+    elif impossible > 0.01:
+        verdict, advice = "poor", _IMPOSSIBLE.format(impossible)
+    elif reference is not None and reference.problem is not None:
+        verdict, advice = "poor", _UNCHECKED if verdict != "poor" else f"{advice} {_ROUGH}"
+    return Check(verdict, advice, converged, k, ess, doubtful, errors, shapes, reference)
 
 
-def _scalars(components: WhitenedComponents, points: Tensor) -> Tensor:
-    return flatten(constrained(components, points), len(points)).to("cpu", torch.float64)
+def _run_reference(proposal: Proposal, joint: LogJoint) -> Reference:
+    joint = proposal.whiten(joint, "rough")
+    run, problem = run_chains(joint, proposal.components, _CHAIN_ESS, None, _CHAIN_DRAWS, False)
+    # Fewer draws than were wanted still show a distance that is large.
+    problem = problem if run.convergence.shortfall(_TELLING_ESS) > 1 else None
+    return Reference(WeightedDraws.of(proposal, run.latents.flatten(0, 1)), problem)
 
 
-def distances(
-    first: Tensor, first_weights: Tensor, second: Tensor, second_weights: Tensor
-) -> Tensor:
+def _errors(drawn: WeightedDraws, exact: WeightedDraws) -> Tensor:
+    """The ``ERRORS`` of each scalar. One that both hold constant has none."""
+    (mean, sd), (true_mean, true_sd) = drawn.moments(), exact.moments()
+    is_constant = (exact.values == drawn.values[0]).all(0) & (drawn.values == drawn.values[0]).all(
+        0
+    )
+    centre = ((mean - true_mean) / true_sd).masked_fill(is_constant, 0)
+    width = (sd / true_sd).masked_fill(is_constant, 1)
+    return torch.stack([mean, sd, true_mean, true_sd, centre, width, distances(drawn, exact)])
+
+
+def distances(first: WeightedDraws, second: WeightedDraws) -> Tensor:
     """For each column, the mean gap between 200 quantiles of two sets of weighted draws.
 
     It is in the standard deviations of the second, and 0 for a constant.
     """
-    levels = (torch.arange(200, dtype=first.dtype) + 0.5) / 200
+    levels = (torch.arange(200, dtype=first.values.dtype) + 0.5) / 200
 
     def quantiles(draws: Tensor, weights: Tensor) -> Tensor:
         ordered, order = draws.T.sort(1)
         places = torch.searchsorted(weights[order].cumsum(1), levels.repeat(len(ordered), 1))
         return ordered.gather(1, places.clamp_max(len(draws) - 1))
 
-    gaps = (quantiles(first, first_weights) - quantiles(second, second_weights)).abs().mean(1)
-    spread = (second_weights @ (second - second_weights @ second).square()).sqrt()
-    return (gaps / spread).nan_to_num(math.inf).where(gaps > 0, 0)
+    gaps = (quantiles(*first) - quantiles(*second)).abs().mean(1)
+    return (gaps / second.moments()[1]).nan_to_num(math.inf).where(gaps > 0, 0)
 
 
 def resampled(
     fit: Fit, batches: list[Arguments], kwargs: Keywords, count: int
 ) -> dict[str, Tensor]:
     """``count`` draws, picked by their smoothed importance weights from ten times as many."""
-    if (components := fit.posterior) is None:
-        raise TypeError("Importance resampling needs a guide from EnsemblePatchGuide.posterior.")
-    with fit.log_joint(batches, kwargs) as joint:
-        proposed = importance(joint, components.simulate, 10 * count)
+    proposal = Proposal(fit, batches, kwargs)
+    with proposal.log_joint() as joint:
+        points, log_q = proposal.draw(affordable_draws(joint, 10 * count))
+        if log_q is None:
+            raise TypeError(
+                "Importance resampling needs a guide with a density of its own, such as "
+                "EnsemblePatchGuide.posterior or AutoNormal."
+            )
+        proposed = importance(joint, points, log_q)
     if proposed.pareto_k > _LARGEST_K and proposed.relative_ess < _NEARLY_EQUAL:
         warnings.warn(
             f"The importance weights are too uneven to resample by: k̂ is {proposed.pareto_k:.2f}, "
@@ -142,14 +186,14 @@ def resampled(
         )
     levels = (torch.randperm(count, device="cpu") + torch.rand((), device="cpu")) / count
     picks = torch.searchsorted(proposed.weights.cumsum(0)[:-1], levels.double())
-    return constrained(components, proposed.points[picks])
+    return proposal.constrained(proposed.points[picks])
 
 
 @torch.no_grad()
 def resample(
-    model: Model, guide: EnsemblePatchGuide, data: Data = (), *, num_samples: int = 2000
+    model: Model, guide: Model, data: Data = (), *, num_samples: int = 2000
 ) -> dict[str, Tensor]:
-    """Draws of a posterior guide, corrected by Pareto-smoothed importance resampling.
+    """A guide's draws, corrected by Pareto-smoothed importance resampling.
 
     ``data`` are those of the fit. The result serves as a guide in ``predict`` and ``compare``.
     """

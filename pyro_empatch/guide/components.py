@@ -7,8 +7,10 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._core.batches import Arguments
 from .._core.foreign import Table, is_traced
-from .._core.tensors import check_option
+from .._core.tensors import Keywords, check_option
+from .._program.program import Program
 from .._program.site import Site
 from .draw import Draw, MixedGains
 from .marginals import Marginal, Simulated
@@ -191,6 +193,10 @@ class Components:
         """The parameters besides the means."""
         return {}
 
+    def own_buffers(self) -> dict[str, Tensor]:
+        """The buffers that go with the ``local_parameters`` as they are now."""
+        return {}
+
     def extra_state(self) -> dict[str, Tensor]:
         """What a ``state_dict`` holds in place of the ``local_parameters``."""
         return {}
@@ -219,6 +225,18 @@ class Components:
 
     def advance(self) -> None:
         """Take up what an optimiser has done to the ``local_parameters``."""
+
+    @property
+    def needs_start(self) -> bool:
+        """Whether ``find_start`` has to see the model's density before the first step."""
+        return False
+
+    def find_start(self, program: Program | None, args: Arguments, kwargs: Keywords) -> None:
+        raise NotImplementedError
+
+    def forget_outdated_trace(self) -> bool:
+        """Whether a JIT's graph holds constants of theirs that have changed. It is said once."""
+        return False
 
     def centres(self) -> dict[str, Tensor]:
         """The means as unconstrained values of the latents."""
@@ -259,10 +277,14 @@ class Components:
             entries = [self.slots[k].read(numbers).expand(shapes[k]) for k in self.gains()]
             self.gain_slots = torch.cat([t.flatten() for t in entries]) if entries else None
 
+    def slot_zeros(self) -> Tensor:
+        """A zero for each slot, in the means' type or at least in single precision."""
+        dtype = torch.promote_types(self.like.dtype, torch.float32)
+        return self.like.new_zeros(self.num_slots, dtype=dtype)
+
     def pick(self) -> Tensor:
         """A component for each slot."""
-        uniform = torch.rand(self.num_slots, dtype=torch.float32, device=self.like.device)
-        return self.mixture.pick(uniform)
+        return self.mixture.pick(torch.rand_like(self.slot_zeros()).float())
 
     def draw(
         self,

@@ -79,8 +79,8 @@ class Draw:
 
     The patch's means are in ``tables``, or else come from ``gains``. ``statistics`` are buffers of
     the network that belong to this draw's component. Where ``values`` have been mapped out of
-    whitened coordinates, ``log_det`` is that map's log Jacobian, and ``path_term`` has a less noisy
-    gradient of log q.
+    whitened coordinates, ``log_det`` is that map's log Jacobian, and ``path_term`` gives a less
+    noisy gradient of log q, for the latents' weights under subsampling.
     """
 
     index: Tensor
@@ -95,7 +95,7 @@ class Draw:
     gains: MixedGains | None = None
     statistics: Mapping[str, Tensor] = field(default_factory=dict)
     log_det: Tensor | float = 0.0
-    path_term: Tensor | None = None
+    path_term: Callable[[Tensor | float], Tensor] | None = None
 
     def means(self, name: str) -> Tensor:
         """The K means of one site of the patch."""

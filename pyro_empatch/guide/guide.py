@@ -33,12 +33,15 @@ from ..network.lifted import LiftedModel, is_customised
 from ..network.selection import Sites
 from ..network.store import unique_name
 from .components import Components, Density
+from .declaring import declare_guide
 from .inspection import InitLoc, given_subsamples
 from .marginals import Marginal, Simulated
 from .mixture import Coupling, Mixture, Weights
-from .start import Sigma, Start
+from .setting_up import prepare, set_up_guide
+from .start import INIT_SCALE, Sigma, Start
 from .state import MIXTURE_COMPONENTS, POINT_SIGMA, POSTERIOR_COMPONENTS, GuideState
-from .statements import SameRows, draw_components, sample_density, sample_site
+from .statements import SameRows, draw_components, sample_density, sample_site, subsample_weights
+from .stored import KIND
 from .summary import as_table, summarise_guide
 
 
@@ -62,8 +65,9 @@ class EnsemblePatchGuide(AutoGuide):
     Only the means are learned. Each call draws components and never enumerates them, so with a
     ``N(0, s²)`` prior ``Trace_ELBO`` estimates ``loss + Σ_k p_k ‖M_k‖² / (2s²)`` plus a constant.
 
-    With no keyword option, a model whose latents belong to no torch module gets ``posterior``'s
-    guide instead, which learns its scale too. Pass ``sigma`` to keep a fixed one.
+    That is for networks: a lifted one, a torch module with a sampled hidden layer, or any model for
+    which you give a keyword option that ``AutoNormal`` lacks. Every other model gets
+    ``posterior``'s guide, which learns its scale too.
 
     :param num_components: 5 by default, and 64 for a posterior.
     :param sites: the latents that get the mixture, in the terms of ``lift``; every other latent
@@ -77,6 +81,8 @@ class EnsemblePatchGuide(AutoGuide):
         By default each layer; or all, where they are a ``PyroModule``'s hidden matrices.
     :param init_loc_fn: called once for each component. By default a lifted network's own
         weights, or else the centre of the prior.
+    :param init_scale: the standard deviation with which a posterior's search starts. A fixed σ has
+        no use for it.
     :param init_spread: how far apart the components start, relative to each site's own size.
         By default ``fit`` sets that of the gains; it is 0.1 for norms, and else 0.3.
     :param gains: give each linear and convolution layer of a lifted network gains on its
@@ -100,6 +106,7 @@ class EnsemblePatchGuide(AutoGuide):
         sigma: Sigma = None,
         coupling: Coupling | None = None,
         init_loc_fn: InitLoc | None = None,
+        init_scale: float = INIT_SCALE,
         init_spread: float | None = None,
         create_plates: Callable[..., object] | None = None,
         per_example: bool | None = None,
@@ -114,10 +121,11 @@ class EnsemblePatchGuide(AutoGuide):
         count = MIXTURE_COMPONENTS if num_components is None else num_components
         mixture, table = Mixture(count, weights, usual), parameter_table(self)
         components = Components(table, mixture, coupling or "layer", density, pin_zero, per_example)
-        start = Start(sites, init_loc_fn, init_spread, gains, sigma, coupling)
-        self.state = GuideState(components, start, unique_name(type(self).__name__))
-        plain = start == Start(gains="auto") and weights is None and per_example is None
-        self.state.is_automatic = plain and density == "component" and not pin_zero
+        start = Start(sites, init_loc_fn, init_spread, gains, sigma, coupling, init_scale)
+        self.state = GuideState(components, start, unique_name(KIND))
+        of_the_mixture = (sites, weights, sigma, coupling, init_spread, per_example)
+        is_usual = (density, pin_zero, gains) == ("component", False, "auto")
+        self.state.is_automatic = is_usual and all(option is None for option in of_the_mixture)
         self.state.chosen_count = num_components
         record_of(self).ownership.announces = True
         self.register_state_dict_post_hook(_add_state)
@@ -151,6 +159,7 @@ class EnsemblePatchGuide(AutoGuide):
         num_components: int = POSTERIOR_COMPONENTS,
         *,
         init_loc_fn: InitLoc | None = None,
+        init_scale: float = INIT_SCALE,
         create_plates: Callable[..., object] | None = None,
     ) -> Self:
         """A real posterior: the exact joint mixture over every latent, in whitened coordinates.
@@ -160,12 +169,18 @@ class EnsemblePatchGuide(AutoGuide):
         start. Discrete latents that are marked for enumeration are summed out.
 
         :param num_components: K. A mode's mass comes in steps of 1/K.
-        :param init_loc_fn: where the search for the posterior starts.
+        :param init_loc_fn: with ``init_scale``, where the search for the posterior starts.
         """
-        guide = cls(lambda: None, num_components, create_plates=create_plates)
+        guide = cls(
+            lambda: None,
+            num_components,
+            init_loc_fn=init_loc_fn,
+            init_scale=init_scale,
+            create_plates=create_plates,
+        )
         set_model(guide, model)
         guide.state.is_automatic = False
-        guide.state.become(guide, True, num_components, init_loc_fn)
+        guide.state.become(guide, True, num_components)
         guide._set_up_early()
         return guide
 
@@ -179,20 +194,20 @@ class EnsemblePatchGuide(AutoGuide):
         if isinstance(model, LiftedModel) and not has_own_sites(model.net):
             needs_data = (TypeError, AttributeError) if is_customised(model, LiftedModel) else ()
             with suppress(*needs_data):
-                self.state.set_up(self, (None,), {})
+                set_up_guide(self, (None,), {})
 
     def forward(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
         """Draw every latent from q(θ) = Σ_k p_k N(M_k, σ²). Takes the model's arguments."""
-        components = self.state.prepare(self, args, _without_rows(self.model, kwargs))
+        components = prepare(self, args, _without_rows(self.model, kwargs))
         with self._plates_of_the_model(args, kwargs):
             plates = create_plates(self, *args, **_without_rows(self.create_plates, kwargs))
 
         # k ~ p, for each slot: a group of weights that the coupling ties together. Uniform(0, 1)
         # has log density 0, so the choice adds nothing to the ELBO.
-        zero = components.like.new_zeros(components.num_slots, dtype=torch.float32)
+        zero = components.slot_zeros()
         choice = dist.Uniform(zero, zero + 1, validate_args=False).to_event(1)
         uniform = pyro.sample(self.component_site, choice, infer={"is_auxiliary": True})
-        k = components.mixture.pick(uniform)
+        k = components.mixture.pick(uniform.float())
 
         # θ = M_k + σε, by Components.draw.
         draw = draw_components(components, k, name=f"{self.component_site}_draw")
@@ -201,7 +216,8 @@ class EnsemblePatchGuide(AutoGuide):
         scored = poutine.get_mask() is not False
         if scored and draw.noise:
             log_q = draw.log_density(exact=components.density == "mixture")
-            sample_density(f"_{self.state.prefix}_latent", log_q, draw.path_term)
+            path_term = draw.path_term and draw.path_term(subsample_weights(components, plates))
+            sample_density(f"_{self.state.prefix}_latent", log_q, path_term)
         sites, ownership = components.sites, record_of(self).ownership
         return {
             name: sample_site(site, draw, plates, scored, ownership) for name, site in sites.items()
@@ -276,9 +292,9 @@ class EnsemblePatchGuide(AutoGuide):
 
     @torch.no_grad()
     def median(self, *args: Data, **kwargs: Data) -> dict[str, Tensor]:
-        """The median of each scalar of each latent."""
+        """Each latent at the median of its unconstrained scalars, which lies in its support."""
         marginals = self._ready(args, kwargs).marginals()
-        return {name: marginal.quantiles([0.5])[0] for name, marginal in marginals.items()}
+        return {name: marginal.median() for name, marginal in marginals.items()}
 
     @torch.no_grad()
     def quantiles(
@@ -323,12 +339,15 @@ class EnsemblePatchGuide(AutoGuide):
     def _ready(self, args: Arguments, kwargs: Keywords, *, supports: bool = True) -> Components:
         """The components, set up if need be. Loaded means serve, unless ``supports`` are needed."""
         state, components = self.state, self.state.components
-        if not (components.sites or (components.keys and (state.real_supports or not supports))):
+        is_described = components.sites and not state.lacks_sites
+        if not (is_described or (components.keys and (state.real_supports or not supports))):
             if not accepts(self.model, *args, **kwargs):
                 raise RuntimeError(_NOT_SET_UP)
-            state.set_up(self, args, kwargs)
+            set_up_guide(self, args, kwargs, only_reads=True)
+            if state.lacks_sites:
+                raise RuntimeError(_NOT_SET_UP)
         with poutine.block():
-            state.declare(self)
+            declare_guide(self)
         return state.components
 
     def __getstate__(self) -> dict[str, object]:
@@ -340,7 +359,7 @@ class EnsemblePatchGuide(AutoGuide):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
-        self.state.prefix = unique_name(type(self).__name__)
+        self.state.prefix = unique_name(KIND)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))
@@ -381,5 +400,5 @@ def _without_rows(function: Model | None, kwargs: Keywords) -> Keywords:
 
 _NOT_SET_UP = (
     "The guide has not seen its model run yet, so it does not know the latents. "
-    "Train it, or call it once with the model's arguments."
+    "Train it, or call it once with the model's arguments and observations."
 )

@@ -15,16 +15,20 @@ _MARGINAL_DRAWS = 4096
 
 @dataclass
 class Simulated:
-    """A marginal that is known by its draws [n, ...]."""
+    """A site's marginal that is known by its unconstrained draws, ``free`` [n, ...]."""
 
-    draws: Tensor
+    free: Tensor
+    site: Site
+
+    def median(self) -> Tensor:
+        return self.site.constrain(self.free.median(0).values)
 
     def quantiles(self, levels: list[float]) -> Tensor:
-        count = len(self.draws)
-        return self.draws.sort(0).values[[min(int(level * count), count - 1) for level in levels]]
+        count, ordered = len(self.free), self.site.constrain(self.free).sort(0).values
+        return ordered[[min(int(level * count), count - 1) for level in levels]]
 
     def moments(self) -> tuple[Tensor, Tensor]:
-        return torch.var_mean(self.draws, 0, correction=0)[::-1]
+        return torch.var_mean(self.site.constrain(self.free), 0, correction=0)[::-1]
 
 
 @dataclass
@@ -36,17 +40,20 @@ class Marginal:
     site: Site
     slots: Slots | None
 
+    def median(self) -> Tensor:
+        return self.site.constrain(self.mixture.quantile(self.means, 0.5))
+
     def quantiles(self, levels: list[float]) -> Tensor:
         if self._is_elementwise():
             free = torch.stack([self.mixture.quantile(self.means, level) for level in levels])
             return self.site.constrain(free)
-        return Simulated(self._draws()).quantiles(levels)
+        return self._simulated().quantiles(levels)
 
     def moments(self) -> tuple[Tensor, Tensor]:
         if self.site.transform is None:
             return self.mixture.moments(self.means)
         if not self._is_elementwise():
-            return Simulated(self._draws()).moments()
+            return self._simulated().moments()
         nodes, masses = map(self.means.new_tensor, np.polynomial.hermite_e.hermegauss(_NODES))
         shape = (-1,) + (1,) * self.means.dim()
         values = self.site.constrain(self.means + self.mixture.sigma * nodes.view(shape))
@@ -57,7 +64,7 @@ class Marginal:
     def _is_elementwise(self) -> bool:
         return self.site.transform is None or innermost(self.site.transform).domain.event_dim == 0
 
-    def _draws(self) -> Tensor:
+    def _simulated(self) -> Simulated:
         generator = torch.Generator().manual_seed(0)
         shape = self.slots.shape if self.slots else (1,) * (self.means.dim() - 1)
         uniform = (
@@ -65,4 +72,4 @@ class Marginal:
         ) / _MARGINAL_DRAWS
         centres = select(self.means, self.mixture.pick(uniform.to(self.means.device)))
         noise = torch.randn(centres.shape, generator=generator, device="cpu").to(centres)
-        return self.site.constrain(centres + self.mixture.sigma * noise)
+        return Simulated(centres + self.mixture.sigma * noise, self.site)

@@ -26,6 +26,8 @@ from .mixture import Coupling
 Sigma = float | Mapping[Selector, float] | None
 RESTING_SPREAD = 0.125
 """The spread of a guide for which no held-out rows have set one. It costs a network little."""
+INIT_SCALE = 0.1
+"""The default ``init_scale``, which is also ``AutoNormal``'s."""
 _OVERHEAD = 0.1
 _SMALL_LAYER = 2048
 _PRIOR_DRAWS = 25
@@ -45,8 +47,11 @@ class Start:
     gains: Gains = None
     sigma: Sigma = None
     coupling: Coupling | None = None
+    scale: float = INIT_SCALE
 
     def __post_init__(self) -> None:
+        if not 0 < self.scale < math.inf:
+            raise ValueError(f"init_scale must be positive and finite, not {self.scale!r}.")
         check_option("gains", self.gains, Gains)
         for value in self.site_sigmas.values():
             if not 0 < value < math.inf:
@@ -268,8 +273,10 @@ def _prior_extent(node: Message) -> tuple[Tensor, Tensor]:
         return zero, zero + 1
     free = (draws if transform is None else transform.inv(draws)).nan_to_num(0, 10, -10)
     centre, scale = free.median(0).values, free.std(0).nan_to_num(1)
-    if transform is not None:  # A vague prior, such as Gamma(0.001, 0.001), has no useful centre.
-        vague = (scale > 8) | (centre.abs() > 80)
+    if (
+        transform is not None
+    ):  # The centre of a vague or sparse prior, such as Gamma(0.1, 0.1), is near 0.
+        vague = (scale > 3) | (centre.abs() > 80)
         centre, scale = centre.masked_fill(vague, 0), scale.masked_fill(vague, 1)
     return centre, scale.clamp_max(1)
 

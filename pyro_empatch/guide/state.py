@@ -1,37 +1,37 @@
-"""What a guide holds besides its distribution: its set-up, and what goes with its means."""
+"""What a guide holds besides its distribution, and how that enters its ``state_dict``."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from functools import partial
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
-from pyro import poutine
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
-from .._core.batches import Arguments
-from .._core.foreign import buffer_table, parameter_table, set_prototype, stored_params
-from .._core.processes import GLOBAL_STATE, seeded
-from .._core.tensors import Keywords, json_of, json_tensor, tensors_in
-from .._program.calling import Model, lifted_in, placement_of
-from .._program.direct import program_of
+from .._core.foreign import (
+    buffer_table,
+    parameter_table,
+    stored_params,
+)
+from .._core.tensors import json_of, json_tensor
+from .._program.calling import lifted_in
 from .._program.record import Provenance, record_of
-from .._program.site import Site
 from ..network.fingerprint import GUIDE, NETWORK, Fingerprint, fitted_tensors, site_copies
 from ..network.gains import split_factor
 from ..network.runner import Runner
-from ..network.store import declare
+from ..network.store import unique_name
 from ..posterior.whitening import PREFIX
-from .components import Components, Resampled, factor_site, unescape
-from .inspection import InitLoc, Inspection, describe, inspect_model
+from .components import Components, Resampled, unescape
 from .mixture import Mixture
-from .start import Start, check_init_names, prior_scales, size_of, start_value
+from .start import Start
+from .stored import (
+    KIND,
+    stored_guides,
+)
 from .whitened import WhitenedComponents
 
 POINT_SIGMA = 1e-6
 MIXTURE_COMPONENTS, POSTERIOR_COMPONENTS = 5, 64
-_MOST_LATENTS, _MOST_COMPONENTS = 100_000, 512
+_MOST_COMPONENTS = 512
 _SPREAD_TENSORS = ("gain_sigma", "mixing")
 
 
@@ -43,7 +43,11 @@ class GuideState:
 
     ``loose_buffers`` says that the model is a function which runs a module with buffers, and
     ``given_plates`` are those of latents whose subsample the model chooses itself. A guide
-    ``is_automatic`` while its model, or a file, decides whether it is a posterior.
+    ``is_automatic`` while its model, or a file, decides whether it is a posterior. One that the
+    package makes for its own use never ``heeds_store``, where a user's fit may be waiting.
+
+    ``untrained`` is the means as they started. It ``lacks_sites`` while some loaded latents have
+    not been seen in a run.
     """
 
     components: Components
@@ -56,27 +60,13 @@ class GuideState:
     real_supports: bool = False
     is_automatic: bool = False
     chosen_count: int | None = None
+    heeds_store: bool = True
     prior_scales: dict[str, float] = field(default_factory=dict)
     _statistics: tuple[dict[str, Tensor], Fingerprint] | None = None
+    untrained: Fingerprint | None = None
+    lacks_sites: bool = False
 
-    def prepare(self, guide: AutoGuide, args: Arguments, kwargs: Keywords) -> Components:
-        """The components, ready for a step."""
-        self.set_up(guide, args, kwargs)
-        components = self.components
-        is_scored = poutine.get_mask() is not False
-        if is_scored and isinstance(components, WhitenedComponents) and not components.is_whitened:
-            with torch.no_grad():
-                start = partial(start_value, None)
-                inspection = inspect_model(guide.model, start, args, kwargs, components.keys)
-            if inspection.complete:
-                components.find_start(program_of(guide.model), args, kwargs)
-        self.declare(guide)
-        components.advance()
-        return components
-
-    def become(
-        self, guide: AutoGuide, posterior: bool, count: int | None, init: InitLoc | None = None
-    ) -> None:
+    def become(self, guide: AutoGuide, posterior: bool, count: int | None) -> None:
         """Start again with no means: as a posterior, or as the mixture with a fixed σ."""
         if count is None:
             count = POSTERIOR_COMPONENTS if posterior else MIXTURE_COMPONENTS
@@ -93,9 +83,16 @@ class GuideState:
         self.components = Components(table, mixture, "layer", "component", False, None)
         if posterior:
             self.components = WhitenedComponents(
-                table, mixture, "joint", "mixture", False, False, buffers=buffers
+                table,
+                mixture,
+                "joint",
+                "mixture",
+                False,
+                False,
+                buffers=buffers,
+                start_scale=self.start.scale,
             )
-            self.start = Start("all", init, 0.0, coupling="joint")
+            self.start = replace(self.start, sites="all", spread=0.0, gains=None, coupling="joint")
         guide.prototype_trace = None
 
     def caveat(self) -> str | None:
@@ -103,61 +100,27 @@ class GuideState:
         unseen = {} if self.components.sites else dict.fromkeys(self.components.patch, 1.0)
         return self.components.caveat(self.prior_scales | unseen)
 
-    def set_up(self, guide: AutoGuide, args: Arguments, kwargs: Keywords) -> None:
-        """Run the model once to find its latents, unless that has been done."""
-        with GLOBAL_STATE:
-            if guide.prototype_trace is not None:
-                return
-            components, init = self.components, self.start.init_loc_fn
-            with torch.inference_mode(False), torch.no_grad():
-                known = components.keys or None
-                inspection = inspect_model(
-                    guide.model, partial(start_value, init), args, kwargs, known
-                )
-                if not inspection.nodes:
-                    raise ValueError("The model has no latent sample site for the guide to fit.")
-                check_init_names(init, inspection.names)
-                self.is_automatic &= not inspection.in_modules
-                if self.is_automatic and not known:
-                    self.become(guide, True, self.chosen_count)
-                    components = self.components
-                if isinstance(components, WhitenedComponents):
-                    _check_size(inspection)
-                    inspection = _in_double(guide.model, inspection, args, kwargs) or inspection
-                points = components.mixture.sigma == 0
-                sites = {name: describe(node, points) for name, node in inspection.nodes.items()}
-                with seeded(0):
-                    self.prior_scales = prior_scales(sites, inspection.nodes)
-                if not known:
-                    self.start.fill(components, guide.model, sites, inspection.nodes)
-                for name, means in components.learned().items():
-                    if name not in sites and split_factor(name):
-                        sites[name] = factor_site(name, means.shape[1:])
-                _check_loaded(components.learned(), sites)
-            components.describe(sites)
-            self.real_supports = all(site.transform is None for site in sites.values())
-            self.param_names, self.loose_buffers = inspection.param_names, inspection.loose_buffers
-            self.start, self.given_plates = Start(), inspection.given_plates
-            if not known and lifted_in(guide.model) is None:
-                record_of(guide).rows = inspection.rows
-            self.restore_params(guide)
-            set_prototype(guide, inspection.nodes)
+    def is_set_up(self, guide: AutoGuide) -> bool:
+        return guide.prototype_trace is not None and not self.lacks_sites
 
     def restore_params(self, guide: AutoGuide) -> None:
         names = [name for name in self.loaded_params if name in stored_params()]
         if names:
             record_of(guide).params.adopt({name: self.loaded_params.pop(name) for name in names})
 
-    def declare(self, guide: AutoGuide) -> None:
-        """Follow a lifted network's device and type, and show the means to Pyro."""
-        if (model := lifted_in(guide.model)) is not None:
-            placement_of(model).precise.adopt(guide, self.components.like)
-            sites = self.components.sites.items()
-            model.site_map.factors |= {k: s.shape for k, s in sites if s.role == "factor"}
-        declare(guide, self.prefix, self.components.learned() | self.components.local_parameters())
-
     def is_declared(self) -> bool:
         return any(f"{self.prefix}.{name}" in stored_params() for name in self.components.keys)
+
+    def part_from_old_graphs(self, guide: AutoGuide) -> None:
+        """Drop the names that a JIT's outdated graph asks for, so it fails and cannot mislead."""
+        if self.components.forget_outdated_trace():
+            for stored in stored_guides():
+                if stored.prefix == self.prefix:
+                    stored.remove()
+            self.prefix = unique_name(KIND)
+
+    def note_untrained(self) -> None:
+        self.untrained = Fingerprint.of(self.components.learned())
 
     def statistics(self, guide: AutoGuide) -> dict[str, Tensor]:
         """Each component's own running statistics [K, ...], unless training has outdated them."""
@@ -217,6 +180,7 @@ class GuideState:
             components.adopt(means, whole)
         if means:
             components.load_extra_state(state)
+            self.part_from_old_graphs(guide)
         if "weights" in state:
             components.mixture = Mixture(mixture.num_components, state["weights"], mixture.sigma)
         tables = [key for key in state if key.startswith("statistics.")]
@@ -257,44 +221,6 @@ class GuideState:
         """Whether these are a like guide's, with other factors or none."""
         odd = means.keys() ^ self.components.keys.keys()
         return bool(odd) and all(map(split_factor, odd))
-
-
-def _check_size(inspection: Inspection) -> None:
-    size = sum(size_of(describe(node)) for node in inspection.nodes.values())
-    if size > _MOST_LATENTS:
-        raise ValueError(
-            f"The model has {size:,} latent scalars, and a posterior takes at most "
-            f"{_MOST_LATENTS:,}. Give the local ones to another guide in an AutoGuideList, or "
-            f"pass sigma= for a fixed scale."
-        )
-
-
-def _in_double(
-    model: Model, inspection: Inspection, args: Arguments, kwargs: Keywords
-) -> Inspection | None:
-    """The run with its latents in double precision, if all the data are and the model allows it."""
-    kinds = {t.dtype for t in tensors_in((args, kwargs)) if t.is_floating_point()}
-    if kinds == {torch.float64} and not inspection.in_modules:
-        with suppress(RuntimeError, KeyError):
-            return inspect_model(
-                model,
-                lambda n: inspection.nodes[n["name"]]["value"].double(),
-                args,
-                kwargs,
-                inspection.nodes,
-            )
-    return None
-
-
-def _check_loaded(means: Mapping[str, Tensor], sites: Mapping[str, Site]) -> None:
-    for name in means.keys() | sites.keys():
-        saved = tuple(means[name].shape[1:]) if name in means else "nothing"
-        wanted = sites[name].shape if name in sites else "nothing"
-        if saved != wanted:
-            raise ValueError(
-                f"The loaded state does not fit the model: for the site {name!r} it holds "
-                f"{saved}, and the model needs {wanted}. Load it into the model it came from."
-            )
 
 
 def _runner_of(guide: AutoGuide) -> Runner:

@@ -13,7 +13,7 @@ from pyro.poutine.runtime import Message, effectful
 from torch import Tensor
 from torch.distributions import Distribution, register_kl
 
-from .._program.site import Site
+from .._program.site import Site, flatten
 from ..network.lifted import DRAW_KEY, OWNERSHIP_KEY
 from ..network.ownership import Ownership
 from .components import Components, Noise
@@ -59,6 +59,25 @@ def sample_density(name: str, log_q: Tensor, path_term: Tensor | None) -> None:
     pyro.sample(name, point, infer={"is_auxiliary": True})
 
 
+def subsample_weights(components: Components, plates: Mapping[str, pyro.plate]) -> Tensor | float:
+    """How often each scalar counts in this step [D]: not at all outside the plates' subsamples."""
+    if all(plate.subsample_size == plate.size for plate in plates.values()):
+        return 1.0
+    by_site = {}
+    for name in components.keys:
+        site = components.sites[name]
+        by_site[name] = components.like.new_ones(site.shape)
+        for plate_name, dim in site.plates.items():
+            plate = plates[plate_name]
+            rows = plate.indices.to(components.like.device)
+            counts = components.like.new_zeros(plate.size).index_add(
+                0, rows, components.like.new_ones(len(rows))
+            )
+            trailing = [1] * (site.free_event_dim - dim - 1)
+            by_site[name] = by_site[name] * counts.view(-1, *trailing) * plate.size / len(rows)
+    return flatten(by_site, 1)[0]
+
+
 def sample_site(
     site: Site, draw: Draw, plates: Mapping[str, pyro.plate], scored: bool, ownership: Ownership
 ) -> Tensor:
@@ -72,6 +91,7 @@ def sample_site(
         value = site.constrain(free)
         log_q = -site.log_jacobian(free, value) if scored and site.name in draw.noise else 0.0
         point = DeltaWithDensity(value, log_q, site.event_dim, validate_args=False)
+        point.has_score = draw.path_term is not None
         return pyro.sample(site.name, point, infer={DRAW_KEY: draw, OWNERSHIP_KEY: ownership})
 
 
@@ -80,16 +100,20 @@ class DeltaWithDensity(dist.Delta):
 
     ``Normal(M, σ)`` would lose the gradient for small σ, since its two ±ε/σ terms cancel only
     after rounding. Here the density has no path to M at all.
+
+    A posterior's density has a ``path_term``, with its gradient through the draw. The rest is the
+    score, its gradient at a fixed value. The sites of such a draw say that it ``has_score``.
     """
 
     path_term: Tensor | None = None
+    has_score = False
 
     def expand(self, batch_shape: Sequence[int], _instance: None = None) -> "DeltaWithDensity":
         value, log_q = self.v.expand((*batch_shape, *self.event_shape)), self.log_density
         twin = DeltaWithDensity(
             value, log_q.expand(batch_shape), self.event_dim, validate_args=False
         )
-        twin.path_term = self.path_term
+        twin.path_term, twin.has_score = self.path_term, self.has_score
         return twin
 
     def score_parts(self, x: Tensor, *args: object, **kwargs: object) -> ScoreParts:
@@ -104,10 +128,14 @@ class DeltaWithDensity(dist.Delta):
     def log_prob(self, x: Tensor) -> Tensor:
         if x is self.v:
             return self.log_density.expand(self.batch_shape)
+        if self.path_term is not None:
+            return super().log_prob(x) - self.path_term
+        if self.has_score:
+            return super().log_prob(x).detach()
         if self.v.requires_grad and not x.requires_grad and torch.is_grad_enabled():
             raise ValueError(
-                "EnsemblePatchGuide learns through its draws, and not through its density at given "
-                "values, as ReweightedWakeSleep needs. Use Trace_ELBO."
+                "With a fixed σ, EnsemblePatchGuide learns through its draws, and not through its "
+                "density at given values, as ReweightedWakeSleep needs. Use Trace_ELBO."
             )
         return super().log_prob(x)
 

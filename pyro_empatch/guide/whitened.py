@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -12,37 +13,41 @@ from torch import Tensor, nn
 from .._core.batches import Arguments
 from .._core.distributions import balanced_normals
 from .._core.foreign import Table, is_traced
-from .._core.processes import shared_seed
+from .._core.processes import is_shared, shared_seed
 from .._core.tensors import Keywords, Placement, on_cpu
 from .._program.program import Program
 from .._program.site import Site, flatten, unflatten
 from ..posterior.densities import log_joint
+from ..posterior.gaussian import START_SCALE, narrow
 from ..posterior.joint import LogJoint
 from ..posterior.mixture import log_mixture
 from ..posterior.reparameterisation import (
     SHEAR,
     SHIFT,
     STRETCH,
+    as_moves,
+    damped,
     local_shapes,
     moved_by,
-    next_step_state,
 )
-from ..posterior.solve import Solution, narrow_start, quick_starts
-from ..posterior.whitening import MOST_DENSE, PREFIX, Whitening
+from ..posterior.solve import Solution, quick_starts, unfitted
+from ..posterior.step_size import StepSizes
+from ..posterior.whitening import MOST_DENSE, PREFIX, Affine, Whitening
 from .components import Components, Noise
 from .draw import Draw
 from .marginals import Marginal, Simulated
 
 _MARGINAL_SCALARS = 2**24
-_STEP_STATE, _STEPS, _UNIT = (PREFIX + name for name in ("pace", "steps", "unit"))
-_SETTLING_STEPS = 100
+_STEPS, _UNIT = f"{PREFIX}steps", f"{PREFIX}unit"
+_SETTLING_STEPS, _WIDEST_START = 100, 2.5
 
 
 @dataclass(eq=False)
 class WhitenedComponents(Components):
     """θ = T(M_k + ε), jointly over all latents. T lives in ``buffers``, the owner's own.
 
-    Until it has been fitted, T is the identity and the means are the starting values.
+    Until it has been fitted, T is the identity and the means are the starting values. The search
+    for T starts round those, with the ``start_scale``.
     """
 
     kind: ClassVar[str] = "EnsemblePatchGuide.posterior"
@@ -51,10 +56,16 @@ class WhitenedComponents(Components):
     has_fixed_scale: ClassVar[bool] = False
 
     buffers: Table = field(default_factory=dict)
+    start_scale: float = START_SCALE
+    _traced_at: Tensor | None = None
 
     @property
     def is_whitened(self) -> bool:
         return f"{PREFIX}loc" in self.buffers
+
+    @property
+    def needs_start(self) -> bool:
+        return not self.is_whitened
 
     @property
     def converged(self) -> bool:
@@ -81,6 +92,9 @@ class WhitenedComponents(Components):
         """The parameters through which gradients move T."""
         return {key: self.table[key] for key in (SHIFT, STRETCH, SHEAR) if key in self.table}
 
+    def own_buffers(self) -> dict[str, Tensor]:
+        return {key: tensor for key, tensor in self.buffers.items() if key.startswith(PREFIX)}
+
     def describe(self, sites: dict[str, Site]) -> None:
         super().describe(sites)
         if not self.is_whitened:  # An optimiser may be given the parameters before the first step.
@@ -99,31 +113,67 @@ class WhitenedComponents(Components):
 
     def whitening(self) -> Whitening:
         """T as it is now."""
-        held, local = Whitening.of(self.buffers), self.local_parameters()
-        if not (torch.is_grad_enabled() or is_traced() or any(p.any() for p in local.values())):
+        held = Whitening.of(self.buffers)
+        if not (torch.is_grad_enabled() or is_traced() or self._has_moved):
             return held
-        affine, change = moved_by(held.affine, local, self.buffers[_STEP_STATE])
-        return replace(held, affine=affine, log_det=held.log_det + change)
+        moves = as_moves(self.local_parameters())
+        if is_traced() or self._traced_at is not None:
+            return _with_affine(held, *moved_by(held.affine, moves))
+        if moves.requires_grad and not is_shared():
+            moves.register_hook(StepSizes.of(self.buffers).note)
+        if self._has_moved:
+            held, moves = Whitening.of(self.buffers | self.extra_state()), moves - moves.detach()
+        return _with_affine(held, *moved_by(held.affine, moves)) if moves.requires_grad else held
+
+    @property
+    def _has_moved(self) -> bool:
+        return any(parameter.any() for parameter in self.local_parameters().values())
 
     @torch.no_grad()
     def extra_state(self) -> dict[str, Tensor]:
         """The buffers that stand for T when the local parameters are zero; none if they are."""
-        if not (
-            self.is_whitened
-            and any(parameter.any() for parameter in self.local_parameters().values())
-        ):
+        if not (self.is_whitened and self._has_moved):
             return {}
-        step_state, steps = next_step_state(self.buffers[_STEP_STATE]), self.buffers[_STEPS] + 1
-        return self.whitening().tensors() | {_STEP_STATE: step_state, _STEPS: steps}
+        held, step_sizes = Whitening.of(self.buffers), StepSizes.of(self.buffers)
+        moves = as_moves(self.local_parameters())
+        if step_sizes.gradient.any():
+            step_sizes, moves = step_sizes.after(moves)
+            affine, change = moved_by(held.affine, moves)
+            affine, undone = damped(held.affine, affine, self._is_constrained())
+            moved = _with_affine(held, affine, change + undone)
+        else:  # Its gradients were not seen, as under a JIT, so the moves stand as they are.
+            moved = _with_affine(held, *moved_by(held.affine, moves))
+        return moved.tensors() | step_sizes.tensors() | {_STEPS: self.buffers[_STEPS] + 1}
+
+    def _is_constrained(self) -> Tensor:
+        """Which of the D scalars belong to a site with a constraint."""
+        sizes = [means[0].numel() for means in self.learned().values()]
+        flags = [
+            name in self.sites and self.sites[name].transform is not None for name in self.keys
+        ]
+        repeats = torch.tensor(sizes, device="cpu")
+        return torch.tensor(flags, device="cpu").repeat_interleave(repeats).to(self.like.device)
 
     def advance(self) -> None:
-        if is_traced() or not torch.is_grad_enabled() or not (folded := self.extra_state()):
+        if torch.jit.is_tracing() and self.is_whitened:
+            # The graph will hold T as a constant and run no Python, so from now on no step can be
+            # folded in or counted. The local parameters hold the whole move instead.
+            self._traced_at = self.buffers[f"{PREFIX}loc"].clone()
+            self.buffers[_STEPS] = torch.full_like(self.buffers[_STEPS], _SETTLING_STEPS)
+        is_folding = torch.is_grad_enabled() and not is_traced() and self._traced_at is None
+        if not (is_folding and (folded := self.extra_state())):
             return
         with torch.no_grad():
             for key, tensor in folded.items():
                 self.buffers[key].copy_(tensor)
             for parameter in self.local_parameters().values():
                 parameter.zero_()
+
+    def forget_outdated_trace(self) -> bool:
+        if self._traced_at is None or self._traced_at.equal(self.buffers[f"{PREFIX}loc"]):
+            return False
+        self._traced_at = None
+        return True
 
     def on_the_cpu(self) -> tuple[Whitening, Tensor]:
         """T and the means [K, D], in double precision."""
@@ -142,30 +192,37 @@ class WhitenedComponents(Components):
 
     def load_extra_state(self, state: Mapping[str, Tensor]) -> None:
         """Take the T that ``state`` holds, or the identity if it has none."""
-        like, old = self.like, {k: t for k, t in self.buffers.items() if k.startswith(PREFIX)}
+        like, old = self.like, self.own_buffers()
         for key in old:
             del self.buffers[key]
         if not (tensors := {key: t for key, t in state.items() if key.startswith(PREFIX)}):
             return
         size = len(tensors[f"{PREFIX}loc"])
-        fresh = {_STEP_STATE: like.new_zeros(3, 2, size), _STEPS: torch.tensor(0)}
+        is_dense = f"{PREFIX}basis" not in tensors
+        fresh = StepSizes.start(like, size, is_dense).tensors() | {_STEPS: torch.tensor(0)}
         with torch.inference_mode(False):
             for key, tensor in (fresh | tensors).items():
                 dtype = like.dtype if tensor.is_floating_point() else None
                 value = tensor.detach().to(like.device, dtype, copy=True)
                 fits = key in old and old[key].shape == value.shape  # An optimiser may hold these.
                 self.buffers[key] = old[key].copy_(value) if fits else value
-        self._reset_local(local_shapes(size, f"{PREFIX}basis" not in tensors))
+        self._reset_local(local_shapes(size, is_dense))
 
-    def find_start(self, program: Program, args: Arguments, kwargs: Keywords) -> None:
-        """Take the best T that a few seconds find, where ``SVI`` has come before ``fit``."""
+    def find_start(self, program: Program | None, args: Arguments, kwargs: Keywords) -> None:
+        """Take the best T that a few seconds find, where ``SVI`` has come before ``fit``.
+
+        Without a ``program`` whose posterior this is, it is the narrow Gaussian round the means.
+        """
         count = self.mixture.num_components
-        self.take(narrow_start(flatten(self.means(), count).detach()[0].clone(), count))
+        values = flatten(self.means(), count).detach()[0].to("cpu", torch.float64, copy=True)
+        self.take(unfitted(first := narrow(values, self.start_scale), count))
+        if program is None:
+            return
         # Where this call does not define a posterior, as with amortised latents, that has to do.
         density = log_joint_of(self, program, [args], kwargs)
         with suppress(ValueError, FloatingPointError, TimeoutError), density as joint:
-            for solution in quick_starts(joint, count, shared_seed()):
-                self.take(solution)
+            for solution in quick_starts(joint, first, count, shared_seed()):
+                self.take(_safely_narrow(solution, self._is_constrained().cpu()))
 
     def caveat(self, prior_scales: Mapping[str, float]) -> str | None:
         if self.converged:
@@ -201,21 +258,25 @@ class WhitenedComponents(Components):
         whitening, u = self.whitening(), flatten(draw.values, index.numel()).to(self.like.dtype)
         z, log_det = whitening(u)
         values = {k: part.reshape(draw.values[k].shape) for k, part in self.unflatten(z).items()}
-        path = self._path_term(whitening, u, log_det) if z.requires_grad else None
+        path = partial(self._path_term, whitening, u, log_det) if z.requires_grad else None
         return replace(draw, values=values, log_det=log_det, path_term=path)
 
-    def _path_term(self, whitening: Whitening, u: Tensor, log_det: Tensor) -> Tensor:
+    def _path_term(
+        self, whitening: Whitening, u: Tensor, log_det: Tensor, weights: Tensor | float
+    ) -> Tensor:
         """Zero, with the gradient that log q has through the draw alone.
 
         The rest of its gradient averages zero. Without it, there is no noise where q is exact
-        (Roeder, Wu and Duvenaud, 2017).
+        (Roeder, Wu and Duvenaud, 2017). For that, each latent's term needs the ``weights`` [D] that
+        subsampling gives it in the model.
         """
         affine, y = whitening.affine, whitening.affine(u)
         with torch.no_grad():
             means = flatten(self.means(), self.mixture.num_components)
             shares = self.mixture.log_weights(u) + u @ means.T - means.square().sum(1) / 2
             score = affine.pull_inverse(shares.softmax(1) @ means - u)
-        term = (score * y).sum(1) - (log_det - whitening.log_det)
+        score = score.detach()  # A tracer records no change of the gradients' mode.
+        term = (weights * score * y).sum(1) - (log_det - whitening.log_det)
         return term - term.detach()
 
     @on_cpu
@@ -240,13 +301,30 @@ class WhitenedComponents(Components):
         return z, log_mixture(u, means, weights) - log_det
 
     def marginals(self) -> Mapping[str, Marginal | Simulated]:
+        if not self.is_whitened:
+            return super().marginals()
         size = sum(values[0].numel() for values in self.learned().values())
         count = min(max(_MARGINAL_SCALARS // size // 128 * 128, 1024), 2**15)
         draws = self.unflatten(self.simulate(count, balanced=True)[0].to(self.like))
-        return {
-            k: Simulated(self.sites.get(k, Site(k, ())).constrain(values))
-            for k, values in draws.items()
-        }
+        return {k: Simulated(free, self.sites.get(k, Site(k, ()))) for k, free in draws.items()}
+
+
+def _with_affine(whitening: Whitening, affine: Affine, change: Tensor) -> Whitening:
+    """The same with another ``affine`` map, whose log determinant is larger by ``change``."""
+    return replace(whitening, affine=affine, log_det=whitening.log_det + change)
+
+
+def _safely_narrow(start: Solution, is_constrained: Tensor) -> Solution:
+    """The start, with no constrained latent so wide that a rare draw could overflow.
+
+    An unfinished fit to a few fixed draws does not see what such draws cost.
+    """
+    if start.whitening.converged:
+        return start
+    affine = start.whitening.affine
+    factors = (_WIDEST_START / affine.deviations()).clamp_max(1).where(is_constrained, 1)
+    narrowed = replace(affine, scale=affine.scale * factors)
+    return start._replace(whitening=_with_affine(start.whitening, narrowed, factors.log().sum()))
 
 
 def log_joint_of(

@@ -17,6 +17,7 @@ from ..guide.draw import Draw
 from ..guide.guide import EnsemblePatchGuide
 from ..guide.marginals import Marginal
 from ..guide.mixture import Mixture
+from ..guide.setting_up import set_up_guide
 from ..network.fingerprint import fitted_tensors
 from ..network.lifted import LiftedModel, posthoc_of
 from ..network.ownership import Ownership
@@ -147,4 +148,4 @@ def draw_from_laplace(guide: EnsemblePatchGuide) -> None:
     runner = model.bind()
     means = {name: runner.weight(name).value[None] for name in model.site_names}
     state.components.adopt(runner.placement.precise(means), list(means))
-    state.set_up(guide, (None,), {})
+    set_up_guide(guide, (None,), {})

@@ -13,7 +13,7 @@ from pyro.poutine.runtime import Message, am_i_wrapped
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from .._core.foreign import Table, has_hooks, is_traced, supplied_values
+from .._core.foreign import Table, has_hooks, is_traced, stored_params, supplied_values
 from .._core.frames import Columns
 from .._core.targets import IGNORED, Weighted
 from .._core.tensors import Data, Nest, Placement, as_tensors, check_finite, count_rows
@@ -277,6 +277,20 @@ def trainable(model: LiftedModel, runner: Runner) -> dict[str, Tensor]:
     parameters = {f"net.{name}": value for name, value in runner.points.items()}
     parameters.update(model.likelihood.named_parameters("likelihood"))
     return {name: value for name, value in parameters.items() if value.requires_grad}
+
+
+def what_the_store_lacks(model: LiftedModel) -> str | None:
+    """What Pyro's param store, which has just been loaded, cannot give this model."""
+    runner = model.bind()
+    if any(f"{model._prefix}.{name}" not in stored_params() for name in trainable(model, runner)):
+        return "this network's point estimates"
+    return "running statistics" if runner.statistics and not runner.batches_seen() else None
+
+
+def is_calibrated(model: LiftedModel) -> bool:
+    """Whether something was measured on its final weights."""
+    heads = model.likelihood.heads().values()
+    return model.posthoc is not None or any(head.temperature.ne(1).any() for head in heads)
 
 
 def declare_model(model: LiftedModel, runner: Runner) -> None:

@@ -17,8 +17,9 @@ from .._core.processes import GLOBAL_STATE
 from .layers import module_mode
 
 _counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
-_claims: dict[str, int] = {}
-"""For each entry of the store that a live module put there, the ``id`` of its tensor."""
+_claims: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+"""The tensor that we put in each entry of the store. Any other has been loaded there."""
+_owned: set[str] = set()
 
 
 def unique_name(kind: str) -> str:
@@ -26,47 +27,58 @@ def unique_name(kind: str) -> str:
     return f"{kind}_{next(_counters[kind])}"
 
 
-def declare(owner: nn.Module, prefix: str, parameters: Mapping[str, Tensor]) -> bool:
-    """Issue ``param`` statements for ``SVI``. True if values came from ``ParamStore.load``."""
+def declare(owner: nn.Module | None, prefix: str, parameters: Mapping[str, Tensor]) -> bool:
+    """Issue ``param`` statements for ``SVI``. True if values came from ``ParamStore.load``.
+
+    The entries die with their ``owner``, if they have one.
+    """
     store = None if pyro.settings.get("module_local_params") else stored_params()
     wrapped, adopted = am_i_wrapped(), False
     for key, parameter in parameters.items():
         name = f"{prefix}.{key}"
         held = parameter if store is None else store.get(name)
         if held is not parameter and isinstance(parameter, nn.Parameter):
-            loaded = held is not None and _claims.get(name) != id(held)
+            loaded = held is not None and _claims.get(name) is not held
             if held is not None and loaded:
                 parameter.detach().copy_(held.detach().view_as(parameter))
             if loaded or torch.is_grad_enabled():
-                store_param(name, parameter)
-                _claim(owner, name, parameter)
+                keep(owner, name, parameter)
             adopted |= loaded
         if wrapped:
             param_statement(name, parameter)
     return adopted
 
 
-def loaded_entries() -> list[str]:
-    """The entries that no module of ours put there."""
-    return [name for name, held in list(stored_params().items()) if _claims.get(name) != id(held)]
+def keep(owner: nn.Module | None, name: str, tensor: Tensor) -> None:
+    """Put a tensor in the store, which no optimiser is shown."""
+    store_param(name, tensor)
+    _claim(owner, name, tensor)
+
+
+def loaded_entries(start: str) -> list[str]:
+    """The entries whose names ``start`` so, and that we did not put there."""
+    entries = list(stored_params().items())
+    return [k for k, held in entries if k.startswith(start) and _claims.get(k) is not held]
 
 
 def claim_entries(owner: nn.Module) -> None:
     """Let the entries that Pyro made for a module's parameters die with it."""
     parameters = set(owner.parameters())
     for name, held in list(stored_params().items()):
-        if held in parameters:
+        if held in parameters and _claims.get(name) is not held:
             _claim(owner, name, held)
 
 
-def _claim(owner: nn.Module, name: str, tensor: Tensor) -> None:
-    if name not in _claims:
+def _claim(owner: nn.Module | None, name: str, tensor: Tensor) -> None:
+    if owner is not None and name not in _owned:
+        _owned.add(name)
         weakref.finalize(owner, _release, name).atexit = False
-    _claims[name] = id(tensor)
+    _claims[name] = tensor
 
 
 def _release(name: str) -> None:
-    if _claims.pop(name) == id(stored_params().get(name)):
+    _owned.discard(name)
+    if _claims.pop(name, None) is stored_params().get(name):
         store_param(name, None)
 
 

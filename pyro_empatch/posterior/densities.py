@@ -1,7 +1,6 @@
 """The log joint of a hand-written or lifted model, on all of its data."""
 
 import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import cast
@@ -50,8 +49,6 @@ from ..network.layers import module_mode
 from ..network.lifted import LiftedModel
 from ..network.likelihood import Likelihood
 from .joint import LogJoint, Values
-
-_PRIOR_STARTS = 24
 
 
 @contextmanager
@@ -107,7 +104,9 @@ class NetworkDensity:
             self(start, check=True)
 
     def joint(self, sites: Mapping[str, Site], start: Tensor, values: Values) -> LogJoint:
-        return LogJoint(self, None, sites, values, self.parameters, start)
+        joint = LogJoint(self, None, sites, values, self.parameters, start)
+        joint.batch_scale = max(self.factor, 1)
+        return joint
 
     def __call__(self, values: Values, check: bool = False) -> tuple[Tensor, Tensor]:
         data_term = torch.zeros((), dtype=torch.float64, device=self.place.device)
@@ -163,10 +162,10 @@ class TracedDensity:
         self._check(nodes := sample_nodes(trace := self._trace(start)), start)
         self.angles = [name for name in sites if isinstance(unwrap(nodes[name]["fn"]), VonMises)]
         observes = any(is_data(node) or is_factor(node) for node in nodes.values())
-        scales = {
-            float(torch.as_tensor(nodes[name]["scale"], device="cpu").mean()) for name in sites
-        }
+        scales = {_mean_scale(nodes[name]) for name in sites}
         self.weight = scales.pop() if len(scales) == 1 else 1.0
+        of_data = [_mean_scale(node) / self.weight for node in nodes.values() if is_data(node)]
+        self.batch_scale = max(min(of_data, default=1), 1)
         self.is_partial = not observes and without_handlers(model) is not model
         fixed = set() if lifted is None else set(lifted.net.parameters())
         self.parameters = [p for p in parameters_of(trace, model) if p not in fixed]
@@ -185,6 +184,7 @@ class TracedDensity:
         """Once the density is seen to depend on the latents alone, and their supports on none."""
         joint = LogJoint(self, self.nodes, sites, values, self.parameters, start, self.angles)
         joint.prior_weight, joint.is_partial = self.weight, self.is_partial
+        joint.batch_scale = self.batch_scale
         with torch.no_grad():
             if not torch.allclose(self(values)[0], self(values)[0], equal_nan=True):
                 raise ValueError(
@@ -193,11 +193,11 @@ class TracedDensity:
                 )
             self.check_supports(joint.constrain(start + 0.37)[0])
 
-        def other_starts(deadline: float) -> Tensor:
+        def prior_draws(count: int) -> Tensor:
             with default_device(joint.device):
-                return self.prior_draws(deadline).to(start)
+                return self.prior_draws(count).to(start)
 
-        joint.other_starts = other_starts
+        joint.prior_draws = prior_draws
         return joint
 
     def _check(self, nodes: Mapping[str, Message], start: Values) -> None:
@@ -251,12 +251,10 @@ class TracedDensity:
                 )
 
     @torch.no_grad()
-    def prior_draws(self, deadline: float) -> Tensor:
+    def prior_draws(self, count: int) -> Tensor:
         """Unconstrained draws [n, D], as far as the priors can be sampled."""
         draws = []
-        for _ in range(_PRIOR_STARTS):
-            if time.monotonic() >= deadline:
-                break
+        for _ in range(count):
             with suppress(RuntimeError, ValueError):
                 nodes = self._trace({}).nodes
                 free = {
@@ -269,6 +267,10 @@ class TracedDensity:
             if draws
             else torch.zeros(0, sum(math.prod(s.shape) for s in self.sites.values()))
         )
+
+
+def _mean_scale(node: Message) -> float:
+    return float(torch.as_tensor(node["scale"], device="cpu").double().mean())
 
 
 def _log_prob(node: Message) -> Tensor:

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from .._core.distributions import balanced_normals
 from .joint import Evaluated, LogJoint, Target
-from .whitening import Affine
+from .whitening import MOST_DENSE, Affine
 
 FLATTEST = 0.04
 """One step takes no precision below this share of what it was."""
 MOST_STEPS = 300
-_START_SCALE = 0.1
+START_SCALE = 0.1
 _LEAST_POSSIBLE, _IMPOSSIBLE_COST = 0.75, 5.0
 """This share of the draws must have a density. The rest count so many nats below the worst."""
 _RATE_GROWTH, _RATE_CUT, _LEAST_RATE = 1.5, 3.0, 1e-4
@@ -40,11 +40,12 @@ class GaussianFit:
     converged: bool
 
 
-def narrow(loc: Tensor, *, dense: bool = True) -> Affine:
-    eye = torch.eye(len(loc) if dense else 0, dtype=loc.dtype, device=loc.device)
-    return Affine(
-        loc, torch.full_like(loc, _START_SCALE), eye, None if dense else loc.new_zeros(len(loc), 0)
-    )
+def narrow(loc: Tensor, scale: Tensor | float = START_SCALE) -> Affine:
+    """A Gaussian with no correlations yet, in the form that its size allows."""
+    is_dense = len(loc) <= MOST_DENSE
+    eye = torch.eye(len(loc) if is_dense else 0, dtype=loc.dtype, device=loc.device)
+    basis = None if is_dense else loc.new_zeros(len(loc), 0)
+    return Affine(loc, torch.ones_like(loc) * scale, eye, basis)
 
 
 def floored(log_prob: Tensor) -> Tensor:

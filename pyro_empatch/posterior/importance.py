@@ -1,7 +1,6 @@
 """Importance weights of a posterior guide's draws: how far it is from the posterior."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -32,15 +31,13 @@ class Importance:
         return float(1 / self.weights.square().sum() / len(self.weights))
 
 
-def importance(
-    joint: LogJoint, propose: Callable[[int], tuple[Tensor, Tensor]], count: int
-) -> Importance:
-    """Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024).
+def affordable_draws(joint: LogJoint, count: int) -> int:
+    """``count``, or fewer for a model with many latents."""
+    return max(min(count, _MOST_SCALARS // len(joint.start)), _FEWEST_DRAWS)
 
-    It has ``propose`` make ``count`` draws with their log q, or fewer of a model with many latents.
-    """
-    count = max(min(count, _MOST_SCALARS // len(joint.start)), _FEWEST_DRAWS)
-    points, log_q = propose(count)
+
+def importance(joint: LogJoint, points: Tensor, log_q: Tensor) -> Importance:
+    """Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024)."""
     log_weights = joint(points, grad=False).log_prob - log_q
     possible = log_weights.isfinite()
     if not possible.any():

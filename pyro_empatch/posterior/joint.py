@@ -2,7 +2,6 @@
 
 import copy
 import math
-import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
@@ -12,9 +11,14 @@ from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from .._core.tensors import default_device
+from .._core.vectorising import footprint
 from .._program.site import Site, unflatten
 
 _CHUNK_BYTES, _EDGE = 2**24, 0.3
+_SMALL_RUN, _PLAIN_RUN, _BYTES_A_UNIT = 600, 0.4, 2**22
+"""A unit of work is a vectorised run of so many of torch's functions, or so many bytes for its
+backward pass. A run on one point takes this share of a vectorised one."""
+_PRIOR_STARTS = 24
 _FAILURES = (RuntimeError, ValueError, ArithmeticError)
 
 Values = Mapping[str, Tensor]
@@ -46,9 +50,10 @@ class LogJoint:
         its ``centre``, by a smooth window whose shifted copies sum to 1.
 
     ``prior_weight`` is any scale that all the priors share, and ``weight`` multiplies the density.
-    It ``is_partial`` if a handler may have hidden the data. ``other_starts`` gives draws from the
-    prior until a deadline. Calls use up an ``allowance`` of work, each about 1 if it is small.
-    After that, or after a ``deadline`` on ``time.monotonic``, a call raises ``TimeoutError``.
+    ``batch_scale`` is what the data count for beyond that, if they are a minibatch.
+    It ``is_partial`` if a handler may have hidden the data. ``prior_draws`` gives so many starts
+    from the prior. Calls use up an ``allowance`` of work, each about 1 if it is small, and after
+    that they raise ``TimeoutError``.
     """
 
     def __init__(
@@ -61,13 +66,14 @@ class LogJoint:
         start: Tensor,
         angles: Sequence[str] = (),
     ) -> None:
-        self.angles, self.centre, self.deadline = angles, start, math.inf
-        self.allowance = math.inf
+        self.angles, self.centre = angles, start
+        self.allowance, self._work_a_run = math.inf, 1.0
         self.weight, self.prior_weight, self.is_partial = 1.0, 1.0, False
+        self.batch_scale, self._data_weight = 1.0, 1.0
         self.device = torch.get_default_device()
         self.density, self.priors, self.sites, self.start = density, priors, sites, start
         self.parameters = list(parameters)
-        self.other_starts: Callable[[float], Tensor] = lambda _: start.new_zeros(0, len(start))
+        self.prior_draws: Callable[[int], Tensor] = lambda _: start.new_zeros(0, len(start))
         self._like, self.shapes = like, {name: site.shape for name, site in sites.items()}
         self.dtype, self.vectorised = next(iter(like.values())).dtype, True
         try:
@@ -82,23 +88,49 @@ class LogJoint:
         twin.centre = twin.start = point
         return twin
 
-    def for_a_quick_start(self, allowance: float, seconds: float) -> Self:
-        """The same within these limits, at the priors' own scale, and with its parameters held."""
+    def with_parameters_held(self) -> Self:
+        """The same, in which the model's point parameters are not to be fitted."""
         twin = copy.copy(self)
-        twin.weight, twin.parameters = 1 / self.prior_weight, []
-        twin.allowance, twin.deadline = allowance, time.monotonic() + seconds
+        twin.parameters = []
         return twin
+
+    def without(self, term: Callable[[Values], Tensor]) -> Self:
+        """The same, less one ``term`` of its log-likelihood."""
+
+        def density(values: Values) -> tuple[Tensor, Tensor]:
+            (total, data_term), left_out = self.density(values), term(values).double()
+            return total - left_out, data_term - left_out
+
+        twin = copy.copy(self)
+        twin.density = density
+        return twin
+
+    def for_a_quick_start(self, allowance: float) -> Self:
+        """The same within this work, at the priors' own scale, and with its parameters held.
+
+        A minibatch counts only for itself. Scaled up, it would be sure of the wrong place.
+        """
+        twin = self.with_parameters_held()
+        twin.weight, twin.allowance = 1 / self.prior_weight, allowance
+        twin._data_weight = 1 / self.batch_scale
+        with torch.no_grad():
+            twin._work_a_run = max(footprint(lambda: self._one(self.start)).calls / _SMALL_RUN, 1)
+        return twin
+
+    def other_starts(self) -> Tensor:
+        """Draws from the prior [n, D], as many as a part of the allowance pays for."""
+        count = int(min(_PRIOR_STARTS, max(self.allowance, 0) / self._work_a_run))
+        self.allowance -= count * self._work_a_run * _PLAIN_RUN
+        return self.prior_draws(count)
 
     def constrain(self, z: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The latents at one point, and the log Jacobian."""
-        if self.allowance < 0 or time.monotonic() > self.deadline:
-            raise TimeoutError
         values, total = {}, z.new_zeros(())
         for name, free in unflatten(z, self.shapes).items():
             site, free = self.sites[name], free.to(self._like[name])
             values[name] = site.constrain(free)
-            if site.transform is not None:
-                total = total + site.transform.log_abs_det_jacobian(free, values[name]).sum().cpu()
+            if isinstance(terms := site.log_jacobian(free, values[name]), Tensor):
+                total = total + terms.sum().cpu()
         return values, total
 
     def __call__(self, points: Tensor, *, grad: bool = True) -> Evaluated:
@@ -133,13 +165,18 @@ class LogJoint:
         with default_device(self.device):
             values, jacobian = self.constrain(z)
             total, data_term = self.density(values)
+        if self._data_weight != 1:
+            total = total + (self._data_weight - 1) * data_term
         for name in self.angles:
             off = unflatten(z - self.centre, self.shapes)[name].abs()
             jacobian = jacobian + torch.special.log_ndtr((math.pi - off) / _EDGE).sum()
         return torch.stack([total.cpu() * self.weight + jacobian, data_term.cpu()])
 
     def _chunk(self, points: Tensor, grad: bool) -> list[Evaluated]:
-        self.allowance -= 1 + len(points) * self.bytes_a_point / 2**22 if self.vectorised else 0.5
+        if self.allowance < 0:
+            raise TimeoutError
+        self.allowance -= self._work_a_run * (1 if self.vectorised else _PLAIN_RUN)
+        self.allowance -= len(points) * self.bytes_a_point / _BYTES_A_UNIT if self.vectorised else 0
         z = points.detach().requires_grad_(grad)
         try:
             both = torch.func.vmap(self._one)(z) if len(z) > 1 else self._one(z[0])[None]

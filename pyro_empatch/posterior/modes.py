@@ -32,7 +32,7 @@ def find_modes(
     others = [joint.start + sign * offset for offset in near for sign in (1, -1)]
     drawn = []
     if count > 2:
-        drawn = _far_apart(joint.start, joint.other_starts(joint.deadline), (count - 1) // 2)
+        drawn = _far_apart(joint.start, joint.other_starts(), (count - 1) // 2)
     starts = [first, *map(narrow, [*drawn, *others])][:count]
     ascents = [Ascent(start, draws, 1e-2) for start in starts]
     for _ in range(steps):

@@ -18,6 +18,7 @@ from .gaussian import (
     MOST_STEPS,
     GaussianFit,
     ascend,
+    elbo_of,
     fit_mean_and_parameters,
     fitting_draws,
     narrow,
@@ -32,8 +33,9 @@ from .whitening import MOST_DENSE, Affine, Pooling, Whitening
 Effort = Literal["full", "rough"]
 """A rough fit is all that chains or ``SVI`` need to start from."""
 
-_START_WORK, _START_SECONDS = 250, 5.0
-"""The work ends most starts, so that a seed repeats them. The clock ends a slow model's."""
+_NARROW_DRAWS, _NARROW_STEPS = 4, 50
+_START_WORK = 320
+"""A few seconds' work. A clock would let the machine decide what a seed gives."""
 _ROUGH_STEPS, _ROUGH_LOW_RANK_STEPS, _MOST_LOW_RANK_STEPS = 40, 10, 100
 _FIRST_STEPS, _PARAMETER_STEPS, _GAUSSIAN_STEPS, _MOST_ROUNDS, _ROUND_TOLERANCE = (
     5,
@@ -127,7 +129,7 @@ def solve(
     Any point parameters of the model are fitted too, and are left at their best values.
     """
     settings = _settings(joint, seed, steps, is_rough=effort == "rough" and not joint.parameters)
-    first = first or narrow(joint.start, dense=settings.is_dense)
+    first = first or narrow(joint.start)
     stages = [settings.assess(joint, first, len(settings.draws)).stage]
     if joint.angles:
         for _ in range(2):  # Each angle's window has to move to where its mass is.
@@ -259,32 +261,47 @@ def _require_precision(joint: LogJoint, affine: Affine) -> None:
         )
 
 
-def quick_starts(joint: LogJoint, count: int, seed: int) -> Iterator[Solution]:
-    """Better and better starts for ``SVI``, until a few seconds are over and it raises.
+def quick_starts(joint: LogJoint, first: Affine, count: int, seed: int) -> Iterator[Solution]:
+    """Better and better starts for ``SVI``, until its work is used up and it raises.
 
     The model's own parameters are left alone.
     """
     if joint.is_partial:  # Draws as wide as the prior would throw the other guides off.
         return
-    joint, size = joint.for_a_quick_start(_START_WORK, _START_SECONDS), len(joint.start)
-    first = narrow(joint.start, dense=size <= MOST_DENSE)
-    draws = _few_draws(size, torch.Generator().manual_seed(seed))
+    limited, size = joint.for_a_quick_start(_START_WORK), len(joint.start)
+    generator = torch.Generator().manual_seed(seed)
+    # While it is narrow, a Gaussian leaves a saddle, where a wide one would span both its sides.
+    few = balanced_normals(_NARROW_DRAWS, size, generator)
+    moved = fit_mean_and_parameters(
+        limited,
+        limited,
+        GaussianFit(first, elbo_of(first, limited(first(few)).log_prob), False),
+        few,
+        _NARROW_STEPS,
+    )
+    if math.isfinite(moved.elbo):
+        yield unfitted(first := moved.gaussian, count)
     if size <= MOST_DENSE:
-        fit = ascend(joint, first, draws, _ROUGH_STEPS)
+        fit = ascend(limited, first, _few_draws(size, generator), _ROUGH_STEPS)
     else:
-        fit = ascend_low_rank(joint, joint, first, draws, _ROUGH_LOW_RANK_STEPS)
-    first = fit.gaussian if math.isfinite(fit.elbo) else first
-    yield _unfitted(first, count)
-    if size <= MOST_DENSE:
-        yield solve(joint, count, seed, effort="rough", first=first)
+        draws = _few_draws(size, generator)
+        fit = ascend_low_rank(limited, limited, first, draws, _ROUGH_LOW_RANK_STEPS)
+    if not math.isfinite(fit.elbo):
+        return
+    first = fit.gaussian
+    if not fit.converged:  # Its covariance may suit only its own draws, and would mislead SVI.
+        fresh = balanced_normals(LOW_RANK_DRAWS, size, generator)
+        judge = joint.for_a_quick_start(math.inf)
+        rivals = first, narrow(first.loc, first.conditional_deviations())
+        first = max(rivals, key=lambda g: elbo_of(g, judge(g(fresh), grad=False).log_prob))
+    yield unfitted(first, count)
+    # A minibatch's modes and pooling need not be those of all the data, and SVI cannot move them.
+    if size <= MOST_DENSE and joint.batch_scale == 1:
+        yield solve(limited, count, seed, effort="rough", first=fit.gaussian)
 
 
-def narrow_start(values: Tensor, count: int) -> Solution:
-    """Coordinates for ``SVI`` to work in, round the unconstrained starting ``values`` [D]."""
-    return _unfitted(narrow(values, dense=len(values) <= MOST_DENSE), count)
-
-
-def _unfitted(affine: Affine, count: int) -> Solution:
+def unfitted(affine: Affine, count: int) -> Solution:
+    """One Gaussian as ``count`` equal components, whose fit has not converged."""
     whitening = Whitening(affine, None, affine.log_det(), torch.tensor(False))
     return Solution(whitening, affine.loc.new_zeros(count, len(affine.loc)))
 

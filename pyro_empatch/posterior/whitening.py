@@ -52,6 +52,11 @@ class Affine:
         inside = (self.basis @ self.factor).square() - self.basis.square()
         return self.scale * (1 + inside.sum(1)).sqrt()
 
+    def conditional_deviations(self) -> Tensor:
+        """Each coordinate's standard deviation given the others, which a mean field would have."""
+        inverse = replace(self, scale=1 / self.scale, factor=torch.linalg.inv(self.factor).T)
+        return 1 / inverse.deviations()
+
     def then(self, shift: Tensor, matrix: Tensor) -> Self:
         """The dense map u ↦ self(shift + matrix u), with rows of length 1 in its factor."""
         factor = self.factor @ matrix

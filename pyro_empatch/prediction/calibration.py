@@ -216,10 +216,12 @@ def calibrate(
         raise ValueError("coverage is for regression, and must lie between 0 and 1, as in 0.9.")
     calibrator = Calibrator(fit, batches_for(fit, data, batch_size), num_samples, site)
     if coverage is None:
-        return calibrator.calibrate()
-    factor = calibrator.covering(coverage, heads[0])
-    calibrator.multiply_temperature(factor)
-    return float(factor.log().mean().exp())
+        overall = calibrator.calibrate()
+    else:
+        calibrator.multiply_temperature(factor := calibrator.covering(coverage, heads[0]))
+        overall = float(factor.log().mean().exp())
+    fit.publish()
+    return overall
 
 
 def _head(fit: Fit, site: str | None) -> Likelihood:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from os import PathLike
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -22,6 +23,7 @@ from .._program.record import record_of
 from .._program.traces import sample_nodes
 from ..guide.components import Components
 from ..guide.guide import EnsemblePatchGuide
+from ..guide.setting_up import set_up_guide
 from ..guide.whitened import WhitenedComponents, log_joint_of
 from ..network.fingerprint import fitted_tensors
 from ..network.layers import has_own_sites, module_mode
@@ -32,8 +34,9 @@ from ..network.store import claim_entries, undisturbed, unique_name
 from ..posterior.joint import LogJoint
 from .request import Request
 
-Source: TypeAlias = Callable[..., object] | MCMC | Mapping[str, Tensor]
-"""What gives a model's draws: a guide, an ensemble, a finished ``MCMC``, or stored samples."""
+Source: TypeAlias = Callable[..., object] | MCMC | Mapping[str, Tensor] | str | PathLike[str]
+"""What gives a model's draws: a guide, an ensemble, a finished ``MCMC``, stored samples, or
+ArviZ's object or netCDF file of them."""
 USUAL_DRAWS = 30
 _EXPORTED_WEIGHTS, _EXPORTED_LATENTS = 200, 1000
 """The usual number of draws for ArviZ: of a lifted model, and of any other."""
@@ -143,6 +146,10 @@ class Fit:
 
     def mark_fitted(self, fitted: bool = True) -> None:
         self.record.mark_fitted(self.model, self.guide, fitted)
+        self.publish()
+
+    def publish(self) -> None:
+        """Bring up to date what the guide keeps in Pyro's store besides its parameters."""
 
     def usual_draws(self, *, export: bool = False) -> int:
         """How many draws to predict with, or to export, by default."""
@@ -155,6 +162,10 @@ class Fit:
         parts = self.guide.modules() if isinstance(self.guide, nn.Module) else ()
         caveats = (part.state.caveat() for part in parts if isinstance(part, EnsemblePatchGuide))
         return next(filter(None, caveats), None)
+
+    def stored_samples(self) -> Mapping[str, Tensor] | None:
+        """Each latent's draws [n, ...], if the fit is nothing but those."""
+        return None
 
     def learned(self) -> set[Tensor]:
         """The tensors that make up the fit, without the network's own copies of its sites."""
@@ -240,7 +251,7 @@ class Fit:
     ) -> AbstractContextManager[LogJoint]:
         """The model's density over the latents of our guide, valid within this context."""
         assert self.components is not None
-        self.guide.state.set_up(self.guide, placement_of(self.model)(batches[0]), kwargs or {})
+        set_up_guide(self.guide, placement_of(self.model)(batches[0]), kwargs or {})
         program = program_of(self.model, self.record)
         return log_joint_of(self.components, program, batches, kwargs or {})
 

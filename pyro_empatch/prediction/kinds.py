@@ -18,11 +18,10 @@ from ..guide.guide import EnsemblePatchGuide
 from ..guide.mixture import Mixture, stratified
 from .fit import USUAL_DRAWS, Fit, Share, Source
 from .mixtures import MixtureFit
-from .request import (
-    Request,
-)
+from .reopening import ReopenedChains, is_export
+from .request import Request
 
-_STORED_DRAWS = 512
+_STORED_DRAWS, _UNBOUND_ROWS = 512, 256
 
 
 def resolve(model: Model | None, guide: Source, *, to_change: bool = False) -> Fit:
@@ -30,6 +29,15 @@ def resolve(model: Model | None, guide: Source, *, to_change: bool = False) -> F
 
     A fit that is about ``to_change`` takes over its network from any other guide.
     """
+    if guide is None:
+        raise TypeError(
+            "The guide is None. For draws from the prior, use to_arviz(model, None, …, prior=True)."
+        )
+    if is_export(guide):
+        if model is None:
+            raise TypeError("ArviZ's draws do not know their model. Pass (model, draws).")
+        chains = ReopenedChains(guide)
+        return StoredFit(chains.with_parameters(model), chains)
     if isinstance(guide, GuideEnsemble):
         if to_change:
             for pair in guide.members:
@@ -49,11 +57,11 @@ def resolve(model: Model | None, guide: Source, *, to_change: bool = False) -> F
 class StoredFit(Fit):
     """A finished ``MCMC``, or a mapping of samples."""
 
-    def _stored(self) -> Mapping[str, Tensor]:
+    def stored_samples(self) -> Mapping[str, Tensor]:
         return self.guide if isinstance(self.guide, Mapping) else self.guide.get_samples()
 
     def learned(self) -> set[Tensor]:
-        return set(self._stored().values())
+        return set(self.stored_samples().values())
 
     @property
     def num_chains(self) -> int:
@@ -61,13 +69,13 @@ class StoredFit(Fit):
 
     def usual_draws(self, *, export: bool = False) -> int:
         if export:
-            return min(map(len, self._stored().values()))
+            return min(map(len, self.stored_samples().values()))
         return USUAL_DRAWS if self.lifted else _STORED_DRAWS
 
     def samples(
         self, request: Request, program: Program, args: Arguments, kwargs: Keywords
     ) -> Iterator[Sample]:
-        stored, chains = self._stored(), self.num_chains
+        stored, chains = self.stored_samples(), self.num_chains
         total = min(map(len, stored.values()))
         count, stats = (
             min(total, request.count),
@@ -75,13 +83,12 @@ class StoredFit(Fit):
         )
         if request.equal_weights and count > chains:  # As many from each chain.
             count -= count % chains
-        for number in range(count):
-            row = number * total // count
-            values = {name: draws[row] for name, draws in stored.items()}
-            noted = {name: stat[row] for name, stat in stats.items()}
-            yield Sample(
-                program, values, 1 / count, request.seed + number, tuple(values), stats=noted
-            )
+        rows = torch.arange(count, device="cpu") * total // count
+        for first in range(0, count, _UNBOUND_ROWS):  # Indexing each draw would take far longer.
+            block = rows[first : first + _UNBOUND_ROWS]
+            draws = zip(_by_row(stored, block), _by_row(stats, block), strict=True)
+            for seed, (values, noted) in enumerate(draws, request.seed + first):
+                yield Sample(program, values, 1 / count, seed, tuple(values), stats=noted)
 
     def caveat(self) -> str | None:
         return getattr(self.guide, "problem", None)
@@ -100,6 +107,11 @@ class StoredFit(Fit):
                 [torch.isin(rows, torch.tensor(divergent)) for divergent in chains.values()]
             )
         }
+
+
+def _by_row(tensors: Mapping[str, Tensor], rows: Tensor) -> list[dict[str, Tensor]]:
+    columns = {name: tensor[rows].unbind() for name, tensor in tensors.items()}
+    return [{name: column[i] for name, column in columns.items()} for i in range(len(rows))]
 
 
 class EnsembleFit(Fit):

@@ -2,23 +2,26 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from torch import Tensor
 
 from .._core.batches import Arguments
-from .._core.processes import GLOBAL_STATE, seeded
+from .._core.frames import Columns
+from .._core.processes import seeded
 from .._core.tensors import Keywords
 from .._program.calling import Model, lifted_in
 from .._program.program import Program, Sample
 from ..guide.components import Components, Noise
+from ..guide.declaring import heed_the_store, publish_extras
 from ..guide.guide import EnsemblePatchGuide
+from ..guide.setting_up import set_up_guide
 from ..guide.statements import GivenComponents
+from ..guide.stored import stored_columns
+from ..guide.whitened import WhitenedComponents
 from ..network.fingerprint import fitted_tensors
-from ..network.lifted import declare_model, is_customised
-from ..network.store import loaded_entries
+from ..network.lifted import is_customised
 from .balancing import balanced_gain_noise, chosen_components, direct_draws
 from .fit import Fit, Source
 from .request import Request
@@ -35,9 +38,23 @@ class MixtureFit(Fit):
     def components(self) -> Components:
         return self.state.components
 
+    @property
+    def columns(self) -> Columns:
+        """Frames are read before the model first runs, so a fit in Pyro's store lends its own."""
+        columns = super().columns
+        if self.state.heeds_store and not (self.components.keys or columns.known):
+            columns.known = stored_columns()
+        return columns
+
     def usual_draws(self, *, export: bool = False) -> int:
         """The default number of draws: one balanced round of a network's equal components."""
-        if fixed := self.components.exported_draws if export else self.components.predicted_draws:
+        # Until its model has run, a guide is most likely to become a posterior.
+        kind = (
+            WhitenedComponents
+            if self.state.is_automatic and not self.components.keys
+            else self.components
+        )
+        if fixed := kind.exported_draws if export else kind.predicted_draws:
             return fixed
         mixture = self.components.mixture
         even = bool((mixture.weights == mixture.weights[0]).all())
@@ -75,36 +92,20 @@ class MixtureFit(Fit):
         assert self.lifted is not None
         return fitted_tensors(self.lifted.bind(), self.components.learned())
 
+    def publish(self) -> None:
+        publish_extras(self.guide)
+
     def check_state(self) -> None:
-        self._heed_the_store()
+        heed_the_store(self.guide)
         self.components.check_model(self.lifted)
         super().check_state()
-
-    def _heed_the_store(self) -> None:
-        """Finish a ``ParamStore.load``, or say that its values will never reach this guide."""
-        with GLOBAL_STATE:
-            loaded = [name.partition(".") for name in loaded_entries()]
-            prefixes = {prefix for prefix, _, site in loaded if site in self.components.keys}
-            if self.state.prefix in prefixes:
-                self.state.declare(self.guide)
-                if self.lifted is not None:
-                    declare_model(self.lifted, self.lifted.bind())
-            elif not self.record.was_fitted and not self.state.is_declared():
-                for prefix in prefixes:
-                    if prefix.rpartition("_")[0] == type(self.guide).__name__:
-                        warnings.warn(
-                            f"Pyro's param store holds the loaded weights of {prefix}, but this "
-                            f"guide is {self.state.prefix} and has not been trained. Names count "
-                            "the guides built in a process, so use pyro_empatch.save and load.",
-                            stacklevel=2,
-                        )
 
     def samples(
         self, request: Request, program: Program, args: Arguments, kwargs: Keywords
     ) -> Iterator[Sample]:
-        if self.guide.prototype_trace is None:
+        if not self.state.is_set_up(self.guide):
             with seeded(request.seed):
-                self.state.set_up(self.guide, args, kwargs)
+                set_up_guide(self.guide, args, kwargs, only_reads=True)
         components, tables = self.components, self.state.statistics(self.guide)
         device, is_point = components.like.device, not components.noisy_sites("real")
         noise: Noise = "all" if request.equal_weights else "real"

@@ -52,12 +52,14 @@ def predict(
     than ``num_samples``, each runs once with its exact weight. Batches of shorter sequences are
     padded with NaN.
 
-    :param guide: any Pyro guide, an ensemble from ``gather``, or an ``MCMC`` run.
+    :param guide: any Pyro guide, an ensemble from ``gather``, an ``MCMC`` run, or what ``to_arviz``
+        made of one, also as the name of its netCDF file.
     :param x: the inputs, or a ``DataLoader``. A hand-written model gets a tuple as its arguments,
         whole unless ``batch_size`` is given.
     :param keep_draws: keep every draw's class probabilities, for ``interval``.
     :param balanced: use each component in proportion to its weight, rather than independently.
-    :param site: the site to predict, if the model has several.
+    :param site: the site to predict, if the model has several. It may be a latent or deterministic
+        one, such as a mean curve, which has no ``noise``.
     :param seed: a number or a ``torch.Generator``, which decides the draws. By default it is 0, so
         that the same call gives the same answer, or comes from torch's generator if you choose
         ``num_samples``.

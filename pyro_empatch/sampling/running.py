@@ -4,22 +4,22 @@ import warnings
 from collections.abc import Iterator, Mapping
 
 from pyro.infer.autoguide import AutoGuide
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._core.processes import Seed, seed_from, seeded, shared_seed
 from .._core.tensors import Data, is_count
-from .._program.calling import Model, placement_of
+from .._program.calling import Model
 from .._program.site import unflatten
-from ..guide.guide import EnsemblePatchGuide
 from ..guide.whitened import WhitenedComponents
 from ..posterior.joint import LogJoint
 from ..posterior.mixture import Approximation
 from ..prediction.batches import whole_data
+from ..prediction.fit import Source
 from ..prediction.kinds import resolve
 from ..training.posterior import fit_posterior
 from .convergence import Convergence
 from .kernel import IndependenceProposal, Kernel
+from .proposal import Proposal, private_posterior
 from .result import Chains
 from .sampler import MOST_DIVERGENT, Run, draw_until_converged, start_chains
 from .warm_up import first_tuning, warm_up
@@ -32,7 +32,7 @@ def sample(
     model: Model,
     data: Data = (),
     *,
-    guide: EnsemblePatchGuide | None = None,
+    guide: Source | None = None,
     ess: int = 1600,
     num_chains: int | None = None,
     max_draws: int = 100_000,
@@ -45,7 +45,8 @@ def sample(
     draws. It warns if it has not converged. An interrupt returns the draws so far.
 
     :param data: the model's arguments, as for ``fit``.
-    :param guide: a posterior guide. By default a rough one is fitted first.
+    :param guide: where to start: a posterior guide, or any other continuous guide of the model,
+        such as a trained ``AutoNormal``. By default a rough posterior guide is fitted first.
     :param ess: each latent's bulk-ESS. Its tail-ESS has to be half of that. Below 1,000, R-hat may
         be 1.05.
     :param num_chains: by default 16, or 4 for a model that is large or that ``vmap`` cannot run.
@@ -60,26 +61,17 @@ def sample(
     if isinstance(data, AutoGuide):
         raise TypeError("The second argument is the data. Pass the guide as guide=.")
     with seeded(shared_seed() if seed is None else seed_from(seed)):
-        fit = resolve(model, EnsemblePatchGuide.posterior(model) if guide is None else guide)
-        batches = whole_data(fit, data, None)
-        if isinstance(fit.guide, EnsemblePatchGuide):
-            fit.guide.state.set_up(fit.guide, placement_of(model)(batches[0]), {})
-        if (components := fit.posterior) is None:
-            raise TypeError("sample needs a guide from EnsemblePatchGuide.posterior, or none.")
-        if not components.is_whitened:
+        fit = resolve(model, private_posterior(model) if guide is None else guide)
+        proposal = Proposal(fit, batches := whole_data(fit, data, None))
+        if proposal.is_ours and not proposal.components.is_whitened:
             fit_posterior(fit, data if not isinstance(data, Iterator) else batches, effort="rough")
-        with fit.log_joint(batches) as joint:
+        with proposal.log_joint() as joint:
+            joint, components = proposal.whiten(joint, "rough"), proposal.components
             run, problem = run_chains(joint, components, ess, num_chains, max_draws, progress)
-            samples = constrained(components, run.latents)
+            samples = proposal.constrained(run.latents)
     if problem is not None:
         warnings.warn(problem, stacklevel=2)
-    return Chains(fit, batches[0], samples, run.stats, problem)
-
-
-def constrained(components: WhitenedComponents, points: Tensor) -> dict[str, Tensor]:
-    """The latents at unconstrained ``points`` [..., D]."""
-    free = components.unflatten(points.to(components.like))
-    return {name: components.sites[name].constrain(value) for name, value in free.items()}
+    return Chains(proposal.own, batches[0], samples, run.stats, problem)
 
 
 def run_chains(

@@ -26,6 +26,7 @@ from .._program.traces import (
     row_distribution,
     sample_nodes,
 )
+from ..guide.setting_up import prepare
 from ..network.inputs import common_rows
 from ..network.layers import module_mode
 from ..network.lifted import LiftedModel, declare_model
@@ -86,7 +87,7 @@ class DirectObjective(Objective):
         shuffled: bool,
     ) -> None:
         model, guide = cast(LiftedModel, fit.lifted), fit.guide
-        runner, components = model.bind(follow=True), guide.state.prepare(guide, (), {})
+        runner, components = model.bind(follow=True), prepare(guide, (), {})
         declare_model(model, runner)
         parameters = trained_parameters(fit, first)
         # The first pick on a device builds a table, which would break a compiled graph.
@@ -166,7 +167,7 @@ class ElboObjective(Objective):
         with torch.enable_grad(), naming_nans(first):
             if learns_its_scale(fit) and batches.args is not None:  # It starts from all the rows.
                 with poutine.block():
-                    fit.guide.state.prepare(fit.guide, self._place(batches.args), {})
+                    prepare(fit.guide, self._place(batches.args), {})
             traced = trace_once(fit.model, fit.guide, first)
             for node in filter(is_data, sample_nodes(traced.model).values()):
                 row_distribution(node)

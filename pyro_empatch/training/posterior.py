@@ -11,8 +11,10 @@ from .._core.batches import open_batches
 from .._core.processes import join_processes, randomness_kept, seeded, shared_seed
 from .._core.tensors import Data, lengths_in
 from .._program.calling import placement_of, with_targets
+from ..guide.declaring import declare_guide
 from ..guide.guide import EnsemblePatchGuide
 from ..guide.inspection import inspect_model
+from ..guide.setting_up import set_up_guide
 from ..guide.start import start_value
 from ..network.lifted import is_customised
 from ..network.store import claim_entries
@@ -30,7 +32,7 @@ def set_up(fit: Fit, data: Data, batch_size: int | None) -> None:
             arrange = with_targets(fit.model, fit.columns, learn=True)
             if not isinstance(data, Iterator):
                 args = placement_of(fit.model)(open_batches(data, arrange, batch_size).first().args)
-                fit.guide.state.set_up(fit.guide, args, {})
+                set_up_guide(fit.guide, args, {})
 
 
 def fit_posterior(
@@ -56,8 +58,9 @@ def fit_posterior(
         if fit.lifted is not None:
             check_num_data(fit.lifted, num_rows)
         seed = shared_seed(join_processes(distributed, place.device))
-        state.set_up(fit.guide, place(batches[0]), {})
-        state.declare(fit.guide)
+        set_up_guide(fit.guide, place(batches[0]), {})
+        with torch.no_grad():  # A guide that only starts chains has no place in Pyro's store.
+            declare_guide(fit.guide)
         if fit.module is None:
             fit.record.params.take(state.param_names)
         with fit.log_joint(batches) as joint:
@@ -77,6 +80,8 @@ def fit_posterior(
             fit.record.rows = inspect_model(
                 fit.model, first, place(batches[0]), {}, components.keys
             ).rows
+    with torch.set_grad_enabled(effort == "full"):
+        declare_guide(fit.guide)
     fit.mark_fitted()
     if not components.converged and effort == "full":
         cause = "Leave epochs out" if steps else "Check that the posterior is proper, or use sample"

@@ -13,6 +13,7 @@ from .._program.direct import DirectProgram, program_of
 from .._program.program import Program
 from .._program.traces import FillMasked, parameters_of
 from ..guide.guide import EnsemblePatchGuide
+from ..guide.setting_up import prepare
 from ..network.layers import module_mode
 from ..network.lifted import LiftedModel, is_customised, trainable
 from ..prediction.fit import Fit
@@ -51,7 +52,7 @@ def trained_parameters(fit: Fit, args: Arguments) -> list[Tensor]:
     parameters: list[Tensor] = []
     if fit.lifted is not None and is_reducible(fit):
         runner = fit.lifted.bind(follow=True)
-        fit.guide.state.prepare(fit.guide, (), {})
+        prepare(fit.guide, (), {})
         parameters = [*fit.guide.parameters(), *trainable(fit.lifted, runner).values()]
         if skips_pyro(program_of(fit.lifted), fit.guide):
             return parameters

@@ -243,7 +243,7 @@ def test_two_of_the_users_own_pyro_modules_both_train():
         guide = EnsemblePatchGuide(model)
         guide(x)
         assert model.training and model.norm.num_batches_tracked == 0
-        assert "5^1" in guide.summary()
+        assert "posterior" in guide.summary()  # Only its output layer is sampled.
         start = model.hidden.weight.clone()
         fit(model, guide, (x, y), epochs=100, lr=0.05)
         assert not torch.equal(start, model.hidden.weight)
@@ -324,10 +324,12 @@ def test_copies_are_whole_and_independent(duplicate):
 
 
 def test_a_pickled_guide_holds_no_data():
-    x, y = line(20_000)
-    guide = EnsemblePatchGuide(lambda x, y: linear_model(x, y))
-    train(guide.model, guide, x, y)
-    assert len(pickle.dumps(guide)) < 10_000
+    sizes = []
+    for rows in (20, 20_000):
+        guide = EnsemblePatchGuide(lambda x, y: linear_model(x, y))
+        train(guide.model, guide, *line(rows))
+        sizes.append(len(pickle.dumps(guide)))
+    assert sizes[1] < sizes[0] + 100
     assert_same(pickle.loads(pickle.dumps(guide)).median(), guide.median())
 
 

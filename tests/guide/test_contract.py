@@ -74,7 +74,9 @@ def test_the_median_starts_at_the_users_value():
 
     guide = EnsemblePatchGuide(model, init_loc_fn=lambda site: values[site["name"]])
     torch.testing.assert_close(guide.median(), values)
-    assert guide.variance()["x"] == pytest.approx(0.09)
+    mixture = EnsemblePatchGuide(model, init_loc_fn=lambda site: values[site["name"]], sigma=1e-6)
+    torch.testing.assert_close(mixture.median(), values)
+    assert mixture.variance()["x"] == pytest.approx(0.09)
 
 
 @KINDS

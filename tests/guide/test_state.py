@@ -192,14 +192,14 @@ def test_two_loaded_auto_normals_keep_their_own_weights(tmp_path):
     assert_same([seeded_mean(*pair, x) for pair in fresh], expected)
 
 
-def test_a_loaded_param_store_reaches_predict_or_is_said_not_to():
+def test_a_loaded_param_store_reaches_predict_or_is_refused():
     x, _ = data = classes()
     plain_fit(*(pair := classifier(nn.LayerNorm)), data, epochs=2)
     expected, stored = seeded_mean(*pair, x), copy.deepcopy(pyro.get_param_store().get_state())
     plain_fit(*pair, data, epochs=3)
     pyro.get_param_store().set_state(stored)
-    with pytest.warns(UserWarning, match="param store holds.*save and load"):
-        fresh = lift(small_net(nn.LayerNorm), "categorical", num_data=40)
+    fresh = lift(small_net(nn.LayerNorm), "categorical", num_data=40)
+    with pytest.raises(RuntimeError, match=r"cannot restore.*pyro_empatch\.load"):
         predict(fresh, EnsemblePatchGuide(fresh), x)
     assert_same(seeded_mean(*pair, x), expected)
 
@@ -208,5 +208,6 @@ def test_a_loaded_param_store_has_no_running_statistics():
     model, guide = classifier()
     Trace_ELBO().loss(model.eval(), guide, *classes())
     pyro.get_param_store().set_state(copy.deepcopy(pyro.get_param_store().get_state()))
-    with pytest.warns(UserWarning, match="no running statistics"):
-        predict(model, guide, classes()[0])
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"lacks running statistics.*load"):
+            predict(model, guide, classes()[0])

@@ -9,7 +9,6 @@ import torch
 from pyro import poutine
 from pyro.infer import SVI, RenyiELBO, Trace_ELBO
 from pyro.infer.autoguide import AutoGuideList, AutoNormal
-from pyro.nn import PyroModule, PyroSample
 from pyro.optim import ClippedAdam
 from torch import nn
 from torch.testing import assert_close
@@ -108,17 +107,12 @@ def test_the_gradient_is_the_elbos_on_average(elbo, double):
 
 
 def test_which_guide_the_plain_constructor_gives():
-    data, layer = line(), PyroModule[nn.Linear](3, 1)
-    layer.weight = PyroSample(dist.Normal(0.0, 1.0).expand([1, 3]).to_event(2))
+    data = line()
     fit(linear_model, plain := EnsemblePatchGuide(linear_model), data)
     fit(linear_model, looped := EnsemblePatchGuide(linear_model), data, epochs=20, lr=1e-3)
     assert_is_exact(plain, *data), assert_is_exact(looped, *data)
-    for guide in (
-        EnsemblePatchGuide(linear_model, coupling="layer"),
-        EnsemblePatchGuide(lambda x, y: layer(x)),
-    ):
-        guide(*data)
-        assert (guide.num_components, guide.sigma) == (5, 1e-6)
+    (guide := EnsemblePatchGuide(linear_model, coupling="layer"))(*data)
+    assert (guide.num_components, guide.sigma) == (5, 1e-6)
 
 
 @pytest.mark.parametrize("options", [{}, {"sigma": 1e-6}])

@@ -97,7 +97,7 @@ def identifiers(path):
 @pytest.mark.parametrize(
     ("rooms", "words"),
     [
-        (["laplace"], "laplace|posthoc|ggn|kfac|ood_"),
+        (["laplace"], "laplace|posthoc|ggn|kfac|(^|_)ood_"),
         (["posterior", "sampling"], r"whiten|^posterior\b"),
     ],
 )

@@ -11,7 +11,7 @@ from ..scenarios import ROOT, python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STARTS = {
     "pyro-model.md": "3.5 < posterior.mean()['mu'] < 5.5",  # NUTS gives 4.4.
-    "autonormal.md": "abs(again.mean(heights)['mean'] - heights.mean()) < 0.25",
+    "autonormal.md": "again.median() == swapped.median() and report.verdict == 'poor'",
     "network.md": "(probabilities.argmax(1) == y[1400:]).float().mean() > 0.85",
     "retrofit.md": "prediction.unfamiliarity[-1] > 0.95",
     "tables.md": "future['Body Mass (g)'].between(lower, upper).mean() > 0.75",

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
         ("quickstart", "AutoNormal", ["reliability.png", "digits.nc"]),
         ("compare_with_nuts", "elpd_diff", ["marginals.png", "coverage.png"]),
         ("check_in_arviz", "too few: 10 distinct", ["ppc.png", "diabetes.nc"]),
-        ("hierarchy", "elpd.*log evidence.*new firm", ["firms.png"]),
+        ("hierarchy", "sensitivity.*elpd.*log evidence.*new firm", ["firms.png", "firms.nc"]),
         ("own_loop", "Lightning learned.*Trainer learned", ["trainer/fit.safetensors"]),
         ("segmentation", "For each pixel", ["segmentation.png"]),
         ("penguins", "intervals hold", ["penguins.png"]),

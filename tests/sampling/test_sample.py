@@ -151,7 +151,7 @@ def test_an_interrupt_keeps_the_draws_and_a_seed_repeats_them(monkeypatch):
 def test_bad_input_is_named():
     with pytest.raises(TypeError, match="guide="):
         sample(bent, EnsemblePatchGuide(bent))
-    with pytest.raises(TypeError, match="posterior"):
-        sample(bent, guide=EnsemblePatchGuide.map(bent))
+    with pytest.raises(ValueError, match="no draws of the latent"):
+        sample(bent, guide=lambda: pyro.sample("other", dist.Normal(0.0, 1.0)))
     with pytest.raises(ValueError, match="ess must be"):
         sample(bent, ess=10**9)

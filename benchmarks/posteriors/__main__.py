@@ -17,19 +17,20 @@ import pyro
 import pyro.distributions as dist
 import torch
 
-from pyro_empatch import sample
+from pyro_empatch import sample, to_arviz
 from pyro_empatch.diagnostics import diagnose
 
 from ..results import Results
-from . import chains, modules, scale
+from . import chains, modules, scale, swap
 from .analyses import analysis_cases
 from .models import Case, own_cases, posteriordb_cases, pyro_backend
 from .networks import gap
 from .reference import distance, guide_draws, reference_of
 from .scale import fitted
 
-SEEDS, RATES = 2, (0.05, 0.01)
+SEEDS, RATES = 2, swap.RATES
 UNDER_SVI = ("hierarchical, centred", "hierarchical, minibatches", "conjugate", "splines")
+EXPORTED = ("counts in groups", "mixture", "splines", "item responses", "local level", "frailty")
 
 
 def our_fit(name: str, case: Case, seed: int) -> dict[str, Any]:
@@ -63,7 +64,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    sample(two_modes_model(0.5), ess=10, progress=False)  # Imports are no part of any timing.
+    model = two_modes_model(0.5)  # Imports are no part of any timing.
+    to_arviz(model, sample(model, ess=10, progress=False))
     hard, usual = analysis_cases(), posteriordb_cases(options.data) | own_cases()
     jobs: dict[str, Any] = {}
     for seed in range(SEEDS):
@@ -79,9 +81,13 @@ def main() -> None:
     for name, case in (hard | usual).items():
         if "minibatch" not in name:
             jobs[f"guide/{name}/0"] = partial(our_fit, name, case, 0)
-    for name, kind, rate in itertools.product(UNDER_SVI, chains.GUIDES, RATES):
-        case = (hard | usual)[name]
-        jobs[f"svi/{name}/{kind}/{rate}"] = partial(chains.under_svi, name, case, kind, rate, 0)
+    for name, kind, rate, seed in itertools.product(UNDER_SVI, chains.GUIDES, RATES, range(3)):
+        run = partial(chains.under_svi, name, (hard | usual)[name], kind, rate, seed)
+        jobs[f"svi/{name}/{kind}/{rate}/{seed}"] = run
+    for key in itertools.product(swap.TASKS, swap.GUIDES, RATES, range(swap.SEEDS)):
+        jobs["swap/" + "/".join(map(str, key))] = partial(swap.final_elbo, *key)
+    for name in EXPORTED:
+        jobs[f"export/{name}"] = partial(chains.export_seconds, hard[name])
     for seed in range(3):
         jobs |= {f"modes/{p}/{seed}": partial(two_modes, p, seed) for p in (0.1, 0.3, 0.5, 0.8)}
         for task, kind in itertools.product(modules.TASKS, modules.GUIDES):

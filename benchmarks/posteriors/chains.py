@@ -10,7 +10,7 @@ import torch
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 
-from pyro_empatch import EnsemblePatchGuide, sample
+from pyro_empatch import EnsemblePatchGuide, sample, to_arviz
 
 from .models import Case, numpyro_backend, pyro_backend
 from .reference import distance, guide_draws, reference_of, with_deterministic
@@ -29,6 +29,19 @@ def our_chains(name: str, case: Case, seed: int, **options: int) -> dict[str, An
         "distance": distance(draws, case, reference_of(name, case)),
         "converged": chains.converged,
     }
+
+
+def export_seconds(case: Case) -> dict[str, float]:
+    """The seconds of ``sample``, and of ``to_arviz`` on its draws without and with the prior."""
+    pyro.set_rng_seed(0)
+    model, times = case.build(pyro_backend()), [clock()]
+    chains = sample(model, progress=False)
+    for prior in (False, True):
+        times.append(clock())
+        to_arviz(model, chains, prior=prior)
+    seconds = np.diff([*times, clock()]).tolist()
+    draws = chains.num_chains * chains.num_samples
+    return dict(zip(("sample", "export", "with prior"), seconds, strict=True)) | {"draws": draws}
 
 
 def least_ess(draws: np.ndarray) -> float:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from statistics import fmean, median
 from typing import Any
 
-from ..results import Results, column, runs, table
+from ..results import Results, column, mean_and_error, runs, table
 from .analyses import TUNED_ON, analysis_cases
+from .swap import RATES
 
 CLOSE, FAR = 0.1, 0.2
 
@@ -101,11 +102,47 @@ def verdicts() -> str:
 
 def svi() -> str:
     by_case, kinds = section("svi"), ("Ours", "AutoMultivariateNormal", "AutoNormal")
+
+    def at_best_rate(prefix: str) -> str:
+        distances = min((runs(by_case, f"{prefix}/{rate}") for rate in RATES), key=fmean)
+        return f"{short(fmean(distances))} ({short(max(distances))})"
+
     rows = [
-        [name, *(short(min(runs(by_case, f"{name}/{kind}"))) for kind in kinds)]
+        [name, *(at_best_rate(f"{name}/{kind}") for kind in kinds)]
         for name in dict.fromkeys(key.partition("/")[0] for key in by_case)
     ]
     return table(["", *kinds], rows)
+
+
+def swap() -> str:
+    by_run, rows = section("swap"), []
+    for name in dict.fromkeys(key.partition("/")[0] for key in by_run):
+        row, seconds = [name], []
+        for rate in RATES:
+            ours, theirs = (
+                runs(by_run, f"{name}/{kind}/{rate}") for kind in ("Ours", "AutoNormal")
+            )
+            pairs = list(zip(ours, theirs, strict=True))
+            if any(run["elbo"] is None for run in (*ours, *theirs)):
+                raise ValueError(f"A run on {name!r} ended in NaN, which this table has to show.")
+            gains = [own["elbo"] - other["elbo"] for own, other in pairs]
+            row.append(f"{mean_and_error(gains, 1)} ({min(gains):.1f})".replace("-", "−"))
+            seconds += [own["seconds"] / other["seconds"] for own, other in pairs]
+        rows.append([*row, f"{median(seconds):.1f}×"])
+    return table(["", *(f"Rate {rate}" for rate in RATES), "Our time"], rows)
+
+
+def export() -> str:
+    rows = [
+        [
+            name,
+            f"{run['draws']:,}",
+            f"{run['sample']:.1f}",
+            *(f"{run[key] / run['sample']:.2f}" for key in ("export", "with prior")),
+        ]
+        for name, run in section("export").items()
+    ]
+    return table(["", "Draws", "Seconds to sample", "`to_arviz`", "With `prior=True`"], rows)
 
 
 def modules() -> str:
@@ -171,5 +208,5 @@ def limits() -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     f"posterior-{table.__name__}": table
-    for table in (chains, times, usual, verdicts, svi, modules, modes, scale, gap)
+    for table in (chains, times, usual, verdicts, svi, swap, export, modules, modes, scale, gap)
 } | {"limits": limits}

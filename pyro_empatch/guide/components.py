@@ -234,10 +234,6 @@ class Components:
     def find_start(self, program: Program | None, args: Arguments, kwargs: Keywords) -> None:
         raise NotImplementedError
 
-    def forget_outdated_trace(self) -> bool:
-        """Whether a JIT's graph holds constants of theirs that have changed. It is said once."""
-        return False
-
     def centres(self) -> dict[str, Tensor]:
         """The means as unconstrained values of the latents."""
         return self.means()

@@ -51,7 +51,6 @@ def _show(guide: AutoGuide) -> None:
 def publish_extras(guide: AutoGuide) -> None:
     """Put what a later guide needs beside the parameters, if those are in Pyro's store."""
     state: GuideState = guide.state
-    state.part_from_old_graphs(guide)
     extras = {}
     if _has_extras(guide):
         extras = state.extras(guide) | state.components.own_buffers()

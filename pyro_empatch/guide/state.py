@@ -18,15 +18,10 @@ from .._program.record import Provenance, record_of
 from ..network.fingerprint import GUIDE, NETWORK, Fingerprint, fitted_tensors, site_copies
 from ..network.gains import split_factor
 from ..network.runner import Runner
-from ..network.store import unique_name
 from ..posterior.whitening import PREFIX
 from .components import Components, Resampled, unescape
 from .mixture import Mixture
 from .start import Start
-from .stored import (
-    KIND,
-    stored_guides,
-)
 from .whitened import WhitenedComponents
 
 POINT_SIGMA = 1e-6
@@ -111,14 +106,6 @@ class GuideState:
     def is_declared(self) -> bool:
         return any(f"{self.prefix}.{name}" in stored_params() for name in self.components.keys)
 
-    def part_from_old_graphs(self, guide: AutoGuide) -> None:
-        """Drop the names that a JIT's outdated graph asks for, so it fails and cannot mislead."""
-        if self.components.forget_outdated_trace():
-            for stored in stored_guides():
-                if stored.prefix == self.prefix:
-                    stored.remove()
-            self.prefix = unique_name(KIND)
-
     def note_untrained(self) -> None:
         self.untrained = Fingerprint.of(self.components.learned())
 
@@ -180,7 +167,6 @@ class GuideState:
             components.adopt(means, whole)
         if means:
             components.load_extra_state(state)
-            self.part_from_old_graphs(guide)
         if "weights" in state:
             components.mixture = Mixture(mixture.num_components, state["weights"], mixture.sigma)
         tables = [key for key in state if key.startswith("statistics.")]

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from .._core.batches import Arguments
 from .._core.distributions import balanced_normals
@@ -57,7 +58,6 @@ class WhitenedComponents(Components):
 
     buffers: Table = field(default_factory=dict)
     start_scale: float = START_SCALE
-    _traced_at: Tensor | None = None
 
     @property
     def is_whitened(self) -> bool:
@@ -117,7 +117,10 @@ class WhitenedComponents(Components):
         if not (torch.is_grad_enabled() or is_traced() or self._has_moved):
             return held
         moves = as_moves(self.local_parameters())
-        if is_traced() or self._traced_at is not None:
+        if torch.jit.is_tracing():
+            moves, *live = _FoldInGraph.apply(moves, self)
+            held = Whitening.of(self.buffers | dict(zip(_floats(held), live, strict=True)))
+        if is_traced():
             return _with_affine(held, *moved_by(held.affine, moves))
         if moves.requires_grad and not is_shared():
             moves.register_hook(StepSizes.of(self.buffers).note)
@@ -141,7 +144,7 @@ class WhitenedComponents(Components):
             affine, change = moved_by(held.affine, moves)
             affine, undone = damped(held.affine, affine, self._is_constrained())
             moved = _with_affine(held, affine, change + undone)
-        else:  # Its gradients were not seen, as under a JIT, so the moves stand as they are.
+        else:  # Its gradients were not seen, as across processes, so the moves stand as they are.
             moved = _with_affine(held, *moved_by(held.affine, moves))
         return moved.tensors() | step_sizes.tensors() | {_STEPS: self.buffers[_STEPS] + 1}
 
@@ -155,25 +158,18 @@ class WhitenedComponents(Components):
         return torch.tensor(flags, device="cpu").repeat_interleave(repeats).to(self.like.device)
 
     def advance(self) -> None:
-        if torch.jit.is_tracing() and self.is_whitened:
-            # The graph will hold T as a constant and run no Python, so from now on no step can be
-            # folded in or counted. The local parameters hold the whole move instead.
-            self._traced_at = self.buffers[f"{PREFIX}loc"].clone()
-            self.buffers[_STEPS] = torch.full_like(self.buffers[_STEPS], _SETTLING_STEPS)
-        is_folding = torch.is_grad_enabled() and not is_traced() and self._traced_at is None
-        if not (is_folding and (folded := self.extra_state())):
+        if torch.is_grad_enabled() and not is_traced():
+            self.fold()
+
+    def fold(self) -> None:
+        """Move T by the last step, and return the local parameters to zero."""
+        if not (folded := self.extra_state()):
             return
         with torch.no_grad():
             for key, tensor in folded.items():
                 self.buffers[key].copy_(tensor)
             for parameter in self.local_parameters().values():
                 parameter.zero_()
-
-    def forget_outdated_trace(self) -> bool:
-        if self._traced_at is None or self._traced_at.equal(self.buffers[f"{PREFIX}loc"]):
-            return False
-        self._traced_at = None
-        return True
 
     def on_the_cpu(self) -> tuple[Whitening, Tensor]:
         """T and the means [K, D], in double precision."""
@@ -307,6 +303,32 @@ class WhitenedComponents(Components):
         count = min(max(_MARGINAL_SCALARS // size // 128 * 128, 1024), 2**15)
         draws = self.unflatten(self.simulate(count, balanced=True)[0].to(self.like))
         return {k: Simulated(free, self.sites.get(k, Site(k, ()))) for k, free in draws.items()}
+
+
+class _FoldInGraph(torch.autograd.Function):
+    """Folds each step in and notes its gradient, in a JIT's graph, which runs no other Python.
+
+    It returns the moves, now zero, and T's tensors, which the graph would otherwise hold constant.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: FunctionCtx, moves: Tensor, components: WhitenedComponents
+    ) -> tuple[Tensor, ...]:
+        if not torch.jit.is_tracing():
+            components.fold()
+        vars(ctx)["step_sizes"] = StepSizes.of(components.buffers)
+        live = [tensor.clone() for tensor in _floats(Whitening.of(components.buffers)).values()]
+        ctx.mark_non_differentiable(*live)
+        return torch.zeros_like(moves), *live
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: Tensor, *_: Tensor) -> tuple[Tensor, None]:
+        return gradient if is_shared() else vars(ctx)["step_sizes"].note(gradient), None
+
+
+def _floats(whitening: Whitening) -> dict[str, Tensor]:
+    return {key: t for key, t in whitening.tensors().items() if t.is_floating_point()}
 
 
 def _with_affine(whitening: Whitening, affine: Affine, change: Tensor) -> Whitening:

@@ -118,9 +118,9 @@ class StepSizes:
             chance = 1 + 2 * math.sqrt(_SURPRISAL / entries) + 2 * _SURPRISAL / entries  # χ²'s tail
             signal = ((z_squared[:, rows].sum((1, 2)) / entries - chance) / lengths.flatten()).max()
             least, most = (bound**2 * unit for bound in _ERRORS)
-            # Widths that are off come with correlations that are, which are harder to detect.
+            # A centre that is off has widths that are, and those have correlations that are.
             shown = signal * noise**2
-            shown = shown.maximum(errors[1] * unit) if kind == 2 else shown
+            shown = shown.maximum(errors[kind - 1] * unit) if kind else shown
             error = errors[kind].maximum(shown).clamp(least, most)
             wanted = noise * error / (noise**2 + error)  # The Kalman gain times the gradient.
             wanted = wanted.maximum(signal * math.sqrt(unit))

@@ -59,19 +59,19 @@ def test_it_leaves_a_wrong_start_for_the_conjugate_posterior(name, dtype):
     assert guide.variance()["rate"].sqrt() == pytest.approx(deviation, rel=0.12)
 
 
-def test_a_compiled_objective_survives_a_look_at_the_guide_and_fails_after_a_load():
-    y, guide = torch.full((24,), 4.0), EnsemblePatchGuide(counts)
-    guide(y - 1)
+def test_a_compiled_objective_leaves_a_far_start_and_follows_a_load():
+    y, guide = torch.full((2400,), 4.0), EnsemblePatchGuide(counts)
+    guide(y - 3)  # That is about seventy deviations off.
+    start = copy.deepcopy(guide.state_dict())
     svi = infer.SVI(counts, guide, pyro.optim.Adam({"lr": 0.05}), infer.JitTrace_ELBO())
-    for _ in range(200):
+    first = svi.step(y)
+    for _ in range(250):
         svi.step(y)
         guide(y)
-    assert guide.mean()["rate"] == pytest.approx(98 / 25, abs=0.05)
-    assert guide.variance()["rate"].sqrt() == pytest.approx(98**0.5 / 25, rel=0.1)
-    guide.load_state_dict(copy.deepcopy(guide.state_dict()))
-    assert guide.mean()["rate"] == pytest.approx(98 / 25, abs=0.05)
-    with pytest.raises(KeyError):  # The graph holds the earlier coordinates.
-        svi.step(y)
+    assert guide.mean()["rate"] == pytest.approx(9602 / 2401, abs=0.005)
+    assert guide.variance()["rate"].sqrt() == pytest.approx(9602**0.5 / 2401, rel=0.1)
+    guide.load_state_dict(start)
+    assert svi.step(y) == pytest.approx(first, rel=0.1)
 
 
 def test_a_mixture_with_its_assignments_blocked_starts_at_its_posterior():

@@ -13,7 +13,7 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import Delta, MaskedDistribution, hmm
-from pyro.infer import ELBO
+from pyro.infer import ELBO, discrete
 from pyro.infer.autoguide import AutoGuide
 from pyro.nn import PyroModule
 from pyro.ops.einsum import torch_log
@@ -405,14 +405,39 @@ def whole_plates(lengths: Collection[int]) -> Iterator[None]:
         SubsampleMessenger._subsample = staticmethod(original)
 
 
-def recording(function: Callable[[Tensor], T], example: Tensor) -> Callable[[Tensor], T]:
-    """``function`` as the operations that it runs on ``example``, backward passes included."""
+def recording(
+    function: Callable[[Tensor], Sequence[Tensor]], example: Tensor
+) -> Callable[[Tensor], Sequence[Tensor]]:
+    """``function`` as the operations that it runs on ``example``, backward passes included.
+
+    A record drops the checks by which linear algebra raises. So their error codes follow the
+    function's own outputs, and any that is not zero is a failure.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
     graph = make_fx(function, _error_on_data_dependent_ops=False)(example)
+    _return_failures(graph.graph)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     # The faster interpreter refuses some graphs, and torch means to remove it.
     with suppress(AttributeError, RuntimeError), torch.no_grad():
         return torch.jit.trace(lambda x: graph.forward(x), example, check_trace=False)
     return graph
+
+
+def _return_failures(graph: torch.fx.Graph) -> None:
+    checks = [n for n in graph.nodes if n.target is torch.ops.aten._linalg_check_errors.default]
+    output = next(node for node in graph.nodes if node.op == "output")
+    output.args = ((*output.args[0], *(check.args[0] for check in checks)),)
+    for check in checks:
+        graph.erase_node(check)
+
+
+def posterior_of_discretes(model: Callable[[], object], enumerated: poutine.Trace) -> poutine.Trace:
+    """The model's trace with its discrete latents drawn given the rest of an ``enumerated`` one."""
+    enumerated = poutine.util.prune_subsample_sites(enumerated)
+    enumerated.compute_log_prob()
+    enumerated.pack_tensors()
+    with poutine.trace() as drawn:
+        discrete._sample_posterior_from_trace(model, enumerated, 1, False)
+    return drawn.trace

@@ -22,7 +22,7 @@ class Footprint(NamedTuple):
 
 
 class ResultMode(TorchFunctionMode):
-    """Shows ``seen`` each call of one of torch's functions, and returns what that does."""
+    """Makes each ``call`` of one of torch's functions, and returns what ``seen`` does with it."""
 
     def __torch_function__(
         self,
@@ -31,10 +31,13 @@ class ResultMode(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        return self.seen(function, (args, kwargs), function(*args, **kwargs or {}))
+        return self.seen(function, (args, kwargs), self.call(function, *args, **kwargs or {}))
+
+    def call(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        return function(*args, **kwargs)
 
     def seen(self, function: Callable[..., object], given: object, result: object) -> object:
-        raise NotImplementedError
+        return result
 
 
 class _Counting(ResultMode):
@@ -56,12 +59,26 @@ def footprint(run: Callable[[], object]) -> Footprint:
 class FreshForEachDraw(ResultMode):
     """Under ``vmap``, give each draw its own copy of a new tensor, to be filled in place.
 
-    Many of torch's distributions sample in that way. ``like`` is any tensor that ``vmap`` maps.
+    Many of torch's distributions sample in that way, and models fill in a series so. ``like`` is
+    any tensor that ``vmap`` maps.
     """
 
     def __init__(self, like: Tensor) -> None:
         super().__init__()
         self.like = like
+
+    def call(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        match args:
+            case (
+                Tensor() as target,
+                Tensor(dtype=torch.bool) as mask,
+                int() | float() as value,
+            ) if (
+                function is Tensor.__setitem__ and mask.shape == target.shape
+            ):  # vmap cannot index by a mask, but it can fill by one.
+                target.masked_fill_(mask, value)
+                return None
+        return function(*args, **kwargs)
 
     def seen(self, function: Callable[..., object], given: object, result: object) -> object:
         if function not in _FACTORIES or not isinstance(result, Tensor):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from pyro import poutine
 from pyro.distributions import Delta, MaskedDistribution
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO
+from pyro.infer import Trace_ELBO, TraceEnum_ELBO, config_enumerate
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -24,6 +24,7 @@ from .groups import NewGroups, without_whole_plates
 from .record import FitRecord, Provenance, StoredParams
 from .tempering import Tempered
 from .traces import (
+    Enumerate,
     FillMasked,
     Given,
     check_names,
@@ -116,7 +117,6 @@ class Program:
     ) -> poutine.Trace:
         """The model's trace under the draw's values, enumerated left of ``depth`` plates."""
         model = self.model if observe else poutine.uncondition(self.model)
-        model = model if depth is None else poutine.enum(model, -1 - depth)
         if self._new_rows[0] is not args:
             rows = Provenance() if self._record is None else self._record.rows
             self._new_rows = args, rows.local if rows.are_other(args) else ()
@@ -124,6 +124,8 @@ class Program:
             model = Given(dict(sample.values))(model)
         else:
             model = poutine.replay(model, trace=without_whole_plates(sample.trace))
+        if depth is not None:
+            model = Enumerate(-1 - depth)(config_enumerate(model))
         if self._record is not None and self._record.heads:
             model = Tempered(self._record.heads)(model)
         groups = NewGroups(sample.values, self._new_rows[1])

@@ -10,6 +10,7 @@ from pyro import poutine
 from pyro.distributions import Unit
 from pyro.poutine import Trace
 from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from pyro.poutine.util import site_is_subsample
@@ -43,6 +44,11 @@ def is_factor(node: Message) -> bool:
 
 def is_enumerated(node: Message) -> bool:
     return not node["is_observed"] and node["infer"].get("enumerate") is not None
+
+
+def is_summable(node: Message) -> bool:
+    """Whether a site is discrete with finitely many values."""
+    return bool(node["fn"].has_enumerate_support)
 
 
 def plate_depth(trace: Trace) -> int:
@@ -101,6 +107,14 @@ def row_distribution(node: Message) -> Distribution:
         )
     shape = torch.broadcast_shapes(shape, base.batch_shape, (1,))
     return base if base.batch_shape == shape else base.expand(shape)
+
+
+class Enumerate(EnumMessenger):
+    """``poutine.enum``, also under vmap."""
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        """Pyro reads a value's shape through ``.data``, which vmap forbids."""
+        super()._pyro_post_sample(msg | {"value": torch.empty(msg["value"].shape, device="meta")})
 
 
 class FillMasked(Messenger):

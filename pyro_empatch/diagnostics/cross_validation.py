@@ -15,7 +15,7 @@ from .._core.tensors import Data, lengths_in
 from .._program.calling import Model, placement_of
 from .._program.program import Program, Sample
 from ..prediction.batches import whole_data
-from ..prediction.fit import Fit, Source
+from ..prediction.fit import Source
 from ..prediction.kinds import resolve
 from ..sampling.evidence import Evidence
 from ..sampling.leaving_out import Refitter
@@ -75,7 +75,7 @@ def loo(
         by_draw = exported.log_likelihood[safe_name(site)].values
         by_draw = torch.from_numpy(by_draw.reshape(*by_draw.shape[:2], -1)).double()
         proposal = Proposal(fit, batches)
-        terms = _LeftOutTerms(fit, placement_of(fit.model)(batches[0]), site)
+        terms = _LeftOutTerms(proposal, placement_of(fit.model)(batches[0]), site)
         with proposal.log_joint() as joint:
             refitter = Refitter(proposal, joint)
             refits = [
@@ -109,13 +109,20 @@ def _scored_site(exported: Exported, site: str | None) -> str:
 class _LeftOutTerms:
     """The terms of one ``site``'s pointwise log-likelihood, as functions of the latents."""
 
-    def __init__(self, fit: Fit, args: Arguments, site: str) -> None:
-        self.program, self.args = Program(fit.model, fit.record), args
-        stored = fit.stored_samples()
-        assert stored is not None
-        counted = self._outcome({name: draws[0] for name, draws in stored.items()}).counted
-        self.site = next(name for name in counted if safe_name(name) == safe_name(site))
-        self.places = counted[self.site].flatten().nonzero()[:, 0].tolist()
+    def __init__(self, proposal: Proposal, args: Arguments, site: str) -> None:
+        self.program, self.args = Program(proposal.form.model, proposal.own.record), args
+        draw = {
+            name: values[0] for name, values in proposal.constrained(proposal.draw(1)[0]).items()
+        }
+        with warnings.catch_warnings(action="ignore"):
+            outcome = self._outcome(draw)
+        if not outcome.log_likelihood:
+            raise ValueError(
+                "Some rows need a refit, and loo cannot make one where rows share a discrete "
+                "latent. Use az.loo, or cross-validate by folds."
+            )
+        self.site = next(name for name in outcome.counted if safe_name(name) == safe_name(site))
+        self.places = outcome.counted[self.site].flatten().nonzero()[:, 0].tolist()
 
     def of_row(self, row: int) -> Callable[[Mapping[str, Tensor]], Tensor]:
         """The term at that place among those that ArviZ was given."""

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .._core.batches import Arguments
 from .._core.tensors import Keywords, require_memory, tensors_in
+from .._program.batching import Variables, run_together
 from .._program.direct import program_of
 from .._program.program import Sample
 from ..network.layers import has_own_sites
 from ..network.selection import Sites, Weight, select_sites
 from ..prediction.fit import Fit
-from .batching import Variables, run_together
 from .groups import to_numpy
 from .outcome import Outcome, run_draw
 from .priors import prior_fit

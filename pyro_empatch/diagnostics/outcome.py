@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from pyro import poutine
@@ -23,6 +23,7 @@ from .._program.traces import (
     data_nodes,
     is_enumerated,
     is_factor,
+    is_summable,
     plate_depth,
     row_distribution,
     sample_nodes,
@@ -102,11 +103,26 @@ def add_log_likelihood(
         else:
             continue
         outcome.log_likelihood[name], outcome.counted[name] = terms, seen
-    if outcome.log_likelihood and any(map(is_enumerated, sample_nodes(trace).values())):
-        summed = sample.program.trace(sample, args, kwargs, depth=plate_depth(trace))
-        outcome.log_likelihood = _summed_out(
-            sample_nodes(summed), outcome.log_likelihood, plate_depth(trace)
-        )
+    discrete = {
+        k: n
+        for k, n in sample_nodes(trace).items()
+        if is_enumerated(n) or (k in sample.values and is_summable(n))
+    }
+    if outcome.log_likelihood and discrete:
+        if _are_the_rows_own(discrete, trace, outcome.log_likelihood):
+            continuous = {k: value for k, value in sample.values.items() if k not in discrete}
+            rest = replace(sample, values=continuous) if sample.trace is None else sample
+            summed = sample.program.trace(rest, args, kwargs, depth=plate_depth(trace))
+            outcome.log_likelihood = _summed_out(
+                sample_nodes(summed), outcome.log_likelihood, plate_depth(trace)
+            )
+        elif not discrete.keys() <= sample.values.keys():
+            warnings.warn(
+                "The log-likelihood is left out, since the discrete latents are not each row's "
+                "own. Draws from sample have it.",
+                stacklevel=2,
+            )
+            outcome.log_likelihood = {}
     _count_factors(outcome, sample_nodes(trace), sample.values)
 
 
@@ -171,18 +187,21 @@ def _count_factors(
             terms[name], counted[name], outcome.plates[name] = log_prob, seen, _plates(node)
 
 
+def _are_the_rows_own(
+    discrete: Mapping[str, Message], trace: poutine.Trace, observed: Collection[str]
+) -> bool:
+    """Whether there is one observed site, and the ``discrete`` latents are on its very plates."""
+    nodes = [*discrete.values(), *(trace.nodes[name] for name in observed)]
+    plates = {frozenset(frame.name for frame in node["cond_indep_stack"]) for node in nodes}
+    is_parallel = all(node["infer"].get("enumerate") != "sequential" for node in discrete.values())
+    return len(observed) == len(plates) == 1 and is_parallel
+
+
 def _summed_out(
     nodes: Mapping[str, Message], drawn: dict[str, Tensor], depth: int
 ) -> dict[str, Tensor]:
     """The pointwise log-likelihood without the discrete latents, which must be each row's own."""
-    discrete, (name, *others) = list(filter(is_enumerated, nodes.values())), drawn
-    plates = {frozenset(f.name for f in n["cond_indep_stack"]) for n in (*discrete, nodes[name])}
-    if others or len(plates) > 1 or any(n["infer"]["enumerate"] != "parallel" for n in discrete):
-        warnings.warn(
-            "The log-likelihood is left out, since the discrete latents are not each row's own.",
-            stacklevel=2,
-        )
-        return {}
+    discrete, (name,) = list(filter(is_enumerated, nodes.values())), drawn
     terms = [
         scale_and_mask(n["fn"].log_prob(n["value"]), mask=n["mask"])
         for n in (*discrete, nodes[name])

@@ -8,10 +8,9 @@ from typing import cast
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import MaskedDistribution
+from pyro.distributions import ImproperUniform, MaskedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.infer.mcmc.util import TraceEinsumEvaluator
-from pyro.poutine.enum_messenger import EnumMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
@@ -35,6 +34,7 @@ from .._program.direct import runs_directly
 from .._program.program import Program
 from .._program.site import Site, flatten
 from .._program.traces import (
+    Enumerate,
     FillMasked,
     is_data,
     is_enumerated,
@@ -48,7 +48,7 @@ from ..network.evaluation import Evaluation
 from ..network.layers import module_mode
 from ..network.lifted import LiftedModel
 from ..network.likelihood import Likelihood
-from .joint import LogJoint, Values
+from .joint import ChangingLatentsError, LogJoint, Values
 
 
 @contextmanager
@@ -135,12 +135,6 @@ class _Replay(Messenger):
             msg["infer"] = msg["infer"] | {"enumerate": "parallel"}
 
 
-class _Enumerate(EnumMessenger):
-    def _pyro_post_sample(self, msg: Message) -> None:
-        """Pyro reads a value's shape through ``.data``, which vmap forbids."""
-        super()._pyro_post_sample(msg | {"value": torch.empty(msg["value"].shape, device="meta")})
-
-
 class TracedDensity:
     """Runs a Pyro model: on all of its rows, with marked sites summed out."""
 
@@ -161,6 +155,7 @@ class TracedDensity:
                 raise ValueError(f"The data hold only some of the rows of {name!r}. Pass them all.")
         self._check(nodes := sample_nodes(trace := self._trace(start)), start)
         self.angles = [name for name in sites if isinstance(unwrap(nodes[name]["fn"]), VonMises)]
+        self.improper = [name for name in sites if _is_flat(nodes[name])]
         observes = any(is_data(node) or is_factor(node) for node in nodes.values())
         scales = {_mean_scale(nodes[name]) for name in sites}
         self.weight = scales.pop() if len(scales) == 1 else 1.0
@@ -184,14 +179,17 @@ class TracedDensity:
         """Once the density is seen to depend on the latents alone, and their supports on none."""
         joint = LogJoint(self, self.nodes, sites, values, self.parameters, start, self.angles)
         joint.prior_weight, joint.is_partial = self.weight, self.is_partial
-        joint.batch_scale = self.batch_scale
+        joint.batch_scale, joint.improper = self.batch_scale, self.improper
         with torch.no_grad():
             if not torch.allclose(self(values)[0], self(values)[0], equal_nan=True):
                 raise ValueError(
                     "The model's density differs between runs at the same latents. Give the guide "
                     "the whole model, with no site hidden and with no other randomness."
                 )
-            self.check_supports(joint.constrain(start + 0.37)[0])
+            for shift in (0.37, -0.37):
+                with suppress(torch.linalg.LinAlgError):  # It has no density there.
+                    self.check_supports(joint.constrain(start + shift)[0])
+                    break
 
         def prior_draws(count: int) -> Tensor:
             with default_device(joint.device):
@@ -201,8 +199,7 @@ class TracedDensity:
         return joint
 
     def _check(self, nodes: Mapping[str, Message], start: Values) -> None:
-        free = {n for n, node in nodes.items() if not (node["is_observed"] or is_enumerated(node))}
-        if odd := sorted(free ^ self.sites.keys()):
+        if odd := sorted(_free(nodes) ^ self.sites.keys()):
             raise ValueError(
                 f"The guide and the model disagree about the latents {odd[:4]}. Pass the model "
                 "that the guide was made for, with all of its observations."
@@ -222,7 +219,7 @@ class TracedDensity:
     def _trace(self, values: Values) -> poutine.Trace:
         model = _Replay(values)(self.model)
         if self.depth is not None:
-            model = _Enumerate(-1 - self.depth)(model)
+            model = Enumerate(-1 - self.depth)(model)
         return poutine.trace(model).get_trace(*self.args, **self.kwargs)
 
     def nodes(self, values: Values) -> dict[str, Message]:
@@ -231,6 +228,8 @@ class TracedDensity:
 
     def __call__(self, values: Values) -> tuple[Tensor, Tensor]:
         trace = self._trace(values)
+        if odd := _free(sample_nodes(trace)) ^ self.sites.keys():
+            raise ChangingLatentsError(odd)
         if self.depth is None:
             terms = {name: _log_prob(node) for name, node in sample_nodes(trace).items()}
             total, priors = torch.stack(list(terms.values())).sum(), [terms[k] for k in self.sites]
@@ -246,8 +245,8 @@ class TracedDensity:
             free = node["value"].new_full(site.shape, 0.5)
             if not torch.allclose(biject_to(support_of(node["fn"]))(free), site.constrain(free)):
                 raise ValueError(
-                    f"The support of {name!r} depends on another latent. Reparameterise it, as by "
-                    "sampling a fraction from Uniform(0, 1) and multiplying it by the bound."
+                    f"The support of {name!r} depends on another latent. Use sample; or for a "
+                    "guide, sample a fraction from Uniform(0, 1) and multiply it by the bound."
                 )
 
     @torch.no_grad()
@@ -255,18 +254,27 @@ class TracedDensity:
         """Unconstrained draws [n, D], as far as the priors can be sampled."""
         draws = []
         for _ in range(count):
-            with suppress(RuntimeError, ValueError):
-                nodes = self._trace({}).nodes
-                free = {
-                    name: site.unconstrain(nodes[name]["value"])
-                    for name, site in self.sites.items()
-                }
-                draws.append(flatten(free, 1).cpu())
+            try:
+                nodes = sample_nodes(self._trace({}))
+            except (RuntimeError, ValueError):
+                continue
+            if odd := _free(nodes) ^ self.sites.keys():
+                raise ChangingLatentsError(odd)
+            free = {k: site.unconstrain(nodes[k]["value"]) for k, site in self.sites.items()}
+            draws.append(flatten(free, 1).cpu())
         return (
             torch.cat(draws)
             if draws
             else torch.zeros(0, sum(math.prod(s.shape) for s in self.sites.values()))
         )
+
+
+def _free(nodes: Mapping[str, Message]) -> set[str]:
+    return {k for k, node in nodes.items() if not (node["is_observed"] or is_enumerated(node))}
+
+
+def _is_flat(node: Message) -> bool:
+    return isinstance(unwrap(node["fn"]), ImproperUniform) or mask_of(node) is False
 
 
 def _mean_scale(node: Message) -> float:

@@ -3,15 +3,17 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import NamedTuple, Self
 
 import torch
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
+from .._core.precision import double_precision
 from .._core.tensors import default_device
-from .._core.vectorising import footprint
+from .._core.vectorising import FreshForEachDraw, footprint
 from .._program.site import Site, unflatten
 
 _CHUNK_BYTES, _EDGE = 2**24, 0.3
@@ -19,9 +21,22 @@ _SMALL_RUN, _PLAIN_RUN, _BYTES_A_UNIT = 600, 0.4, 2**22
 """A unit of work is a vectorised run of so many of torch's functions, or so many bytes for its
 backward pass. A run on one point takes this share of a vectorised one."""
 _PRIOR_STARTS = 24
+_ROUNDING, _ROUGH, _NEARBY = 0.02, 0.2, 0.01
+"""Rounding may move a log density by so much, or its second differences along this share of the way
+between two draws."""
 _FAILURES = (RuntimeError, ValueError, ArithmeticError)
 
 Values = Mapping[str, Tensor]
+
+
+class ChangingLatentsError(ValueError):
+    """A model that has other latents in one run than in another."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__(
+            f"The model has the latents {sorted(names)[:4]} in some runs and not in others. Sample "
+            "them in every run, and choose between the branches with torch.where."
+        )
 
 
 class Evaluated(NamedTuple):
@@ -51,6 +66,7 @@ class LogJoint:
 
     ``prior_weight`` is any scale that all the priors share, and ``weight`` multiplies the density.
     ``batch_scale`` is what the data count for beyond that, if they are a minibatch.
+    The priors of the latents that are ``improper`` have no finite mass.
     It ``is_partial`` if a handler may have hidden the data. ``prior_draws`` gives so many starts
     from the prior. Calls use up an ``allowance`` of work, each about 1 if it is small, and after
     that they raise ``TimeoutError``.
@@ -76,17 +92,42 @@ class LogJoint:
         self.prior_draws: Callable[[int], Tensor] = lambda _: start.new_zeros(0, len(start))
         self._like, self.shapes = like, {name: site.shape for name, site in sites.items()}
         self.dtype, self.vectorised = next(iter(like.values())).dtype, True
-        try:
-            # What the backward pass keeps for one more point decides how many go at once.
-            self.bytes_a_point = max(self._saved_bytes(3) - self._saved_bytes(2), 8 * len(start))
-        except Exception:  # Whatever vmap cannot run, a plain loop still may.
-            self.vectorised, self.bytes_a_point = False, _CHUNK_BYTES
+        self.improper: Sequence[str] = ()
+        self._in_double = False
+        for self._fills_in_place in (False, True):
+            with suppress(Exception):  # Whatever vmap cannot run, a plain loop still may.
+                # What the backward pass keeps for one more point decides how many go at once.
+                self.bytes_a_point = max(
+                    self._saved_bytes(3) - self._saved_bytes(2), 8 * len(start)
+                )
+                return
+        self.vectorised, self.bytes_a_point, self._fills_in_place = False, _CHUNK_BYTES, False
 
     def centred_on(self, point: Tensor) -> Self:
         """The same, starting from ``point`` and with its angles kept to the turn round that."""
         twin = copy.copy(self)
         twin.centre = twin.start = point
         return twin
+
+    def precise_at(self, points: Tensor) -> Self:
+        """The same; but in double precision, if single would be off at these typical ``points``."""
+        if self._in_double or self.dtype != torch.float32:
+            return self
+        twin = copy.copy(self)
+        twin._in_double = True
+        single, double = (joint(points, grad=False).log_prob for joint in (self, twin))
+        if (comparable := single.isfinite() & double.isfinite()).any():
+            return twin if (single - double)[comparable].abs().max() > _ROUNDING else self
+        # The model cannot run in double. So close together, a smooth density would be linear.
+        nearby = points[0].lerp(
+            points[-1], torch.linspace(0, _NEARBY, 9, dtype=points.dtype)[:, None]
+        )
+        if self(nearby, grad=False).log_prob.diff(n=2).nan_to_num(0, 0, 0).abs().max() > _ROUGH:
+            raise ValueError(
+                "The model's density is too large for the precision of float32, and its code does "
+                "not run in float64. Centre or rescale the data, or write it in double precision."
+            )
+        return self
 
     def with_parameters_held(self) -> Self:
         """The same, in which the model's point parameters are not to be fitted."""
@@ -127,7 +168,13 @@ class LogJoint:
         """The latents at one point, and the log Jacobian."""
         values, total = {}, z.new_zeros(())
         for name, free in unflatten(z, self.shapes).items():
-            site, free = self.sites[name], free.to(self._like[name])
+            site, free = (
+                self.sites[name],
+                free.to(
+                    self._like[name].device,
+                    torch.float64 if self._in_double else self._like[name].dtype,
+                ),
+            )
             values[name] = site.constrain(free)
             if isinstance(terms := site.log_jacobian(free, values[name]), Tensor):
                 total = total + terms.sum().cpu()
@@ -162,7 +209,11 @@ class LogJoint:
             parameter.detach().copy_(part.view(parameter.shape))
 
     def _one(self, z: Tensor) -> Tensor:
-        with default_device(self.device):
+        with default_device(self.device), ExitStack() as modes:
+            if self._in_double:
+                modes.enter_context(double_precision())
+            if self._fills_in_place:
+                modes.enter_context(FreshForEachDraw(z))
             values, jacobian = self.constrain(z)
             total, data_term = self.density(values)
         if self._data_weight != 1:
@@ -180,6 +231,8 @@ class LogJoint:
         z = points.detach().requires_grad_(grad)
         try:
             both = torch.func.vmap(self._one)(z) if len(z) > 1 else self._one(z[0])[None]
+        except ChangingLatentsError:
+            raise
         except _FAILURES:  # As when one point's covariance matrix is not positive definite.
             if len(z) > 1:
                 return [part for half in points.chunk(2) for part in self._chunk(half, grad)]

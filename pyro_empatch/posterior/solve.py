@@ -136,6 +136,9 @@ def solve(
             first = _fit_gaussian(joint, joint, first, settings).gaussian
             joint = joint.centred_on(first.loc)
     modes, counts = _weighed_modes(joint, first, count, settings)
+    typical = modes[0].gaussian(settings.draws[:: len(settings.draws) // 4])
+    if (precise := joint.precise_at(typical)) is not joint:
+        modes, counts = _weighed_modes(joint := precise, modes[0].gaussian, count, settings)
     best, pooling = settings.assess(joint, modes[0].gaussian), None
     stages.append(best.stage)
     is_curved = len(modes) == 1 and not best.is_gaussian_enough

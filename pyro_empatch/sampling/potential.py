@@ -70,9 +70,15 @@ def recorded_potential(joint: LogJoint, pooling: Pooling | None, examples: Tenso
     def potential(y: Tensor) -> Position:
         try:
             with torch.no_grad():
-                return Position(y, *replay(y))
-        except RuntimeError:  # As when one chain's covariance matrix is not positive definite.
+                log_prob, grad, latents, *failures = replay(y)
+        except RuntimeError:
             return plain(y)
+        # As when one chain's covariance matrix is not positive definite.
+        return (
+            plain(y)
+            if any(codes.any() for codes in failures)
+            else Position(y, log_prob, grad, latents)
+        )
 
     if joint.vectorised:
         with suppress(Exception), warnings.catch_warnings(action="ignore"):

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import pyro
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .._core.batches import Arguments
 from .._core.foreign import whole_plates
-from .._core.processes import shared_seed
+from .._core.processes import seeded, shared_seed
 from .._core.tensors import Keywords, default_device, lengths_in
 from .._program.calling import Model, placement_of
 from .._program.site import Site, flatten
@@ -26,7 +27,9 @@ from ..posterior.joint import LogJoint
 from ..posterior.solve import Effort, solve
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
+from .forms import SampledForm, sampled_form
 
+_TYPICAL_DRAWS = 4
 _START_DRAWS, _MOST_SINGLE_DRAWS = 200, 3000
 """So many draws place the start. A guide that cannot make them together makes at most so many."""
 
@@ -43,10 +46,15 @@ class Proposal:
 
     Chains and the evidence need a posterior guide's coordinates. Those are in ``components``, which
     belong to ``own``: the fit itself if it is such a guide, and otherwise one that is made for it.
+    That guide's model is in the ``form`` for chains.
     """
 
     def __init__(
-        self, fit: Fit, batches: Sequence[Arguments], kwargs: Keywords | None = None
+        self,
+        fit: Fit,
+        batches: Sequence[Arguments],
+        kwargs: Keywords | None = None,
+        form: SampledForm | None = None,
     ) -> None:
         if len(fit.members) > 1:
             raise TypeError("An ensemble is no approximation of one posterior. Pass one member.")
@@ -54,8 +62,12 @@ class Proposal:
         self._args, self.own = placement_of(fit.model)(batches[0]), fit
         if fit.components is not None:
             set_up_guide(fit.guide, self._args, self._kwargs)
+        with fit.record.params.in_store():
+            self.form = form or sampled_form(fit.model, self._args, self._kwargs)
+        if form is None and fit.posterior is not None:  # Its latents are settled.
+            self.form = replace(self.form, model=fit.model, freed=())
         if fit.posterior is None:
-            self.own = resolve(fit.model, private_posterior(fit.model))
+            self.own = resolve(self.form.model, private_posterior(self.form.model))
             self.own.record.params, self.own.record.columns = fit.record.params, fit.record.columns
             with fit.record.params.in_store():
                 set_up_guide(self.own.guide, self._args, self._kwargs)
@@ -67,8 +79,20 @@ class Proposal:
         """Whether the fit is a posterior guide itself."""
         return self.own is self.fit
 
-    def log_joint(self) -> AbstractContextManager[LogJoint]:
-        return self.own.log_joint(self._batches, self._kwargs)
+    @contextmanager
+    def log_joint(self) -> Iterator[LogJoint]:
+        """The model's density, in the precision that it needs where the draws lie."""
+        with self.own.log_joint(self._batches, self._kwargs) as joint:
+            with seeded(0):
+                typical = self.draw(_TYPICAL_DRAWS)[0]
+            yield joint.precise_at(typical.nan_to_num(0, 0, 0))
+
+    def completed(self, points: Tensor) -> dict[str, Tensor]:
+        """All the model's own latents for unconstrained ``points`` [chains, draws, D]."""
+        draws = self.constrained(points.flatten(0, 1))
+        with default_device(self.components.like.device):
+            latents = self.form.completed(draws, self.own, self._args)
+        return {name: values.unflatten(0, points.shape[:2]) for name, values in latents.items()}
 
     def constrained(self, points: Tensor) -> dict[str, Tensor]:
         """The latents at unconstrained ``points`` [..., D]."""
@@ -90,7 +114,8 @@ class Proposal:
             joint.centred_on(first.loc), count, shared_seed(), effort=effort, first=first
         )
         self.components.take(solution)
-        return joint.centred_on(solution.whitening(solution.means[:1])[0][0])
+        centre = solution.whitening(solution.means[:1])[0][0]
+        return joint.centred_on(centre).precise_at(self.components.simulate(_TYPICAL_DRAWS)[0])
 
     @torch.no_grad()
     def draw(self, count: int) -> tuple[Tensor, Tensor | None]:
@@ -104,6 +129,10 @@ class Proposal:
                 total = min(map(len, stored.values()))
                 rows = torch.arange(min(count, total)) * total // min(count, total)
                 values, log_q = {name: draws[rows] for name, draws in stored.items()}, None
+        if self.form.freed:
+            shapes = self.form.shapes
+            values = {k: v.reshape(len(v), *shapes.get(k, v.shape[1:])) for k, v in values.items()}
+            values, log_q = self.form.of_draws(values, self.fit, self._args), None
         free, jacobians = {}, []
         for name, site in self.components.sites.items():
             value = _of_site(values, site).to(self.components.like)

@@ -44,6 +44,11 @@ class Run(NamedTuple):
         return _latents(self.transitions)
 
     @property
+    def coordinates(self) -> Tensor:
+        """The same in the coordinates that the chains moved in."""
+        return torch.stack([transition.position.y for transition in self.transitions], 1)
+
+    @property
     def stats(self) -> dict[str, Tensor]:
         return {name: stacked_stat(self.transitions, name) for name in self.transitions[0].stats}
 

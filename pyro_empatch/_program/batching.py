@@ -11,16 +11,16 @@ import torch
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from .._core.foreign import vectorised_dirichlet
+from .._core.foreign import vectorised_dirichlet, vectorised_enumeration
 from .._core.processes import GLOBAL_STATE
 from .._core.tensors import map_tensors
 from .._core.vectorising import FreshForEachDraw, footprint
-from .._program.calling import lifted_in
-from .._program.groups import without_whole_plates
-from .._program.program import Sample
+from .calling import lifted_in
+from .groups import without_whole_plates
+from .program import Sample
 
 Variables = dict[str, dict[str, Tensor]]
-"""Tensors by ArviZ's group and by name."""
+"""Tensors by group and by name."""
 _CHUNK_BYTES, _MOST_TOGETHER = 2**27, 4096
 """All that a chunk's run may allocate, most of which it frees on the way, and its most draws."""
 
@@ -67,6 +67,7 @@ def _mapped(run: Callable[[Sample], Variables], chunk: Sequence[Sample]) -> Vari
         GLOBAL_STATE,
         pyro.validation_enabled(False),  # vmap cannot read values.
         vectorised_dirichlet(),
+        vectorised_enumeration(),
         warnings.catch_warnings(action="ignore"),
     ):
         try:

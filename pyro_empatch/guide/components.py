@@ -69,6 +69,8 @@ class Components:
     """Its name in a file."""
     has_fixed_scale: ClassVar[bool] = True
     """Whether σ is all of its scale, so that the ELBO is loss + λΣ‖M_k‖²."""
+    learns_covariance: ClassVar[bool] = False
+    """Whether it fits a covariance to the density of all the latents, which limits their number."""
     predicted_draws: ClassVar[int | None] = None
     exported_draws: ClassVar[int | None] = None
     """How many draws ``predict`` and ``to_arviz`` make by default, if that is fixed."""

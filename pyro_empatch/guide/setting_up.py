@@ -111,14 +111,14 @@ def _describe(guide: AutoGuide, inspection: Inspection, args: Arguments, kwargs:
     """Give the components their sites, and their first means unless those were loaded."""
     state: GuideState = guide.state
     components, is_loaded = state.components, bool(state.components.keys)
-    if not components.has_fixed_scale:
+    if components.learns_covariance:
         _check_size(inspection)
         inspection = _in_double(guide.model, inspection, args, kwargs) or inspection
     nodes, points = inspection.nodes, components.mixture.sigma == 0
     if is_loaded and (args or kwargs):  # The data may decide how many groups there are.
         nodes = with_fitted_plates(nodes, components.learned(), points)
     sites = {name: describe(node, points) for name, node in nodes.items()}
-    if not components.has_fixed_scale and nodes is inspection.nodes:
+    if components.learns_covariance and nodes is inspection.nodes:
         unused = unused_entries(guide.model, nodes, args, kwargs)
         sites |= {name: replace(sites[name], unused=mask) for name, mask in unused.items()}
     with seeded(0):

@@ -55,6 +55,7 @@ class WhitenedComponents(Components):
     predicted_draws: ClassVar[int] = 512
     exported_draws: ClassVar[int] = 2048
     has_fixed_scale: ClassVar[bool] = False
+    learns_covariance: ClassVar[bool] = True
 
     buffers: Table = field(default_factory=dict)
     start_scale: float = START_SCALE

@@ -51,7 +51,8 @@ class ReopenedChains:
         if isinstance(source, str | PathLike):
             import xarray
 
-            source = xarray.load_datatree(source)
+            with xarray.open_datatree(source) as opened:
+                source = opened.load()
         group = source.get("posterior", source)
         if not {"chain", "draw"} <= set(getattr(group, "dims", ())):
             raise ValueError(

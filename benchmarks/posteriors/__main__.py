@@ -22,13 +22,13 @@ from pyro_empatch.diagnostics import diagnose
 
 from ..results import Results
 from . import chains, modules, scale, swap
-from .analyses import analysis_cases
+from .analyses import analysis_cases, multimodal_cases
 from .models import Case, own_cases, posteriordb_cases, pyro_backend
 from .networks import gap
 from .reference import distance, guide_draws, reference_of
 from .scale import fitted
 
-SEEDS, RATES = 2, swap.RATES
+SEEDS, MULTIMODAL_SEEDS, RATES = 2, 10, swap.RATES
 UNDER_SVI = ("hierarchical, centred", "hierarchical, minibatches", "conjugate", "splines")
 EXPORTED = ("counts in groups", "mixture", "splines", "item responses", "local level", "frailty")
 
@@ -68,15 +68,12 @@ def main() -> None:
     to_arviz(model, sample(model, ess=10, progress=False))
     hard, usual = analysis_cases(), posteriordb_cases(options.data) | own_cases()
     jobs: dict[str, Any] = {}
-    for seed in range(SEEDS):
-        for name, case in hard.items():
-            run = partial(chains.our_chains, name, case, seed)
-            jobs |= {
-                f"quick/{name}/{seed}": partial(run, ess=chains.ESS),
-                f"chains/{name}/{seed}": run,
-            }
+    for seed in range(MULTIMODAL_SEEDS):
+        for name, case in (hard if seed < SEEDS else multimodal_cases()).items():
+            jobs[f"chains/{name}/{seed}"] = partial(chains.our_chains, name, case, seed)
     for name, case in hard.items():
         jobs[f"numpyro/{name}"] = partial(chains.numpyro_seconds, case)
+        jobs[f"pyro/{name}"] = partial(chains.pyro_step_seconds, case)
         jobs[f"nutpie/{name}"] = partial(chains.nutpie_seconds, case)
     for name, case in (hard | usual).items():
         if "minibatch" not in name:

@@ -17,6 +17,9 @@ TUNED_ON = (
     "counts in groups",
     "funnel, as a factor",
     "mixture",
+    "random walk's volatility",
+    "wave's frequency",
+    "mixture of four",
 )
 """The constants of the chains and of the verdict were chosen on these alone."""
 
@@ -217,6 +220,96 @@ def mixture(b: Backend, random: np.random.Generator) -> Model:
     return model
 
 
+def walk_volatility(b: Backend, random: np.random.Generator, centred: bool = True) -> Model:
+    """The walk itself is the latent, where ``stochastic_volatility`` has its standardised steps."""
+    y = b.array(np.exp(np.cumsum(0.08 * random.normal(size=1000))) * random.standard_t(8, 1000))
+
+    def model() -> None:
+        tau = b.ppl.sample("tau", b.dist.Exponential(20.0))
+        if centred:
+            h = b.flat("h", 1000)
+            steps = b.xp.concatenate([h[:1], h[1:] - h[:-1]])
+            b.ppl.factor("walk", b.dist.Normal(0.0, tau).log_prob(steps).sum())
+        else:
+            h = b.ppl.deterministic("h", tau * b.xp.cumsum(normals(b, "steps", 1000), 0))
+        freedom = b.ppl.sample("nu", b.dist.Gamma(2.0, 0.1))
+        b.observe(b.dist.StudentT(freedom, 0.0, b.xp.exp(h)), y)
+
+    return model
+
+
+def wave(
+    b: Backend, random: np.random.Generator, bounds: tuple[float, float] = (0.0, 3.0)
+) -> Model:
+    """The frequency has dozens of local modes, and all of its mass in one."""
+    times = np.sort(random.uniform(0, 60, 40))
+    y, times = b.array(np.sin(2.2 * times + 1) + 0.5 * random.normal(size=40)), b.array(times)
+
+    def model() -> None:
+        angle = b.ppl.sample("frequency", b.dist.Uniform(*bounds)) * times
+        weights = normals(b, "weights", 2)
+        f = weights[0] * b.xp.sin(angle) + weights[1] * b.xp.cos(angle)
+        b.observe(b.dist.Normal(f, positive(b, "sigma")), y)
+
+    return model
+
+
+def mixture_of_four(b: Backend, random: np.random.Generator) -> Model:
+    """Nothing orders the centres, so there are 24 modes."""
+    y = b.array(np.repeat([-6.0, -2, 2, 6], [10, 30, 15, 25]) + 0.6 * random.normal(size=80))
+
+    def model() -> None:
+        parts = b.dist.Normal(normals(b, "centres", 4, scale=5.0), positive(b, "sigma"))
+        b.observe(b.dist.MixtureSameFamily(b.dist.Categorical(b.array([0.25] * 4)), parts), y)
+
+    return model
+
+
+def change_point(b: Backend, random: np.random.Generator) -> Model:
+    """The day is summed out by hand, so that both libraries have one density."""
+    y = b.array(random.poisson(np.repeat([3.0, 1.0], [40, 70])))
+
+    def model() -> None:
+        rates = b.ppl.sample("rates", b.dist.Exponential(0.3).expand([2]).to_event(1))
+        early, late = (b.xp.cumsum(b.dist.Poisson(rates[i]).log_prob(y), 0) for i in range(2))
+        by_day = early + late[-1] - late
+        b.ppl.factor("days", by_day.max() + b.xp.log(b.xp.exp(by_day - by_day.max()).mean()))
+
+    return model
+
+
+def sparse_axis_gp(b: Backend, random: np.random.Generator) -> Model:
+    """Eriksson and Jankowiak's (2021), where two of 30 inputs matter."""
+    x = random.uniform(size=(50, 30))
+    y = b.array(np.sin(5 * x[:, 0]) + 2 * x[:, 1] ** 2 + 0.1 * random.normal(size=50))
+    gaps, eye = b.array((x[:, None] - x) ** 2), b.array(np.eye(50))
+
+    def model() -> None:
+        shrinkage = b.ppl.sample("shrinkage", b.dist.HalfCauchy(0.1))
+        local = b.ppl.sample("local", b.dist.HalfCauchy(1.0).expand([30]).to_event(1))
+        b.ppl.deterministic("log_relevance", b.xp.log(relevance := shrinkage * local))
+        size = b.ppl.sample("size", b.dist.Gamma(2.0, 0.5))
+        noise = b.ppl.sample("noise", b.dist.Gamma(2.0, 20.0)) + 1e-3
+        root = b.xp.linalg.cholesky(size * b.xp.exp(-gaps @ relevance / 2) + noise * eye)
+        mean = normals(b, "mu") + 0 * y
+        b.ppl.sample("obs", b.dist.MultivariateNormal(mean, scale_tril=root), obs=y)
+
+    return model
+
+
+def simulated(builder: Callable[..., Model], **options: Any) -> Callable[[Backend], Model]:
+    return lambda b: builder(b, np.random.default_rng(3), **options)
+
+
+def multimodal_cases() -> dict[str, Case]:
+    """One chain of NUTS is their reference: kept to the wave's mode, and with shuffled labels."""
+    sites, near = ("frequency", "weights", "sigma"), simulated(wave, bounds=(2.15, 2.25))
+    return {
+        "wave's frequency": Case(simulated(wave), sites, near),
+        "mixture of four": Case(simulated(mixture_of_four), ("centres", "sigma"), labels="centres"),
+    }
+
+
 def analysis_cases() -> dict[str, Case]:
     sites = {
         splines: "mu tau sigma steps",
@@ -231,12 +324,15 @@ def analysis_cases() -> dict[str, Case]:
         frailty: "mu tau beta power a",
         measurement_error: "mu tau alpha beta sigma x",
         ratings: "tau beta cuts a",
+        change_point: "rates",
     }
     cases = {
-        builder.__name__.replace("_", " "): Case(
-            lambda b, f=builder: f(b, np.random.default_rng(3)), tuple(names.split())
-        )
+        builder.__name__.replace("_", " "): Case(simulated(builder), tuple(names.split()))
         for builder, names in sites.items()
     }
-    cases |= hard_cases()
+    steps = simulated(walk_volatility, centred=False)
+    cases["random walk's volatility"] = Case(simulated(walk_volatility), ("tau", "nu", "h"), steps)
+    relevant = ("log_relevance", "size", "noise", "mu")
+    cases["sparse-axis GP"] = Case(simulated(sparse_axis_gp), relevant)
+    cases |= hard_cases() | multimodal_cases()
     return dict(sorted(cases.items(), key=lambda pair: pair[0] not in TUNED_ON))

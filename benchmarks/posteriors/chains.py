@@ -1,13 +1,15 @@
-"""``sample`` beside NumPyro's NUTS and nutpie, and the guide under stock SVI."""
+"""``sample`` beside NumPyro's NUTS, Pyro's and nutpie, and the guide under stock SVI."""
 
+import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
-from pyro.infer import SVI, Trace_ELBO
+from pyro.infer import NUTS, SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 
 from pyro_empatch import EnsemblePatchGuide, sample, to_arviz
@@ -15,13 +17,14 @@ from pyro_empatch import EnsemblePatchGuide, sample, to_arviz
 from .models import Case, numpyro_backend, pyro_backend
 from .reference import distance, guide_draws, reference_of, with_deterministic
 
-ESS, WARM_UP, BLOCK, MOST_DRAWS = 400, 500, 500, 20_000
+ESS, WARM_UP, BLOCK, MOST_DRAWS = 1600, 500, 500, 50_000
+TIMED_SECONDS = 3
 clock = time.process_time
 
 
-def our_chains(name: str, case: Case, seed: int, **options: int) -> dict[str, Any]:
+def our_chains(name: str, case: Case, seed: int) -> dict[str, Any]:
     model, start = case.build(pyro_backend()), clock()
-    chains = sample(model, seed=seed, progress=False, **options)
+    chains = sample(model, seed=seed, progress=False)
     seconds, draws = clock() - start, with_deterministic(model, chains.get_samples(), case.sites)
     return {
         "seconds": seconds,
@@ -51,20 +54,26 @@ def least_ess(draws: np.ndarray) -> float:
     return min(float(arviz.ess(column[None])) for column in draws.T)
 
 
-def until_enough(setup: float, blocks: Callable[[], np.ndarray]) -> dict[str, Any]:
-    """The seconds at which one chain reaches the ESS, by interpolation. Measuring it is free."""
-    draws, seconds = np.zeros((0, 0)), 0.0
-    while len(draws) < MOST_DRAWS:
+def until_enough(
+    setup: float, setup_steps: int, blocks: Callable[[], tuple[np.ndarray, int]]
+) -> dict[str, Any]:
+    """The seconds and leapfrog steps at which one chain reaches the ESS, by interpolation.
+
+    Measuring the ESS is free.
+    """
+    parts, seconds, steps, share = [], 0.0, 0, math.inf
+    while len(parts) * BLOCK < MOST_DRAWS and share > 1:
         start = clock()
-        block = blocks()
-        seconds += clock() - start
-        draws = np.concatenate([draws, block]) if len(draws) else block
-        if (
-            len(draws) // BLOCK in (1, 2, 3, 4, 6, 8, 12, 16, 24, 40)
-            and (ess := least_ess(draws)) >= ESS
-        ):
-            return {"seconds": setup + seconds * ESS / ess, "reached": True}
-    return {"seconds": setup + seconds, "reached": False}
+        draws, block_steps = blocks()
+        seconds, steps = seconds + clock() - start, steps + block_steps
+        parts.append(draws)
+        if len(parts) in (2, 4, 6, 8, 12, 16, 24, 40, 64, 100):
+            share = ESS / least_ess(np.concatenate(parts))
+    return {
+        "seconds": setup + seconds * min(share, 1),
+        "steps": setup_steps + steps * min(share, 1),
+        "reached": share <= 1,
+    }
 
 
 def compiled_density(case: Case) -> tuple[np.ndarray, Callable[..., Any]]:
@@ -87,15 +96,38 @@ def numpyro_seconds(case: Case) -> dict[str, Any]:
     start, potential = compiled_density(case)
     initial, transition = hmc(potential, algo="NUTS")
     state = initial(start, WARM_UP, rng_key=jax.random.key(0))
-    run = jax.jit(lambda s: jax.lax.scan(lambda s, _: ((s := transition(s)), s.z), s, length=BLOCK))
-    state = jax.block_until_ready(run(state)[0])
 
-    def block() -> np.ndarray:
+    def advance(state: Any, _: None) -> tuple[Any, Any]:
+        state = transition(state)
+        return state, (state.z, state.num_steps)
+
+    run = jax.jit(lambda state: jax.lax.scan(advance, state, length=BLOCK))
+
+    def block() -> tuple[np.ndarray, int]:
         nonlocal state
-        state, draws = run(state)
-        return np.asarray(draws)
+        state, (draws, steps) = run(state)
+        return np.asarray(draws), int(steps.sum())
 
-    return until_enough(clock() - begin, block)
+    _, warm_up_steps = block()
+    return until_enough(clock() - begin, warm_up_steps, block)
+
+
+def pyro_step_seconds(case: Case) -> float:
+    """The seconds of a leapfrog step of Pyro's NUTS, with or without its JIT, whichever is less."""
+    return min(_step_seconds(case, jit_compile) for jit_compile in (False, True))
+
+
+def _step_seconds(case: Case, jit_compile: bool) -> float:
+    pyro.set_rng_seed(0)
+    model, times = case.build(pyro_backend()), []
+    kernel = NUTS(model, jit_compile=jit_compile, ignore_jit_warnings=True, max_tree_depth=6)
+    with pyro.validation_enabled(False), suppress(RuntimeError):
+        kernel.setup(WARM_UP)
+        potential, params = kernel.potential_fn, kernel.initial_params
+        kernel.potential_fn = lambda z: (times.append(clock()), potential(z))[1]
+        while len(times) < 100 or times[-1] - times[20] < TIMED_SECONDS:
+            params = kernel.sample(params)
+    return float(np.diff(times[20:]).mean()) if len(times) >= 100 else math.inf
 
 
 def nutpie_seconds(case: Case, count: int = 2000) -> dict[str, Any]:

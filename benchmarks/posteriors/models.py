@@ -269,12 +269,16 @@ def latent_gp(b: Backend, d: Data) -> Callable[[], None]:
 
 @dataclass(frozen=True)
 class Case:
-    """``easy`` is the same posterior in the form that suits NUTS, which gives the reference."""
+    """``easy`` is the same posterior in the form that suits NUTS, which gives the reference.
+
+    ``labels`` names a site whose entries may come in any order.
+    """
 
     build: Callable[[Backend], Callable[[], None]]
     sites: tuple[str, ...]
     easy: Callable[[Backend], Callable[[], None]] | None = None
     reference: dict[str, Any] | None = None
+    labels: str | None = None
 
 
 def case(builder: Callable[..., Any], data: Data, sites: str, **options: Any) -> Case:

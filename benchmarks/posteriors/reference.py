@@ -50,9 +50,11 @@ def reference_of(name: str, case: Case, count: int = 20_000, accept: float = 0.9
     with lock(str(path)):
         if not path.exists():
             model = (case.easy or case.build)(numpyro_backend())
-            draws = columns(
-                numpyro_nuts(model, 100, 1000, count, target_accept_prob=accept), case.sites
-            )
+            by_site = dict(numpyro_nuts(model, 100, 1000, count, target_accept_prob=accept))
+            if case.labels is not None:
+                shuffle = np.random.default_rng(0).permuted
+                by_site[case.labels] = shuffle(by_site[case.labels], axis=1)
+            draws = columns(by_site, case.sites)
             path.parent.mkdir(parents=True, exist_ok=True)
             np.savez(path, np.quantile(draws, LEVELS, axis=0), draws.std(0))
     return tuple(np.load(path).values())

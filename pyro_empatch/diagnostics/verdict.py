@@ -25,6 +25,7 @@ from ..prediction.kinds import resolve
 from ..prediction.request import check_num_samples
 from ..sampling.proposal import Proposal
 from ..sampling.running import run_chains
+from ..sampling.start import ChainStart
 
 Verdict = Literal["good", "resample", "poor"]
 
@@ -36,7 +37,7 @@ _CLEARLY_CLOSE, _FURTHEST = 0.06, 0.15
 _CHAIN_ESS, _TELLING_ESS, _CHAIN_DRAWS = 1600, 400, 24_000
 _MOST_CHECKED = 100
 _ADVICE = {
-    "good": "The draws are close to the posterior, unless it has a mode that the fit never found.",
+    "good": "The draws are close to the posterior.",
     "resample": (
         "The draws are off for {}. Use sample(model, data, guide=guide), or here also "
         "to_arviz(..., resample=True)."
@@ -70,10 +71,11 @@ class WeightedDraws(NamedTuple):
 
 
 class Reference(NamedTuple):
-    """Exact ``draws`` from chains, and any ``problem`` that makes them unfit to judge by."""
+    """Exact ``draws`` from chains, any ``problem`` with them, and any ``caveat`` on the modes."""
 
     draws: WeightedDraws
     problem: str | None
+    caveat: str | None
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,10 @@ def check_posterior(
             weighted = WeightedDraws.of(proposal, weighing.points, weighing.weights)
         is_even = ess > 0.9 or (ess > 0.5 and k < 0.5)
         is_close = is_even and distances(drawn, weighted).max() <= _CLEARLY_CLOSE
-        if reference is None and converged is not False and not is_close:
-            reference = _run_reference(proposal, joint)
+        if reference is None and converged is not False:
+            joint, start = proposal.start(joint, "rough")
+            if not (is_close and _is_all_there(start, points)):
+                reference = _run_reference(proposal, joint, start)
         shapes = {k: tuple(v.shape[1:]) for k, v in proposal.constrained(points[:1]).items()}
     exact = weighted if reference is None else reference.draws
     errors = _errors(drawn, exact)
@@ -127,15 +131,26 @@ def check_posterior(
         verdict, advice = "poor", _IMPOSSIBLE.format(impossible)
     elif reference is not None and reference.problem is not None:
         verdict, advice = "poor", _UNCHECKED if verdict != "poor" else f"{advice} {_ROUGH}"
+    if reference is not None and reference.caveat is not None:
+        advice = f"{advice} {reference.caveat}"
     return Check(verdict, advice, converged, k, ess, doubtful, errors, shapes, reference)
 
 
-def _run_reference(proposal: Proposal, joint: LogJoint) -> Reference:
-    joint = proposal.whiten(joint, "rough")
-    run, problem = run_chains(joint, proposal.components, _CHAIN_ESS, None, _CHAIN_DRAWS, False)
+def _is_all_there(start: ChainStart, points: Tensor) -> bool:
+    """Whether there is one mode, and the ``points`` lie in it. Their weights cannot tell."""
+    modes = start.modes
+    is_one = modes.is_complete and len(modes.fits) == 1
+    return is_one and bool(modes.fits[0].gaussian.covers(points.median(0).values[None]))
+
+
+def _run_reference(proposal: Proposal, joint: LogJoint, start: ChainStart) -> Reference:
+    run, problem = run_chains(joint, start, _CHAIN_ESS, None, _CHAIN_DRAWS, False)
     # Fewer draws than were wanted still show a distance that is large.
-    problem = problem if run.convergence.shortfall(_TELLING_ESS) > 1 else None
-    return Reference(WeightedDraws.of(proposal, run.latents.flatten(0, 1)), problem)
+    if start.modes.is_complete and run.convergence.shortfall(_TELLING_ESS) <= 1:
+        problem = None
+    return Reference(
+        WeightedDraws.of(proposal, run.latents.flatten(0, 1)), problem, start.modes.caveat
+    )
 
 
 def _errors(drawn: WeightedDraws, exact: WeightedDraws) -> Tensor:

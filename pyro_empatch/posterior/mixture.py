@@ -40,6 +40,15 @@ def least_gaussian(residuals: Tensor) -> Tensor:
     return torch.linalg.eigh(tame.nan_to_num().T @ tame.nan_to_num()).eigenvectors[:, -_DIRECTIONS:]
 
 
+def shared_scale(modes: Sequence[Affine], shares: Tensor) -> Affine:
+    """The Gaussian at the first mode whose precision is the modes' mean, by their ``shares``."""
+    lead = modes[0]
+    roots = torch.stack([lead.relative_root(mode) for mode in modes])
+    precision = torch.einsum("k,kij->ij", shares, torch.linalg.inv(roots @ roots.mT))
+    values, axes = torch.linalg.eigh(precision)
+    return lead.then(torch.zeros_like(lead.loc), (axes * values.rsqrt()) @ axes.T)
+
+
 def split_components(
     modes: Sequence[Affine], counts: Sequence[int], directions: Tensor, generator: torch.Generator
 ) -> Approximation:
@@ -47,18 +56,14 @@ def split_components(
 
     The scale is narrowed only along ``directions``: K components cannot fill out more than a few.
     """
-    lead, eye = modes[0], torch.eye(len(directions), dtype=torch.float64)
-    roots = [(lead.invert(mode(eye)) - lead.invert(mode.loc)).T for mode in modes]
-    precision = sum(
-        torch.linalg.inv(r @ r.T) * n for r, n in zip(roots, counts, strict=True)
-    ) / sum(counts)
-    narrowing = eye - (1 - _SHRINK) * directions @ directions.T
-    values, axes = torch.linalg.eigh(precision)
-    affine = lead.then(torch.zeros_like(lead.loc), (axes * values.rsqrt()) @ axes.T @ narrowing)
+    eye = torch.eye(len(directions), dtype=torch.float64)
+    shared = shared_scale(modes, eye.new_tensor(counts) / sum(counts))
+    affine = shared.then(
+        torch.zeros_like(shared.loc), eye - (1 - _SHRINK) * directions @ directions.T
+    )
     means = []
     for mode, count in zip(modes, counts, strict=True):
-        centre = affine.invert(mode.loc)
-        root = (affine.invert(mode(eye)) - centre).T
+        centre, root = affine.invert(mode.loc), affine.relative_root(mode)
         excess, axes = torch.linalg.eigh(root @ root.T - eye)
         rank = max(min(int((excess > 0.01).sum()), count // 2), 1)
         offsets = balanced_normals(count, rank, generator) * excess[-rank:].clamp_min(0).sqrt()

@@ -27,7 +27,8 @@ from .hierarchy import find_pooling, pooled
 from .joint import Evaluated, LogJoint, Target
 from .low_rank import LOW_RANK_DRAWS, ascend_low_rank
 from .mixture import Approximation, least_gaussian, refine, split_components
-from .modes import find_modes, masses, separate
+from .modes import Modes, masses, separate
+from .search import find_modes, lone_mode
 from .whitening import MOST_DENSE, Affine, Pooling, Whitening
 
 Effort = Literal["full", "rough"]
@@ -49,7 +50,7 @@ _GAUSSIAN_ENOUGH, _NEARLY_GAUSSIAN = 0.012, 0.1
 """Variances of the log importance weights: below the first, a mixture has nothing left to gain."""
 _REFINING_STEPS = 100
 """A posterior that is nearly Gaussian gets half as many, and a costly one a third."""
-_ELBO_NOISE = 0.02
+_ELBO_NOISE, _MOST_POLISHED = 0.02, 32
 _FEWEST_TRIALS, _ROUGH_TRIALS, _MOST_TRIALS, _TRIAL_BYTES, _TRIAL_SCALARS = (
     128,
     512,
@@ -71,6 +72,7 @@ class Solution(NamedTuple):
     whitening: Whitening
     means: Tensor
     stages: Sequence[Stage] = ()
+    modes: Modes | None = None
 
 
 @dataclass(frozen=True)
@@ -135,10 +137,11 @@ def solve(
         for _ in range(2):  # Each angle's window has to move to where its mass is.
             first = _fit_gaussian(joint, joint, first, settings).gaussian
             joint = joint.centred_on(first.loc)
-    modes, counts = _weighed_modes(joint, first, count, settings)
-    typical = modes[0].gaussian(settings.draws[:: len(settings.draws) // 4])
+    found = _modes(joint, first, settings)
+    typical = found.fits[0].gaussian(settings.draws[:: len(settings.draws) // 4])
     if (precise := joint.precise_at(typical)) is not joint:
-        modes, counts = _weighed_modes(joint := precise, modes[0].gaussian, count, settings)
+        found = _modes(joint := precise, found.fits[0].gaussian, settings)
+    modes, counts = _covered(joint, found, count, settings)
     best, pooling = settings.assess(joint, modes[0].gaussian), None
     stages.append(best.stage)
     is_curved = len(modes) == 1 and not best.is_gaussian_enough
@@ -155,7 +158,15 @@ def solve(
     affine, converged = best.approximation.affine, torch.tensor(all(m.converged for m in modes))
     _require_precision(joint, affine)
     means = best.approximation.means.expand(count, -1)
-    return Solution(Whitening(affine, pooling, affine.log_det(), converged), means, stages)
+    return Solution(Whitening(affine, pooling, affine.log_det(), converged), means, stages, found)
+
+
+def modes_round(joint: LogJoint, fitted: Affine, seed: int) -> Modes:
+    """The modes, by a rough search that starts at a Gaussian which has been ``fitted`` already."""
+    settings = _settings(joint, seed, None, is_rough=True)
+    if not settings.is_dense:
+        return lone_mode(joint, GaussianFit(fitted, math.nan, True), settings.draws)
+    return _modes(joint, fitted, settings)
 
 
 def _settings(joint: LogJoint, seed: int, steps: int | None, is_rough: bool) -> _Settings:
@@ -189,34 +200,53 @@ def _fit_gaussian(
     return replace(fit, converged=False)
 
 
-def _weighed_modes(
-    joint: LogJoint, first: Affine, count: int, settings: _Settings
-) -> tuple[list[GaussianFit], list[int]]:
-    """A Gaussian at each mode that matters, best first, with its number of components."""
-    modes = _modes(joint, first, settings)
-    if not math.isfinite(modes[0].elbo):
+def _modes(joint: LogJoint, first: Affine, settings: _Settings) -> Modes:
+    if not settings.is_dense:
+        return lone_mode(
+            joint, _possible(_fit_gaussian(joint, joint, first, settings)), settings.draws
+        )
+    if joint.parameters:
+        first = _fit_gaussian(joint, joint, first, settings).gaussian
+    modes = find_modes(joint, first, settings.steps, settings.generator)
+    _possible(modes.fits[0])
+    if not settings.is_rough and len(modes.fits) <= _MOST_POLISHED:
+        polished = [
+            ascend(joint, fit.gaussian, settings.draws, settings.steps) for fit in modes.fits
+        ]
+        fits = separate(joint, polished)
+        modes = replace(modes, fits=fits, masses=masses(joint, fits, settings.generator))
+    if joint.parameters and len(modes.fits) == 1:
+        modes = replace(modes, fits=[_fit_gaussian(joint, joint, modes.fits[0].gaussian, settings)])
+    _possible(modes.fits[0])
+    return modes
+
+
+def _possible(fit: GaussianFit) -> GaussianFit:
+    if not math.isfinite(fit.elbo):
         raise FloatingPointError(
             "The model's log density, or its gradient, is not finite near any starting point. "
             "Check the data for NaN, or give the guide an init_loc_fn."
         )
-    if len(modes) == 1:
-        return modes, [count]
-    counts = _allot(masses(joint, [mode.gaussian for mode in modes], settings.generator), count)
-    return [mode for mode, n in zip(modes, counts, strict=True) if n], [n for n in counts if n]
+    return fit
 
 
-def _modes(joint: LogJoint, first: Affine, settings: _Settings) -> list[GaussianFit]:
-    if not settings.is_dense:
-        return [_fit_gaussian(joint, joint, first, settings)]
-    if joint.parameters:
-        first = _fit_gaussian(joint, joint, first, settings).gaussian
-    modes = find_modes(joint, first, settings.steps, settings.generator)
-    if not settings.is_rough:
-        polished = [ascend(joint, mode.gaussian, settings.draws, settings.steps) for mode in modes]
-        modes = separate(joint, polished)
-    if joint.parameters and len(modes) == 1:
-        return [_fit_gaussian(joint, joint, modes[0].gaussian, settings)]
-    return modes
+def _covered(
+    joint: LogJoint, modes: Modes, count: int, settings: _Settings
+) -> tuple[list[GaussianFit], list[int]]:
+    """The modes that get some of the ``count`` components, with their numbers.
+
+    The components share one covariance. So one labelling gets them all, where that is better.
+    """
+    shares = _allot(modes.masses, count)
+    fits, counts = (
+        [f for f, n in zip(modes.fits, shares, strict=True) if n],
+        [n for n in shares if n],
+    )
+    if modes.relabelling is not None and len(fits) > 1:
+        one = settings.assess(joint, modes.fits[0].gaussian)
+        if _mixture(joint, one, fits, counts, settings, refines=False).stage.elbo < one.stage.elbo:
+            return [modes.fits[0]], [count]
+    return fits, counts
 
 
 def _straightened(

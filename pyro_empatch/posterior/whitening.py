@@ -38,6 +38,15 @@ class Affine:
     def invert(self, z: Tensor) -> Tensor:
         return self._mix((z - self.loc) / self.scale, torch.linalg.inv(self.factor).T)
 
+    def relative_root(self, other: "Affine") -> Tensor:
+        """The matrix [D, D] that takes another dense map's u to this one's, but for a shift."""
+        return torch.linalg.solve(self.factor, (other.scale / self.scale)[:, None] * other.factor)
+
+    def covers(self, z: Tensor) -> Tensor:
+        """Which points [n, D] the Gaussian might have drawn: within five deviations of χ²."""
+        size = len(self.loc)
+        return self.invert(z).square().sum(1) < size + 5 * (2 * size) ** 0.5 + 4
+
     def pull_inverse(self, gradient: Tensor) -> Tensor:
         """A gradient in u as one in z."""
         return self._mix(gradient, torch.linalg.inv(self.factor)) / self.scale

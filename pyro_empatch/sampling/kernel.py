@@ -9,14 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..posterior.mixture import Approximation, log_mixture
 from ..posterior.whitening import Affine
 from .potential import Position, Potential
+from .start import ChainStart
 
 _DIVERGENCE = 1000
 """A trajectory has diverged if its energy rises by so much, as in Stan."""
-_APART = 3
-"""A component so many deviations from the others' mean is taken for another mode's."""
 _LOG_JITTER, _CAUTIOUS_SHARE, _CAUTION = (-0.56, 0.24), 0.1, 4.0
 """The range of a step size's log factor (Neal, 2011), and how often and how far it is cut."""
 
@@ -91,22 +89,29 @@ def hamiltonian(
 
 
 class IndependenceProposal:
-    """Metropolis-Hastings with a fresh draw of the guide, by which chains cross between modes."""
+    """Metropolis-Hastings with a draw of the ``start``, by which chains cross between modes.
 
-    def __init__(self, potential: Potential, guide: Approximation) -> None:
-        self.potential, self.means, self.affine = potential, guide.means, guide.affine
+    Between modes, half of the draws keep the chain's own noise and change only its component. That
+    has the same ratio, and leaves in place the latents that the modes have in common.
+    """
+
+    def __init__(self, potential: Potential, start: ChainStart) -> None:
+        self.potential, self.start, self.affine = potential, start, start.whitening.affine
         inverse, zero = torch.linalg.inv(self.affine.factor), torch.zeros_like(self.affine.loc)
         self._undo = Affine(zero, zero + 1, inverse, self.affine.basis)
-        self.spans_modes = bool((self.means - self.means.mean(0)).norm(dim=1).max() > _APART)
 
-    def __call__(self, start: Position) -> tuple[Position, Tensor]:
+    def __call__(self, position: Position) -> tuple[Position, Tensor]:
         """Where the chains are afterwards, and which of them have jumped."""
-        u = self.means[torch.randint(len(self.means), (len(start.y),))] + torch.randn_like(start.y)
-        now = self._undo((start.y - self.affine.loc) / self.affine.scale)
-        end = self.potential(self.affine(u))
-        there, here = log_mixture(torch.cat([u, now]), self.means).chunk(2)
-        accepted = torch.rand_like(here).log() < end.log_prob - there - start.log_prob + here
-        return end.where(accepted, start), accepted
+        start, chains = self.start, len(position.y)
+        now = self._undo((position.y - self.affine.loc) / self.affine.scale)
+        terms, noise = start.log_terms(now), torch.randn_like(now)
+        if start.has_modes:
+            own = start.noise_of(now)[torch.arange(chains), terms.softmax(1).multinomial(1)[:, 0]]
+            noise = noise.where(torch.rand(chains, 1) < 0.5, own)
+        end = self.potential(self.affine(u := start.place(start.pick(chains), noise)))
+        there, here = start.log_terms(u).logsumexp(1), terms.logsumexp(1)
+        accepted = torch.rand_like(here).log() < end.log_prob - there - position.log_prob + here
+        return end.where(accepted, position), accepted
 
 
 @dataclass(frozen=True)

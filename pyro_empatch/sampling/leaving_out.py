@@ -29,8 +29,8 @@ class Refitter:
         that term [chains, draws]. If an outlier puts them far apart, each evidence is found by
         itself. The error is infinite where chains have not converged.
         """
-        others = self.proposal.whiten(self.joint.without(term), "rough")
-        run, problem = run_chains(others, self.proposal.components, _ESS, None, _MOST_DRAWS, False)
+        others, start = self.proposal.start(self.joint.without(term), "rough")
+        run, problem = run_chains(others, start, _ESS, None, _MOST_DRAWS, False)
         points, whole = run.latents.flatten(0, 1), self.joint.centred_on(others.centre)
         at_the_refit = whole(points, grad=False).log_prob - others(points, grad=False).log_prob
         bridged = _unless(problem, bridge(at_the_refit, at_the_fit))
@@ -46,8 +46,7 @@ class Refitter:
         return self._evidence(self.joint)
 
     def _evidence(self, joint: LogJoint) -> Evidence:
-        joint = self.proposal.whiten(joint, "full")
-        evidence, problem = evidence_of(joint, self.proposal.components)
+        evidence, problem = evidence_of(*self.proposal.start(joint, "full"))
         return _unless(problem, evidence)
 
 

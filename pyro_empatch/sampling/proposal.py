@@ -24,10 +24,12 @@ from ..guide.setting_up import set_up_guide
 from ..network.store import undisturbed
 from ..posterior.gaussian import START_SCALE, narrow
 from ..posterior.joint import LogJoint
-from ..posterior.solve import Effort, solve
+from ..posterior.modes import same_mode
+from ..posterior.solve import Effort, Solution, modes_round, solve
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
 from .forms import SampledForm, sampled_form
+from .start import ChainStart
 
 _TYPICAL_DRAWS = 4
 _START_DRAWS, _MOST_SINGLE_DRAWS = 200, 3000
@@ -99,23 +101,36 @@ class Proposal:
         free = self.components.unflatten(points.to(self.components.like))
         return {name: self.components.sites[name].constrain(value) for name, value in free.items()}
 
-    def whiten(self, joint: LogJoint, effort: Effort) -> LogJoint:
-        """Solve for the coordinates from where the fit's draws lie, unless they are the fit's own.
+    def start(self, joint: LogJoint, effort: Effort) -> tuple[LogJoint, ChainStart]:
+        """The joint, centred on the posterior, and a start that covers every mode.
 
-        The model's point parameters stay as they are. It returns the joint, centred on the result.
+        The search begins where the fit's draws lie, and the model's point parameters stay as they
+        are. A posterior guide that is at the only mode keeps its own coordinates.
         """
-        if self.is_ours:
-            return joint
-        points = self.draw(_START_DRAWS)[0].nan_to_num(0, 0, 0)
-        scale = points.std(0).nan_to_num(0)
-        first = narrow(points.mean(0), scale.where(scale > 0, START_SCALE))
         joint, count = joint.with_parameters_held(), self.components.mixture.num_components
+        if self.is_ours:
+            whitening, means = self.components.on_the_cpu()
+            first = replace(whitening.affine, loc=whitening(means[:1])[0][0])
+            modes = modes_round(joint, first, shared_seed())
+            if len(modes.fits) > 1 or same_mode(joint, first, modes.fits) is not None:
+                return joint, ChainStart.of(Solution(whitening, means, modes=modes))
+            first = modes.fits[0].gaussian
+        else:
+            points = self.draw(_START_DRAWS)[0].nan_to_num(0, 0, 0)
+            scale = points.std(0).nan_to_num(0)
+            first = narrow(points.mean(0), scale.where(scale > 0, START_SCALE))
         solution = solve(
             joint.centred_on(first.loc), count, shared_seed(), effort=effort, first=first
         )
-        self.components.take(solution)
-        centre = solution.whitening(solution.means[:1])[0][0]
-        return joint.centred_on(centre).precise_at(self.components.simulate(_TYPICAL_DRAWS)[0])
+        if not self.is_ours:
+            self.components.take(solution)
+        start = ChainStart.of(solution)
+        typical = solution.whitening(
+            solution.means[:1] + torch.randn(_TYPICAL_DRAWS, len(first.loc))
+        )[0]
+        return joint.centred_on(solution.whitening(solution.means[:1])[0][0]).precise_at(
+            typical
+        ), start
 
     @torch.no_grad()
     def draw(self, count: int) -> tuple[Tensor, Tensor | None]:

@@ -11,24 +11,23 @@ from .._core.processes import Seed, seed_from, seeded, shared_seed
 from .._core.tensors import Data, is_count
 from .._program.calling import Model, placement_of
 from .._program.site import unflatten
-from ..guide.whitened import WhitenedComponents
 from ..posterior.gaussian import GaussianFit, elbo_of, fit_mean_and_parameters, narrow
 from ..posterior.joint import LogJoint
-from ..posterior.mixture import Approximation
 from ..prediction.batches import whole_data
 from ..prediction.fit import Source
 from ..prediction.kinds import resolve
-from ..training.posterior import fit_posterior
+from ..training.posterior import solve_posterior
 from .convergence import Convergence
 from .forms import sampled_form
 from .kernel import IndependenceProposal, Kernel
 from .proposal import Proposal, private_posterior
 from .result import Chains
 from .sampler import MOST_DIVERGENT, Run, draw_until_converged, start_chains
+from .start import ChainStart
 from .warm_up import first_tuning, warm_up
 
 MOST_DRAWS_KEPT = 10**6
-_SEPARATE_R_HAT = 1.1
+_SEPARATE_R_HAT, _MOST_UNVISITED, _EXPECTED_VISITS = 1.1, 0.01, 20
 _PARAMETER_DRAWS, _PARAMETER_STEPS, _PARAMETER_SLACK = 32, 20, 3.0
 
 
@@ -46,8 +45,9 @@ def sample(
     """Draws from the model's posterior, by Hamiltonian chains that start at a guide's draws.
 
     It tunes itself, and stops when every latent has an R-hat of at most 1.01 and ``ess`` effective
-    draws. It warns if it has not converged. An interrupt returns the draws so far. Discrete latents
-    with finitely many values are summed out, and then drawn given each draw and the data.
+    draws. It looks for all the modes first, and warns if it has not converged or cannot weigh them,
+    and if they are relabellings of each other. An interrupt returns the draws so far. Discrete
+    latents with finitely many values are summed out, and then drawn given each draw and the data.
 
     :param data: the model's arguments, as for ``fit``.
     :param guide: where to start: a posterior guide, or any other continuous guide of the model,
@@ -72,19 +72,22 @@ def sample(
             form = sampled_form(model, placement_of(model)(batches[0]), {})
             fit = resolve(form.model, private_posterior(form.model))
         proposal = Proposal(fit, batches, form=form)
-        is_fitted_here = proposal.is_ours and not proposal.components.is_whitened
-        if is_fitted_here:
-            fit_posterior(fit, data if not isinstance(data, Iterator) else batches, effort="rough")
+        solution = None
+        if proposal.is_ours and not proposal.components.is_whitened:
+            given = batches if isinstance(data, Iterator) else data
+            solution, _ = solve_posterior(fit, given, effort="rough")
         with proposal.log_joint() as joint:
-            if not is_fitted_here:
+            if solution is None:
                 _warn_of_parameters(joint, proposal)
-            joint, components = proposal.whiten(joint, "rough"), proposal.components
-            run, problem = run_chains(joint, components, ess, num_chains, max_draws, progress)
+                joint, start = proposal.start(joint, "rough")
+            else:
+                start = ChainStart.of(solution)
+            run, problem = run_chains(joint, start, ess, num_chains, max_draws, progress)
         samples, stats = proposal.completed(run.latents), run.stats
-        if (pooling := components.on_the_cpu()[0].pooling) is not None:
+        if (pooling := start.whitening.pooling) is not None:
             stats["lp"] = stats["lp"] - pooling(run.coordinates)[1]
-    if problem is not None:
-        warnings.warn(problem, stacklevel=2)
+    if (caveat := problem or start.modes.caveat) is not None:
+        warnings.warn(caveat, stacklevel=2)
     return Chains(model, proposal, batches[0], samples, stats, problem)
 
 
@@ -113,16 +116,15 @@ def _warn_of_parameters(joint: LogJoint, proposal: Proposal) -> None:
 
 def run_chains(
     joint: LogJoint,
-    components: WhitenedComponents,
+    start: ChainStart,
     ess: int,
     count: int | None,
     most: int,
     progress: bool,
 ) -> tuple[Run, str | None]:
     """Chains that have run from a guide, and why they have not converged if they have not."""
-    whitening, means = components.on_the_cpu()
-    potential, position = start_chains(joint, whitening, means, count)
-    proposal = IndependenceProposal(potential, Approximation(whitening.affine, means))
+    potential, position = start_chains(joint, start, count)
+    proposal = IndependenceProposal(potential, start)
     with tqdm(desc="Warming up", unit=" steps", disable=not progress) as bar:
 
         def report(measured: Convergence) -> None:
@@ -131,9 +133,29 @@ def run_chains(
             bar.set_postfix({"worst R-hat": f"{r_hat:.3f}", "least ESS": f"{bulk:.0f}"})
 
         kernel = Kernel(potential, proposal, bar.update)
-        tuning, position = warm_up(kernel, first_tuning(whitening.affine), position)
+        tuning, position = warm_up(kernel, first_tuning(start.whitening.affine), position)
         run = draw_until_converged(kernel, tuning, position, ess, most, report)
-    return run, _problem(run, joint.shapes, ess)
+    if not start.modes.is_complete:
+        return run, f"The chains have not converged. {start.modes.caveat}"
+    if (problem := _problem(run, joint.shapes, ess) or _unvisited(run, start)) is None:
+        return run, None
+    return run, f"{problem} {start.modes.caveat or ''}".strip()
+
+
+def _unvisited(run: Run, start: ChainStart) -> str | None:
+    """What to say if modes that no chain has been in hold some of the mass. R-hat cannot tell."""
+    if not start.has_modes:
+        return None
+    u = start.whitening.affine.invert(run.coordinates.flatten(0, 1))
+    visits = start.log_terms(u).argmax(1).bincount(minlength=len(start.weights))
+    # A mode may be too small for so few draws to show.
+    missed = float(start.weights[(visits == 0) & (start.weights * len(u) > _EXPECTED_VISITS)].sum())
+    if missed < _MOST_UNVISITED:
+        return None
+    return (
+        f"The chains have not converged: they never reached modes with about {missed:.0%} of the "
+        "mass. Raise max_draws, or reparameterise the model."
+    )
 
 
 def _problem(run: Run, shapes: Mapping[str, tuple[int, ...]], ess: int) -> str | None:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..posterior.joint import LogJoint
-from ..posterior.whitening import Whitening
 from .convergence import Convergence, convergence
 from .kernel import Kernel, Transition, Tuning, stacked_stat
 from .potential import Position, Potential, recorded_potential
+from .start import ChainStart
 from .warm_up import USUAL_CHAINS, adapt
 
 _FEWEST_CHAINS, _COSTLY_BYTES = 4, 2**20
@@ -54,14 +54,15 @@ class Run(NamedTuple):
 
 
 def start_chains(
-    joint: LogJoint, whitening: Whitening, means: Tensor, count: int | None
+    joint: LogJoint, start: ChainStart, count: int | None
 ) -> tuple[Potential, Position]:
-    """The potential in a guide's coordinates, and so many chains at draws of its components."""
+    """The potential in the start's coordinates, and so many chains at draws of its components."""
     is_cheap = joint.vectorised and joint.bytes_a_point < _COSTLY_BYTES
     count = count or (USUAL_CHAINS if is_cheap else _FEWEST_CHAINS)
-    # The components come in the order of their modes, so each mode gets its share of chains.
-    centres = means[((torch.arange(count) + 0.5) * len(means) / count).long()]
-    starts = [whitening.affine(centres + torch.randn_like(centres) * s) for s in _START_SPREADS]
+    levels, whitening = (torch.arange(count) + 0.5) / count, start.whitening
+    components = torch.searchsorted(start.weights.cumsum(0)[:-1], levels.double())
+    noises = (torch.randn_like(start.means[components]) * spread for spread in _START_SPREADS)
+    starts = [whitening.affine(start.place(components, noise)) for noise in noises]
     potential = recorded_potential(joint, whitening.pooling, torch.stack(starts[:2]))
     position = potential(starts[0])
     for other in starts[1:]:

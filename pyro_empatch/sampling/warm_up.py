@@ -72,9 +72,10 @@ def adapt(
     kept = [t.position for t in seen[:: len(seen) // _MOST_KEPT_TRANSITIONS + 1]]
     y, _, grad, latents = map(torch.cat, zip(*kept, strict=True))
     guide, position = tuning.mass_matrix.guide, seen[-1].position
-    u, jump_rate = guide.invert(y), float(stacked_stat(seen, "jumped").double().mean())
+    start, jump_rate = kernel.proposal.start, float(stacked_stat(seen, "jumped").double().mean())
+    u = start.within_modes(guide.invert(y))
     mass_matrix = MassMatrix(guide, fisher_map(u, guide.pull(grad)))
-    jumps = kernel.proposal.spans_modes or jump_rate > _LEAST_JUMP_RATE
+    jumps = start.has_modes or jump_rate > _LEAST_JUMP_RATE
     tuning = replace(tuning, mass_matrix=mass_matrix, jumps=jumps)
     if last:
         tuning, transitions = tune_step_size(kernel, tuning, position, _RETUNING_TRANSITIONS)

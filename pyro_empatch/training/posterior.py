@@ -18,7 +18,7 @@ from ..guide.setting_up import set_up_guide
 from ..guide.start import start_value
 from ..network.lifted import is_customised
 from ..network.store import claim_entries
-from ..posterior.solve import Effort, solve
+from ..posterior.solve import Effort, Solution, solve
 from ..prediction.batches import whole_data
 from ..prediction.fit import Fit
 from .holdout import check_num_data
@@ -41,16 +41,40 @@ def fit_posterior(
     steps: int | None = None,
     batch_size: int | None = None,
     distributed: bool = False,
-    effort: Effort = "full",
 ) -> History:
-    """Fit a posterior guide. ``steps`` limits each stage's."""
-    components, place, state = fit.posterior, placement_of(fit.model), fit.guide.state
-    assert components is not None
+    """Fit a posterior guide, and warn of what is in doubt. ``steps`` limits each stage's."""
     if is_customised(fit.guide, EnsemblePatchGuide):
         warnings.warn(
             "fit never calls a posterior guide, so its own forward and hooks act only under SVI.",
             stacklevel=3,
         )
+    solution, num_rows = solve_posterior(fit, data, steps, batch_size, distributed)
+    if not (converged := bool(solution.whitening.converged)):
+        cause = "Leave epochs out" if steps else "Check that the posterior is proper, or use sample"
+        warnings.warn(
+            f"The posterior's fit has not converged, so do not trust it yet. {cause}.", stacklevel=3
+        )
+    elif solution.modes is not None and solution.modes.caveat is not None:
+        warnings.warn(solution.modes.caveat, stacklevel=3)
+    return History(
+        loss=[-stage.elbo / num_rows for stage in solution.stages],
+        nll=[-stage.data_term / num_rows for stage in solution.stages],
+        lr=[math.nan] * len(solution.stages),
+        converged=converged,
+    )
+
+
+def solve_posterior(
+    fit: Fit,
+    data: Data,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    distributed: bool = False,
+    effort: Effort = "full",
+) -> tuple[Solution, int]:
+    """The solution that the guide has taken, and the number of rows."""
+    components, place, state = fit.posterior, placement_of(fit.model), fit.guide.state
+    assert components is not None
     with fit.columns.unless_refused():
         fit.columns.learn(data)
         batches = whole_data(fit, data, batch_size)
@@ -83,15 +107,4 @@ def fit_posterior(
     with torch.set_grad_enabled(effort == "full"):
         declare_guide(fit.guide)
     fit.mark_fitted()
-    if not components.converged and effort == "full":
-        cause = "Leave epochs out" if steps else "Check that the posterior is proper, or use sample"
-        warnings.warn(
-            f"The posterior's fit has not converged, so do not trust it yet. {cause}.", stacklevel=3
-        )
-    stages = solution.stages
-    return History(
-        loss=[-stage.elbo / num_rows for stage in stages],
-        nll=[-stage.data_term / num_rows for stage in stages],
-        lr=[math.nan] * len(stages),
-        converged=components.converged,
-    )
+    return solution, num_rows

@@ -27,6 +27,8 @@ from pyro.poutine.substitute_messenger import SubstituteMessenger
 from torch import Tensor, nn
 from torch.distributions import constraints, dirichlet
 
+from .simplifying import simplified
+
 BatchNorm = nn.modules.batchnorm._BatchNorm
 TrackingNorm = nn.modules.batchnorm._NormBase
 Convolution = nn.modules.conv._ConvNd
@@ -419,9 +421,12 @@ def recording(
     _return_failures(graph.graph)
     graph.graph.eliminate_dead_code()
     graph.recompile()
+    with suppress(RuntimeError), torch.no_grad():
+        graph = simplified(graph, example)
     # The faster interpreter refuses some graphs, and torch means to remove it.
     with suppress(AttributeError, RuntimeError), torch.no_grad():
-        return torch.jit.trace(lambda x: graph.forward(x), example, check_trace=False)
+        traced = torch.jit.trace(lambda x: graph.forward(x), example, check_trace=False)
+        return torch.jit.optimized_execution(False)(traced)
     return graph
 
 

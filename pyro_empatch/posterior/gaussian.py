@@ -65,12 +65,15 @@ def elbo_of(gaussian: Affine, log_prob: Tensor) -> float:
 
 
 class Ascent:
-    """One ascent. The caller evaluates ``proposal`` on the draws, so that many can share a call."""
+    """One ascent. The caller evaluates ``proposal`` on the draws, so that many can share a call.
+
+    ``promise`` is the gain in ELBO that its next full step predicts.
+    """
 
     def __init__(self, start: Affine, draws: Tensor, tolerance: float) -> None:
         self.proposal, self.draws, self.tolerance = start, draws, tolerance
         self.best, self.rate, self.done = GaussianFit(start, -math.inf, False), 1.0, False
-        self.recent_gain = math.inf
+        self.recent_gain = self.promise = math.inf
 
     def update(self, log_prob: Tensor, grad: Tensor) -> None:
         elbo, gaussian = elbo_of(self.proposal, log_prob), self.proposal
@@ -85,8 +88,8 @@ class Ascent:
             slope, self._precision = slopes.mean(0) @ self._axes, curvature.clamp_min(FLATTEST)
             newton = slope / curvature.abs().clamp_min(FLATTEST)
             self._shift = self._axes @ newton
-            self._promise = float(slope @ newton / 2 + self._precision.log().square().sum() / 4)
-            self.best = GaussianFit(gaussian, elbo, self._promise < self.tolerance)
+            self.promise = float(slope @ newton / 2 + self._precision.log().square().sum() / 4)
+            self.best = GaussianFit(gaussian, elbo, self.promise < self.tolerance)
             self.rate, self.done = min(_RATE_GROWTH * self.rate, 1), self.best.converged
         else:
             self.rate /= _RATE_CUT
@@ -94,7 +97,7 @@ class Ascent:
             if self.best.elbo == -math.inf:  # The start reaches where there is no density.
                 self.proposal = replace(gaussian, scale=gaussian.scale / _START_SHRINKAGE)
                 return
-            if self.rate < _SMALL_RATE and self._promise < _ROUNDING_SLACK * self.tolerance:
+            if self.rate < _SMALL_RATE and self.promise < _ROUNDING_SLACK * self.tolerance:
                 self.best, self.done = replace(self.best, converged=True), True
         stretch = (self._axes * self._precision ** (-self.rate / 2)) @ self._axes.T
         self.proposal = self.best.gaussian.then(self.rate * self._shift, stretch)

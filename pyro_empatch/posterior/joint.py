@@ -158,6 +158,12 @@ class LogJoint:
             twin._work_a_run = max(footprint(lambda: self._one(self.start)).calls / _SMALL_RUN, 1)
         return twin
 
+    def within(self, work: float) -> Self:
+        """The same with an allowance of its own: this ``work``, or what is left if that is less."""
+        twin = copy.copy(self)
+        twin.allowance = min(self.allowance, work)
+        return twin
+
     def other_starts(self) -> Tensor:
         """Draws from the prior [n, D], as many as a part of the allowance pays for."""
         count = int(min(_PRIOR_STARTS, max(self.allowance, 0) / self._work_a_run))

@@ -1,6 +1,5 @@
 """The search for modes: ascents from a few starts, and then from the particles of tempered runs."""
 
-import copy
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,10 +19,13 @@ from .whitening import Affine
 _MOST_STARTS, _SEARCH_BYTES, _PATIENCE = 16, 2**23, 30
 _SMALL_SIZE, _SMALL_BYTES = 32, 2**14
 """A model this small gets a tempered run even where all the first ascents agree."""
+_RUGGED, _QUICK_WORK = 3, 150
+"""With fewer local modes, of which one has the mass, the first run is only a quick check."""
 _MOST_RUNS, _LITTLE_NEW = 8, 0.01
 """The runs end with one whose new modes have so little of the mass."""
 _FIRST_SEEDS, _SEEDS_A_START, _BLENDS = 6, 32, 1024
 _MOST_MODES, _MOST_COVARIANCE_SCALARS = 1024, 2**22
+_NEAR_SUMMIT, _LEAST_MASS = 0.5, 0.002
 _NEGLIGIBLE = 12
 """A mode whose ELBO is this far below the best one's has no mass to speak of."""
 
@@ -37,13 +39,16 @@ def find_modes(joint: LogJoint, first: Affine, steps: int, generator: torch.Gene
     summits = search.climb(search.first_starts(first, prior_draws))
     if not math.isfinite(summits[0].elbo):
         return Modes(summits[:1])
-    is_rugged = len(separate(joint, summits)) > 1
+    local_modes = len(separate(joint, summits))
     is_small = search.size <= _SMALL_SIZE and joint.bytes_a_point <= _SMALL_BYTES
     search.add(summits)
-    if is_rugged or (is_small and math.isinf(joint.allowance)):
-        search.joint = copy.copy(joint)  # Its work is not taken from the stages that follow.
-        with suppress(TimeoutError):
-            search.temper_until_complete(Broad.around(prior_draws, joint.start), 1 + is_rugged)
+    if local_modes > 1 or (is_small and math.isinf(joint.allowance)):
+        broad = Broad.around(prior_draws, joint.start)
+        is_rugged = local_modes >= _RUGGED or _is_notable(search.fits[1:], search.fits)
+        if not is_rugged:
+            search.temper(joint.within(_QUICK_WORK), broad, thorough=False)
+        if is_rugged or search.is_finding_more:
+            search.temper(joint.within(math.inf), broad, thorough=True)
     return search.modes(joint)
 
 
@@ -84,7 +89,10 @@ class _Search:
         )
         evidences = torch.tensor(self.log_evidences or [-math.inf])
         mean = float(evidences.logsumexp(0)) - math.log(len(evidences))
-        return Modes(fits, masses(joint, fits, self.generator), is_complete, self.relabelling, mean)
+        shares = masses(joint, fits, self.generator)
+        count = int((shares.flip(0).cumsum(0) > _LEAST_MASS).sum())
+        kept = shares[:count] / shares[:count].sum()
+        return Modes(fits[:count], kept, is_complete, self.relabelling, mean)
 
     def first_starts(self, first: Affine, prior_draws: Tensor) -> list[Affine]:
         """After the ``first``, half come from the prior, and half from within 2 of the model's."""
@@ -97,7 +105,10 @@ class _Search:
         return [first, *map(narrow, [*drawn, *others])][: self.width]
 
     def climb(self, starts: Sequence[Affine]) -> list[GaussianFit]:
-        """Where the ascents end, best first. One that could not come near the best ends early."""
+        """The best ascent's end, and those of the others that are at a summit, best first.
+
+        One that could not come near the best ends early.
+        """
         ascents = [Ascent(start, self.draws, 1e-2) for start in starts]
         for _ in range(self.steps):
             advance(self.joint, [ascent for ascent in ascents if not ascent.done])
@@ -108,8 +119,10 @@ class _Search:
                 ascent.done |= ascent.best.elbo + _PATIENCE * ascent.recent_gain < least
             if all(ascent.done for ascent in ascents):
                 break
-        best, *others = (ascent.best for ascent in ascents)
-        return [best, *(fit for fit in others if math.isfinite(fit.elbo))]
+        return [
+            ascents[0].best,
+            *(each.best for each in ascents[1:] if each.promise < _NEAR_SUMMIT),
+        ]
 
     def add(self, summits: Sequence[GaussianFit]) -> list[GaussianFit]:
         """Keep those that are new modes with some mass, and their relabellings; return them."""
@@ -137,18 +150,23 @@ class _Search:
                 break
         return new
 
-    def temper_until_complete(self, broad: Broad, fewest_runs: int) -> None:
-        """Each run is a fresh test of the modes so far, and adds those that they lack."""
-        for run in range(1, _MOST_RUNS + 1):
-            if (particles := temper(self.joint, broad, self.generator)) is None:
-                return
-            self.log_evidences.append(particles.log_evidence)
-            new = self.explain(particles.points, particles.widths)
-            while not self.is_spent and (more := self.explain(self.blends(), particles.widths)):
-                new += more
-            self.is_finding_more = _log_mass(new) > _log_mass(self.fits) + math.log(_LITTLE_NEW)
-            if self.is_spent or (run >= fewest_runs and not self.is_finding_more):
-                return
+    def temper(self, joint: LogJoint, broad: Broad, *, thorough: bool) -> None:
+        """Add the modes that tempered runs show, while the ``joint``'s allowance lasts.
+
+        Each run is a fresh test of the modes so far. A ``thorough`` search has at least two.
+        """
+        self.joint = joint
+        with suppress(TimeoutError):
+            for run in range(_MOST_RUNS if thorough else 1):
+                if (particles := temper(joint, broad, self.generator, thorough=thorough)) is None:
+                    return
+                self.log_evidences.append(particles.log_evidence)
+                new = self.explain(particles.points, particles.widths)
+                while not self.is_spent and (more := self.explain(self.blends(), particles.widths)):
+                    new += more
+                self.is_finding_more = _is_notable(new, self.fits)
+                if self.is_spent or (run > 0 and not self.is_finding_more):
+                    return
 
     @property
     def is_spent(self) -> bool:
@@ -187,8 +205,10 @@ class _Search:
         return new
 
 
-def _log_mass(fits: Sequence[GaussianFit]) -> float:
-    return float(torch.tensor([fit.elbo for fit in fits], dtype=torch.float64).logsumexp(0))
+def _is_notable(part: Sequence[GaussianFit], whole: Sequence[GaussianFit]) -> bool:
+    """Whether some fits have more than a little of the mass of all, going by their ELBOs."""
+    own, total = (sum(math.exp(fit.elbo - whole[0].elbo) for fit in fits) for fits in (part, whole))
+    return own > _LITTLE_NEW * total
 
 
 def _far_apart(

@@ -18,7 +18,8 @@ _KEPT_ESS, _MOST_STAGES = 0.6, 60
 """Each rise of the inverse temperature β keeps this share of the effective size."""
 _LEAPFROG_STEPS, _ACCEPTANCE, _LOG_JITTER = 4, 0.6, 1.5
 _FEWEST_PRIOR_DRAWS, _WIDENING, _PLAIN_SCALE = 8, 1.3, 2.0
-_MOST_PARTICLES, _FEWEST_PARTICLES, _FEWEST_LOOPED, _PARTICLE_BYTES = 1024, 256, 64, 2**24
+_MOST_PARTICLES, _FEWEST_PARTICLES, _FEWEST_LOOPED, _PARTICLE_BYTES = 1024, 256, 64, 2**23
+_QUICK_SAVING = 6
 
 
 class Broad(NamedTuple):
@@ -65,10 +66,13 @@ class _State(NamedTuple):
         return squares.minimum(squares.quantile(0.95, 0)).mean(0).clamp_min(1e-2).rsqrt()
 
 
-def temper(joint: LogJoint, broad: Broad, generator: torch.Generator) -> Particles | None:
+def temper(
+    joint: LogJoint, broad: Broad, generator: torch.Generator, *, thorough: bool = True
+) -> Particles | None:
     """Particles that have followed broad^(1 − β) × posterior^β from β = 0 to 1.
 
-    There are none if the model has no density where they start.
+    A costly model gets fewer, and fewer still unless the run is ``thorough``. There are none if the
+    model has no density where they start.
     """
     constant = broad.scale.log().sum() + len(broad.loc) * math.log(2 * math.pi) / 2
 
@@ -81,10 +85,9 @@ def temper(joint: LogJoint, broad: Broad, generator: torch.Generator) -> Particl
             evaluated.grad * broad.scale + points,
         )
 
-    affordable = min(
-        max(_PARTICLE_BYTES // joint.bytes_a_point, _FEWEST_PARTICLES), _MOST_PARTICLES
-    )
-    count = affordable if joint.vectorised else _FEWEST_LOOPED
+    affordable = max(_PARTICLE_BYTES // joint.bytes_a_point, _FEWEST_PARTICLES)
+    count = min(affordable // (1 if thorough else _QUICK_SAVING), _MOST_PARTICLES)
+    count = count if joint.vectorised else _FEWEST_LOOPED
     state = state_at(torch.randn(count, len(broad.loc), generator=generator, dtype=torch.float64))
     if not state.log_ratio.isfinite().any():
         return None

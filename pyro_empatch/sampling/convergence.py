@@ -11,6 +11,8 @@ _STRICT_R_HAT, _LOOSE_R_HAT, _STRICT_ESS = 1.01, 1.05, 1000
 """The limit of Vehtari and others (2021), and a looser one where few draws are wanted."""
 _TAIL_SHARE = 0.5
 """The tails need this share of the effective size that is wanted of the bulk."""
+_BATCHES, _QUANTILE_DRAWS = 8, 2000
+_WATCHED, _DOUBTFUL = 4, 0.65
 
 
 class Convergence(NamedTuple):
@@ -45,3 +47,37 @@ def convergence(draws: Tensor) -> Convergence:
         tail = arviz.ess(dataset, method="tail", prob=(0.05, 0.95))
     r_hat, bulk, tail = (torch.tensor(m["z"].values, device="cpu") for m in (r_hat, bulk, tail))
     return Convergence(r_hat.nan_to_num(math.inf, math.inf), bulk.nan_to_num(0), tail.nan_to_num(0))
+
+
+def worst_convergence(draws: Tensor, ess: int) -> Convergence:
+    """The same, for the scalars that decide whether all have converged. The rest count as perfect.
+
+    ArviZ's measures are costly. They are taken of the few that look worst, and if those pass, of
+    all that do not look far better.
+    """
+    shortfalls, order = _rough_shortfalls(draws, ess).sort(descending=True)
+    perfect = torch.tensor([1, math.inf, math.inf], dtype=torch.float64, device="cpu")
+    measures = perfect[:, None].repeat(1, len(order))
+    for scalars in (order[:_WATCHED], order[_WATCHED : int((shortfalls > _DOUBTFUL).sum())]):
+        if len(scalars) and Convergence(*measures).shortfall(ess) <= 1:
+            measures[:, scalars] = torch.stack(convergence(draws[..., scalars]))
+    return Convergence(*measures)
+
+
+def _rough_shortfalls(draws: Tensor, ess: int) -> Tensor:
+    """An estimate of ``Convergence.shortfalls`` from batch means, at a small part of its cost."""
+    length = draws.shape[1] // _BATCHES * _BATCHES
+    if length < 4 * _BATCHES:
+        return torch.full_like(draws[0, 0], math.inf)
+    few = draws.flatten(0, 1)[:: len(draws) * length // _QUANTILE_DRAWS + 1]
+    low, median, high = few.quantile(few.new_tensor([0.05, 0.5, 0.95]), 0)
+    x = ((draws[:, -length:] - median) / (high - low)).float().clamp_(-1, 1)
+    tails = x < (low - median) / (high - low), x > (high - median) / (high - low)
+    sizes, excesses = [], []
+    for feature in (x, x.abs(), *(tail.float() for tail in tails)):
+        means = feature.unflatten(1, (_BATCHES, -1)).mean(2)
+        variance = feature.square().mean((0, 1)) - means.mean((0, 1)).square()
+        sizes.append(len(draws) * _BATCHES * variance / means.var((0, 1)))
+        excesses.append(means.unflatten(1, (2, -1)).mean(2).var((0, 1)) / variance / 2)
+    rough = Convergence(1 + excesses[0].maximum(excesses[1]), sizes[0], sizes[2].minimum(sizes[3]))
+    return rough.shortfalls(ess).nan_to_num(math.inf).to(draws)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -29,8 +30,16 @@ class MassMatrix:
     def push(self, momentum: Tensor) -> Tensor:
         return self.guide.push(self.adapted.push(momentum))
 
-    def pull(self, gradient: Tensor) -> Tensor:
-        return self.adapted.pull(self.guide.pull(gradient))
+    def inverse(self, gradient: Tensor) -> Tensor:
+        """M⁻¹ times each row."""
+        if self.guide.basis is None:
+            return gradient @ self._dense
+        return self.push(self.adapted.pull(self.guide.pull(gradient)))
+
+    @cached_property
+    def _dense(self) -> Tensor:
+        root = self.push(torch.eye(len(self.guide.loc), dtype=self.guide.loc.dtype))
+        return root.T @ root
 
 
 class Transition(NamedTuple):
@@ -43,14 +52,21 @@ class Transition(NamedTuple):
 def leapfrog(
     potential: Potential, mass_matrix: MassMatrix, start: Position, momentum: Tensor, step: Tensor
 ) -> Iterator[tuple[Position, Tensor]]:
-    """Each point of the trajectories with its energy, without end. ``step`` is [chains, 1]."""
-    position, force, half = start, mass_matrix.pull(start.grad), step / 2
+    """Each point of the trajectories with its energy, without end. ``step`` is [chains, 1].
+
+    The whitened ``momentum`` is followed as a velocity, which takes one product with M⁻¹ a step.
+    """
+    position, half, kinetic = start, step / 2, momentum.square().sum(1) / 2
+    velocity, acceleration = mass_matrix.push(momentum), mass_matrix.inverse(start.grad)
     while True:
-        momentum = momentum.addcmul(half, force)
-        position = potential(position.y.addcmul(step, mass_matrix.push(momentum)))
-        force = mass_matrix.pull(position.grad)
-        momentum = momentum.addcmul(half, force)
-        yield position, momentum.square().sum(1) / 2 - position.log_prob
+        midway, grad = velocity.addcmul(half, acceleration), position.grad
+        position = potential(position.y.addcmul(step, midway))
+        acceleration = mass_matrix.inverse(position.grad)
+        before, velocity = velocity, midway.addcmul(half, acceleration)
+        # Each half step adds its impulse times its mean velocity.
+        work = (grad * (before + midway)).addcmul_(position.grad, midway + velocity).sum(1)
+        kinetic = kinetic.addcmul(work, half[:, 0], value=0.5)
+        yield position, kinetic - position.log_prob
 
 
 def hamiltonian(

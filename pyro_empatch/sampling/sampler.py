@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..posterior.joint import LogJoint
-from .convergence import Convergence, convergence
+from .convergence import Convergence, worst_convergence
 from .kernel import Kernel, Transition, Tuning, stacked_stat
 from .potential import Position, Potential, recorded_potential
 from .start import ChainStart
@@ -26,10 +26,8 @@ _RETUNINGS, _CAUTION = 3, 0.6
 """Chains that diverge are tuned again so often, each time with this share fewer rejections."""
 _SLOW = 16
 """Chains are slow if they need so many draws for each effective one."""
-_GROWTH = (1.15, 1.7)
+_GROWTH = (1.1, 1.7)
 """The least and the most by which the draws grow between two checks."""
-_WATCHED = 32
-"""ArviZ's checks are costly, so all scalars are measured only once so many of the worst pass."""
 
 
 class Run(NamedTuple):
@@ -84,44 +82,47 @@ def draw_until_converged(
 ) -> Run:
     """Draw until every scalar has converged, there are ``most`` draws in all, or an interrupt.
 
-    Chains that diverge or mix slowly are tuned again on their draws so far, and start afresh.
+    Chains that diverge or mix slowly are tuned again on their draws so far. Those that diverged
+    start afresh, since their draws may lack a narrow part of the posterior.
     """
     chains, size = position.y.shape
     most = max(min(most, _MOST_SCALARS // size) // chains, _LEAST_KEPT)
-    budget, wanted, retunings = _USUAL_STEPS * most, max(2 * ess // chains, _FEWEST_DRAWS), 0
+    steps_left, wanted, retunings = _USUAL_STEPS * most, max(2 * ess // chains, _FEWEST_DRAWS), 0
     draws: list[Transition] = []
-    worst: Tensor | None = None
+    divergences = 0
     try:
-        while len(draws) < most:
-            most = min(most, max(budget // tuning.max_steps, _FEWEST_DRAWS))
-            while len(draws) < min(wanted, most):
-                draws.append(kernel(tuning, position))
-                position = draws[-1].position
-            done, latents = len(draws), _latents(draws)
-            measured = None if worst is None else convergence(latents[..., worst])
-            if measured is None or measured.shortfall(ess) <= 1 or done >= most:
-                measured = convergence(latents)
-                worst = (
-                    measured.shortfalls(ess).topk(_WATCHED).indices if size > 2 * _WATCHED else None
-                )
-            report(measured)
-            shortfall = measured.shortfall(ess)
-            diverges = bool(stacked_stat(draws, "diverging").double().mean() > MOST_DIVERGENT)
-            is_slow = done * shortfall > _SLOW * ess / chains * 2**retunings
-            if retunings < _RETUNINGS and done < most and (diverges or is_slow):
-                if diverges:
-                    target = tuning.target_acceptance
-                    tuning = replace(tuning, target_acceptance=target + (1 - target) * _CAUTION)
+        while True:
+            most = min(most, max(len(draws) + steps_left // tuning.max_steps, _FEWEST_DRAWS))
+            may_retune, is_diverging = retunings < _RETUNINGS, False
+            while len(draws) < min(wanted, most) and not (may_retune and is_diverging):
+                draws.append(latest := kernel(tuning, position))
+                position, steps_left = latest.position, steps_left - tuning.max_steps
+                divergences += int(latest.stats["diverging"].sum())
+                is_diverging = len(
+                    draws
+                ) >= _FEWEST_DRAWS and divergences > MOST_DIVERGENT * chains * min(wanted, most)
+            if may_retune and is_diverging and steps_left > 0:
+                target = tuning.target_acceptance
+                tuning = replace(tuning, target_acceptance=target + (1 - target) * _CAUTION)
                 tuning, position = adapt(kernel, tuning, draws)
-                draws, wanted, retunings = [], 2 * done if is_slow else done, retunings + 1
-            elif shortfall <= 1 or done >= most:
+                draws, divergences, retunings, steps_left = (
+                    [],
+                    0,
+                    retunings + 1,
+                    _USUAL_STEPS * most,
+                )
+                continue
+            report(measured := worst_convergence(_latents(draws), ess))
+            done, shortfall = len(draws), measured.shortfall(ess)
+            if shortfall <= 1 or done >= most:
                 return Run(draws, measured)
-            else:
-                wanted = math.ceil(done * min(max(shortfall, _GROWTH[0]), _GROWTH[1]))
+            if may_retune and done * shortfall > _SLOW * ess / chains * 2**retunings:
+                (tuning, position), retunings = adapt(kernel, tuning, draws), retunings + 1
+            wanted = math.ceil(done * min(max(shortfall, _GROWTH[0]), _GROWTH[1]))
     except KeyboardInterrupt:
         if len(draws) < _LEAST_KEPT:
             raise
-    return Run(draws, convergence(_latents(draws)))
+    return Run(draws, worst_convergence(_latents(draws), ess))
 
 
 def _latents(transitions: Sequence[Transition]) -> Tensor:

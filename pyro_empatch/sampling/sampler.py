@@ -18,7 +18,7 @@ from .warm_up import USUAL_CHAINS, adapt
 _FEWEST_CHAINS, _COSTLY_BYTES = 4, 2**20
 _START_SPREADS = (1, 1, 0.3, 0)
 """A chain starts at the first of these draws of the guide at which the model has a density."""
-_MOST_SCALARS, _FEWEST_DRAWS, _LEAST_KEPT = 2**26, 30, 4
+_MOST_SCALARS, _FEWEST_DRAWS, _LEAST_KEPT = 2**26, 32, 4
 _USUAL_STEPS = 16
 """Where trajectories are longer than this, the most draws are fewer in proportion."""
 MOST_DIVERGENT = 0.002
@@ -87,7 +87,7 @@ def draw_until_converged(
     """
     chains, size = position.y.shape
     most = max(min(most, _MOST_SCALARS // size) // chains, _LEAST_KEPT)
-    steps_left, wanted, retunings = _USUAL_STEPS * most, max(2 * ess // chains, _FEWEST_DRAWS), 0
+    steps_left, wanted, retunings = _USUAL_STEPS * most, max(ess // chains, _FEWEST_DRAWS), 0
     draws: list[Transition] = []
     divergences = 0
     try:

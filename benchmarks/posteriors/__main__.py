@@ -74,7 +74,8 @@ def main() -> None:
     for name, case in hard.items():
         jobs[f"numpyro/{name}"] = partial(chains.numpyro_seconds, case)
         jobs[f"pyro/{name}"] = partial(chains.pyro_step_seconds, case)
-        jobs[f"nutpie/{name}"] = partial(chains.nutpie_seconds, case)
+        if "volatility" not in name:  # Through Python, those take it many minutes.
+            jobs[f"nutpie/{name}"] = partial(chains.nutpie_seconds, case)
     for name, case in (hard | usual).items():
         if "minibatch" not in name:
             jobs[f"guide/{name}/0"] = partial(our_fit, name, case, 0)

@@ -20,6 +20,8 @@ TUNED_ON = (
     "random walk's volatility",
     "wave's frequency",
     "mixture of four",
+    "ratings",
+    "banana",
 )
 """The constants of the chains and of the verdict were chosen on these alone."""
 

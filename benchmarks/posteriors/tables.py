@@ -29,52 +29,53 @@ def chains() -> str:
     rows = []
     for name in analysis_cases():
         guide, sampled = section("guide")[f"{name}/0"], runs(section("chains"), name)
-        distances = ", ".join(
-            short(run["distance"]) + " ‡" * (not run["converged"]) for run in sampled
+        worst, failed = (
+            max(run["distance"] for run in sampled),
+            sum(not r["converged"] for r in sampled),
         )
         first = [marked(name), sampled[0]["latents"], short(guide["distance"]), guide["verdict"]]
-        rows.append(
-            [*first, f"{guide['seconds']:.0f}", distances, column(sampled, "seconds", digits=0)]
-        )
-    return table(
-        ["", "Latents", "The guide", "Its verdict", "Seconds", "`sample`", "Seconds"], rows
-    )
+        converged = f"{len(sampled) - failed} of {len(sampled)}"
+        rows.append([*first, f"{guide['seconds']:.0f}", short(worst), converged])
+    head = ["", "Latents", "The guide", "Its verdict", "Seconds", "`sample`, at worst", "Converged"]
+    return table(head, rows)
 
 
 def times() -> str:
-    rows, shares = [], dict[bool, list[float]]()
+    rows, ratios = [], dict[bool, list[tuple[float, float]]]()
     for name in analysis_cases():
-        our_runs, nuts, pie = (
-            runs(section("quick"), name),
-            section("numpyro")[name],
-            section("nutpie").get(name),
+        ours, nuts = runs(section("chains"), name), section("numpyro")[name]
+        seconds, pyros = (
+            fmean(run["seconds"] for run in ours),
+            nuts["steps"] * section("pyro")[name],
         )
-        ratio = fmean(run["seconds"] for run in our_runs) / nuts["seconds"]
-        shares.setdefault(name in TUNED_ON, []).append(ratio)
-        ours = column(our_runs, "seconds", digits=1) + " ‡" * any(
-            not run["converged"] for run in our_runs
+        ratios.setdefault(name in TUNED_ON, []).append(
+            pair := (seconds / nuts["seconds"], seconds / pyros)
         )
-        theirs = "over " * (not nuts["reached"]) + f"{nuts['seconds']:.1f}"
+        over, pie = "over " * (not nuts["reached"]), section("nutpie").get(name)
+        rivals = (
+            f"{over}{nuts['seconds']:.1f}",
+            f"{pie['seconds']:.0f}" if pie else "not run",
+            f"{over}{pyros:,.0f}",
+        )
         rows.append(
             [
                 marked(name),
-                ours,
-                theirs,
-                f"{pie['seconds']:.1f}" if pie else "not run",
-                f"{ratio:.2f}",
+                column(ours, "seconds", digits=1),
+                *rivals,
+                f"{pair[0]:.2f}",
+                f"{pair[1]:.3f}",
             ]
         )
-    for tuned, ratios in shares.items():
-        rows.append(
-            [
-                "Median of those marked †" if tuned else "Median of the others",
-                "",
-                "",
-                "",
-                f"{median(ratios):.2f}",
-            ]
-        )
-    return table(["Seconds", "Ours", "NumPyro", "nutpie", "Ours over NumPyro"], rows)
+    groups = {
+        "those marked †": ratios[True],
+        "the others": ratios[False],
+        "all": ratios[True] + ratios[False],
+    }
+    for label, pairs in groups.items():
+        numpyros, of_pyro = map(median, zip(*pairs, strict=True))
+        rows.append([f"Median of {label}", "", "", "", "", f"{numpyros:.2f}", f"{of_pyro:.3f}"])
+    head = ["Seconds", "Ours", "NumPyro", "nutpie", "Pyro", "Ours over NumPyro", "Ours over Pyro"]
+    return table(head, rows)
 
 
 def usual() -> str:

@@ -5,11 +5,12 @@ only reshape, or repeat what is known, and a general compiler needs many seconds
 """
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.node import Argument, map_aggregate, map_arg
+from torch.fx.node import map_aggregate, map_arg
 
 aten = torch.ops.aten
 _SHAPED_LIKE = {aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like}
@@ -17,7 +18,10 @@ _SHAPED_LIKE |= {aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty}
 _NEUTRAL = {aten.add: 0, aten.sub: 0, aten.mul: 1, aten.div: 1, aten.pow: 1}
 _COMMUTING = {aten.add, aten.mul}
 
-Operation = Callable[..., object]
+Argument: TypeAlias = Any
+"""What FX leaves untyped: a node, a plain value or a nest of those."""
+Operation: TypeAlias = Any
+"""One of ATen's overloads or their families, whose attributes torch makes at run time."""
 Keywords = dict[str, Argument]
 
 
@@ -43,9 +47,10 @@ def simplified(recorded: fx.GraphModule, example: Tensor) -> fx.GraphModule:
 
 def _out_of_place(node: fx.Node) -> Operation:
     """The node's operation; or if that changes a tensor, its twin that makes a new one."""
-    name, _, overload = node.target.__name__.partition(".")
+    operation: Operation = node.target
+    name, _, overload = operation.__name__.partition(".")
     if not name.endswith("_"):
-        return node.target
+        return operation
     changed = node.all_input_nodes[0]
     is_shared = changed.op != "call_function" or changed.target is operator.getitem
     if is_shared or any(getattr(n.target, "is_view", False) for n in (changed, *changed.users)):
@@ -65,7 +70,7 @@ class _Builder:
         self.calls: dict[Hashable, Argument] = {}
         self.views: dict[Hashable, fx.Node] = {}
 
-    def noted(self, node: fx.Node, value: object) -> fx.Node:
+    def noted(self, node: fx.Node, value: Argument) -> fx.Node:
         """A node that varies with the input; or an earlier one that shows the same memory alike."""
         if isinstance(value, Tensor) and value.numel():
             steps = tuple(

@@ -75,11 +75,13 @@ class Provenance:
     """Which latents belong to the rows that a guide was fitted to.
 
     ``local`` latents have a value for each of ``count`` rows. ``first_argument`` is their digest.
+    ``summed`` are the enumerated latents that all rows share.
     """
 
     first_argument: str | None = None
     count: int = 0
     local: list[str] = field(default_factory=list)
+    summed: list[str] = field(default_factory=list)
 
     def note_local_latents(self, trace: Trace, args: Arguments) -> None:
         first, nodes = _first(args), sample_nodes(trace)
@@ -93,6 +95,9 @@ class Provenance:
             for name, node in nodes.items()
             if not (node["is_observed"] or is_enumerated(node))
             and any(frame.name in plates for frame in node["cond_indep_stack"])
+        ]
+        self.summed = [
+            k for k, n in nodes.items() if is_enumerated(n) and not n["cond_indep_stack"]
         ]
         self.first_argument = digest(first) if self.local else None
 

@@ -23,7 +23,7 @@ from .._core.tensors import Keywords
 from .._program.calling import Model, signature_of
 from .._program.record import Provenance
 from .._program.site import Site, innermost
-from .._program.traces import is_data, is_enumerated, is_factor, sample_nodes
+from .._program.traces import is_data, is_enumerated, is_factor, is_summable, sample_nodes
 from ..network.layers import module_mode
 from ..network.lifted import ROWS_KEY, WEIGHT_KEY, LiftedModel
 from ..network.likelihood import OBSERVED
@@ -83,9 +83,8 @@ def inspect_model(
         if node["fn"].support.is_discrete:
             raise ValueError(
                 f"The latent {name!r} is discrete, and EnsemblePatchGuide needs continuous ones. "
-                "If it is data, pass it to the model. Otherwise mark it with infer={'enumerate': "
-                "'parallel'}, for fit or TraceEnum_ELBO to sum it out, or hide it from the guide "
-                f"with poutine.block(model, hide=[{name!r}]): see "
+                f"If it is data, pass it to the model. Otherwise {_summing_advice(node)}, or hide "
+                f"it from the guide with poutine.block(model, hide=[{name!r}]): see "
                 "https://pyro.ai/examples/enumeration.html."
             )
         for frame in node["cond_indep_stack"]:
@@ -260,3 +259,11 @@ def unconstrain(site: Site, value: Tensor) -> Tensor:
         if free.shape[dim] != size:
             free = free.index_select(dim, torch.arange(size, device=free.device) % free.shape[dim])
     return free
+
+
+def _summing_advice(node: Message) -> str:
+    if is_summable(node):
+        return (
+            "mark it with infer={'enumerate': 'parallel'}, for fit or TraceEnum_ELBO to sum it out"
+        )
+    return "truncate it to a Categorical, which can be summed out"

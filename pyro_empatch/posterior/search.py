@@ -17,7 +17,7 @@ from .tempering import Broad, temper
 from .whitening import Affine
 
 _MOST_STARTS, _SEARCH_BYTES, _PATIENCE = 16, 2**23, 30
-_SMALL_SIZE, _SMALL_BYTES = 32, 2**14
+_SMALL_SIZE, _SMALL_BYTES, _TINY_SIZE = 32, 2**14, 8
 """A model this small gets a tempered run even where all the first ascents agree."""
 _RUGGED, _QUICK_WORK = 3, 150
 """With fewer local modes, of which one has the mass, the first run is only a quick check."""
@@ -25,7 +25,7 @@ _MOST_RUNS, _LITTLE_NEW = 8, 0.01
 """The runs end with one whose new modes have so little of the mass."""
 _FIRST_SEEDS, _SEEDS_A_START, _BLENDS = 6, 32, 1024
 _MOST_MODES, _MOST_COVARIANCE_SCALARS = 1024, 2**22
-_NEAR_SUMMIT, _LEAST_MASS = 0.5, 0.002
+_NEAR_SUMMIT, _LEAST_MASS, _SURPRISE = 0.5, 0.002, 3.0
 _NEGLIGIBLE = 12
 """A mode whose ELBO is this far below the best one's has no mass to speak of."""
 
@@ -42,11 +42,15 @@ def find_modes(joint: LogJoint, first: Affine, steps: int, generator: torch.Gene
     local_modes = len(separate(joint, summits))
     is_small = search.size <= _SMALL_SIZE and joint.bytes_a_point <= _SMALL_BYTES
     search.add(summits)
-    if local_modes > 1 or (is_small and math.isinf(joint.allowance)):
+    if local_modes > 1 or is_small or search.size <= _TINY_SIZE:
         broad = Broad.around(prior_draws, joint.start)
         is_rugged = local_modes >= _RUGGED or _is_notable(search.fits[1:], search.fits)
         if not is_rugged:
-            search.temper(joint.within(_QUICK_WORK), broad, thorough=False)
+            search.temper(
+                joint.within(_QUICK_WORK * max(joint.bytes_a_point / _SMALL_BYTES, 1)),
+                broad,
+                thorough=False,
+            )
         if is_rugged or search.is_finding_more:
             search.temper(joint.within(math.inf), broad, thorough=True)
     return search.modes(joint)
@@ -190,19 +194,29 @@ class _Search:
 
         The ascents come in growing batches, until one finds nothing.
         """
+        log_prob = self.joint(points, grad=False).log_prob if len(points) else points[:, 0]
         latest, new, count = self.fits, list[GaussianFit](), _FIRST_SEEDS
         while latest:
             for fit in latest:
-                points = points[~fit.gaussian.covers(points)]
-            locs = torch.stack([fit.gaussian.loc for fit in self.fits])
-            seeds = _far_apart(locs, points, widths, count, 2 * self.size + 16)
-            if not seeds:
+                is_left = ~_explains(fit, points, log_prob)
+                points, log_prob = points[is_left], log_prob[is_left]
+            if not len(points):
                 break
+            highest = points[log_prob.argmax()]
+            locs = torch.stack([highest, *(fit.gaussian.loc for fit in self.fits)])
+            seeds = [highest, *_far_apart(locs, points, widths, count - 1, 2 * self.size + 16)]
             latest = self.add(self.climb([narrow(seed, widths) for seed in seeds]))
             new, count, self.seeds_left = new + latest, 2 * count, self.seeds_left - len(seeds)
             if self.is_spent:
                 break
         return new
+
+
+def _explains(fit: GaussianFit, points: Tensor, log_prob: Tensor) -> Tensor:
+    """Which points the fit covers, at about their density: a wide one may span a narrow peak."""
+    squares, size = fit.gaussian.invert(points).square().sum(1), points.shape[1]
+    log_q = -(squares + size * math.log(2 * math.pi)) / 2 - fit.gaussian.log_det()
+    return fit.gaussian.covers(points) & (log_prob - log_q < fit.elbo + _SURPRISE + size**0.5)
 
 
 def _is_notable(part: Sequence[GaussianFit], whole: Sequence[GaussianFit]) -> bool:

@@ -18,7 +18,7 @@ _KEPT_ESS, _MOST_STAGES = 0.6, 60
 """Each rise of the inverse temperature β keeps this share of the effective size."""
 _LEAPFROG_STEPS, _ACCEPTANCE, _LOG_JITTER = 4, 0.6, 1.5
 _FEWEST_PRIOR_DRAWS, _WIDENING, _PLAIN_SCALE = 8, 1.3, 2.0
-_MOST_PARTICLES, _FEWEST_PARTICLES, _FEWEST_LOOPED, _PARTICLE_BYTES = 1024, 256, 64, 2**23
+_MOST_PARTICLES, _FEWEST_PARTICLES, _FEWEST_QUICK, _PARTICLE_BYTES = 1024, 256, 64, 2**23
 _QUICK_SAVING = 6
 
 
@@ -87,7 +87,7 @@ def temper(
 
     affordable = max(_PARTICLE_BYTES // joint.bytes_a_point, _FEWEST_PARTICLES)
     count = min(affordable // (1 if thorough else _QUICK_SAVING), _MOST_PARTICLES)
-    count = count if joint.vectorised else _FEWEST_LOOPED
+    count = max(count, _FEWEST_QUICK) if joint.vectorised else _FEWEST_QUICK
     state = state_at(torch.randn(count, len(broad.loc), generator=generator, dtype=torch.float64))
     if not state.log_ratio.isfinite().any():
         return None

@@ -160,6 +160,11 @@ class Fit:
     def caveat(self) -> str | None:
         """Why the draws' spread is not to be read as a posterior's, if that is known."""
         parts = self.guide.modules() if isinstance(self.guide, nn.Module) else ()
+        if summed := self.record.rows.summed:
+            return (
+                f"A guide has no draws of the discrete latent {summed[0]!r}, so it comes from its "
+                "prior here. Use sample, which draws it given the data."
+            )
         caveats = (part.state.caveat() for part in parts if isinstance(part, EnsemblePatchGuide))
         return next(filter(None, caveats), None)
 

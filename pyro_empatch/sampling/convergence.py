@@ -11,7 +11,7 @@ _STRICT_R_HAT, _LOOSE_R_HAT, _STRICT_ESS = 1.01, 1.05, 1000
 """The limit of Vehtari and others (2021), and a looser one where few draws are wanted."""
 _TAIL_SHARE = 0.5
 """The tails need this share of the effective size that is wanted of the bulk."""
-_BATCHES, _QUANTILE_DRAWS = 8, 2000
+_BATCHES, _QUANTILE_DRAWS, _CACHED_SCALARS = 8, 1000, 2**19
 _WATCHED, _DOUBTFUL = 4, 0.65
 
 
@@ -55,7 +55,7 @@ def worst_convergence(draws: Tensor, ess: int) -> Convergence:
     ArviZ's measures are costly. They are taken of the few that look worst, and if those pass, of
     all that do not look far better.
     """
-    shortfalls, order = _rough_shortfalls(draws, ess).sort(descending=True)
+    shortfalls, order = rough_shortfalls(draws, ess).sort(descending=True)
     perfect = torch.tensor([1, math.inf, math.inf], dtype=torch.float64, device="cpu")
     measures = perfect[:, None].repeat(1, len(order))
     for scalars in (order[:_WATCHED], order[_WATCHED : int((shortfalls > _DOUBTFUL).sum())]):
@@ -64,20 +64,26 @@ def worst_convergence(draws: Tensor, ess: int) -> Convergence:
     return Convergence(*measures)
 
 
-def _rough_shortfalls(draws: Tensor, ess: int) -> Tensor:
+def rough_shortfalls(draws: Tensor, ess: int) -> Tensor:
     """An estimate of ``Convergence.shortfalls`` from batch means, at a small part of its cost."""
-    length = draws.shape[1] // _BATCHES * _BATCHES
-    if length < 4 * _BATCHES:
+    if draws.shape[1] < 4 * _BATCHES:
         return torch.full_like(draws[0, 0], math.inf)
-    few = draws.flatten(0, 1)[:: len(draws) * length // _QUANTILE_DRAWS + 1]
+    at_once = max(_CACHED_SCALARS // draws[..., 0].numel(), 16)
+    return torch.cat(
+        [_by_batch_means(part).shortfalls(ess) for part in draws.split(at_once, 2)]
+    ).nan_to_num(math.inf)
+
+
+def _by_batch_means(draws: Tensor) -> Convergence:
+    length = draws.shape[1] // _BATCHES * _BATCHES
+    few = draws[:, :: len(draws) * length // _QUANTILE_DRAWS + 1].flatten(0, 1)
     low, median, high = few.quantile(few.new_tensor([0.05, 0.5, 0.95]), 0)
-    x = ((draws[:, -length:] - median) / (high - low)).float().clamp_(-1, 1)
-    tails = x < (low - median) / (high - low), x > (high - median) / (high - low)
+    x = (draws[:, -length:] - median).div_(high - low).float().clamp_(-1, 1)
+    lower = ((low - median) / (high - low)).float()
     sizes, excesses = [], []
-    for feature in (x, x.abs(), *(tail.float() for tail in tails)):
+    for feature in (x, x.abs(), (x < lower).float(), (x > lower + 1).float()):
         means = feature.unflatten(1, (_BATCHES, -1)).mean(2)
         variance = feature.square().mean((0, 1)) - means.mean((0, 1)).square()
         sizes.append(len(draws) * _BATCHES * variance / means.var((0, 1)))
         excesses.append(means.unflatten(1, (2, -1)).mean(2).var((0, 1)) / variance / 2)
-    rough = Convergence(1 + excesses[0].maximum(excesses[1]), sizes[0], sizes[2].minimum(sizes[3]))
-    return rough.shortfalls(ess).nan_to_num(math.inf).to(draws)
+    return Convergence(1 + excesses[0].maximum(excesses[1]), sizes[0], sizes[2].minimum(sizes[3]))

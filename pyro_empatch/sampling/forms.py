@@ -4,7 +4,7 @@ In that form every latent is continuous and has a fixed support. Discrete ones a
 one whose support moves, or is misstated, is replaced by its unconstrained value.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -64,6 +64,10 @@ class SampledForm:
     freed: tuple[str, ...] = ()
     depth: int = 0
     shapes: Mapping[str, torch.Size] = field(default_factory=dict)
+
+    def has_latents(self, names: Collection[str]) -> bool:
+        """Whether a guide of these latents is one of this form, as that of earlier chains is."""
+        return all(_FREE.format(name) in names for name in self.freed)
 
     def completed(
         self, draws: Mapping[str, Tensor], fit: Fit, args: Arguments
@@ -149,6 +153,11 @@ def sampled_form(model: Model, args: Arguments, kwargs: Keywords) -> SampledForm
     if changing := {name for nodes in latents for name in nodes.keys() ^ latents[0].keys()}:
         raise ChangingLatentsError(changing)
     discrete = tuple(name for name, node in latents[0].items() if is_summable(node))
+    if discrete and len(discrete) == len(latents[0]):
+        raise ValueError(
+            "All the model's latents are discrete, so there is nothing for chains to move. "
+            "pyro.infer.infer_discrete draws them exactly."
+        )
     freed = tuple(name for name in latents[0] if _needs_freeing([nodes[name] for nodes in latents]))
     if not all(is_enumerated(latents[0][name]) for name in discrete):
         model = config_enumerate(model)

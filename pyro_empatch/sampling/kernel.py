@@ -4,13 +4,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..posterior.whitening import Affine
+from .bend import bent, straightened
+from .mass_matrix import MassMatrix
 from .potential import Position, Potential
 from .start import ChainStart
 
@@ -18,28 +19,6 @@ _DIVERGENCE = 1000
 """A trajectory has diverged if its energy rises by so much, as in Stan."""
 _LOG_JITTER, _CAUTIOUS_SHARE, _CAUTION = (-0.56, 0.24), 0.1, 4.0
 """The range of a step size's log factor (Neal, 2011), and how often and how far it is cut."""
-
-
-@dataclass(frozen=True)
-class MassMatrix:
-    """M⁻¹ = A Aᵀ, where A is the ``guide``'s whitening after an ``adapted`` map."""
-
-    guide: Affine
-    adapted: Affine
-
-    def push(self, momentum: Tensor) -> Tensor:
-        return self.guide.push(self.adapted.push(momentum))
-
-    def inverse(self, gradient: Tensor) -> Tensor:
-        """M⁻¹ times each row."""
-        if self.guide.basis is None:
-            return gradient @ self._dense
-        return self.push(self.adapted.pull(self.guide.pull(gradient)))
-
-    @cached_property
-    def _dense(self) -> Tensor:
-        root = self.push(torch.eye(len(self.guide.loc), dtype=self.guide.loc.dtype))
-        return root.T @ root
 
 
 class Transition(NamedTuple):
@@ -56,16 +35,18 @@ def leapfrog(
 
     The whitened ``momentum`` is followed as a velocity, which takes one product with M⁻¹ a step.
     """
-    position, half, kinetic = start, step / 2, momentum.square().sum(1) / 2
-    velocity, acceleration = mass_matrix.push(momentum), mass_matrix.inverse(start.grad)
+    bends, half, kinetic = mass_matrix.bends, step / 2, momentum.square().sum(1) / 2
+    x, grad = straightened(bends, start.y, start.grad)
+    velocity, acceleration = mass_matrix.push(momentum), mass_matrix.inverse(grad)
     while True:
-        midway, grad = velocity.addcmul(half, acceleration), position.grad
-        position = potential(position.y.addcmul(step, midway))
-        acceleration = mass_matrix.inverse(position.grad)
-        before, velocity = velocity, midway.addcmul(half, acceleration)
-        # Each half step adds its impulse times its mean velocity.
-        work = (grad * (before + midway)).addcmul_(position.grad, midway + velocity).sum(1)
-        kinetic = kinetic.addcmul(work, half[:, 0], value=0.5)
+        midway = velocity.addcmul(half, acceleration)
+        work = grad * (velocity + midway)  # A half step adds its impulse times its mean velocity.
+        position = potential(bent(bends, x := x.addcmul(step, midway)))
+        _, grad = straightened(bends, position.y, position.grad)
+        velocity = midway.addcmul(half, acceleration := mass_matrix.inverse(grad))
+        kinetic = kinetic.addcmul(
+            work.addcmul_(grad, midway + velocity).sum(1), half[:, 0], value=0.5
+        )
         yield position, kinetic - position.log_prob
 
 

@@ -1,11 +1,15 @@
 """The mass matrix that suits the chains' own draws: diagonal, but for a few directions."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ..posterior.whitening import Affine
+from .bend import Bend
 
 _LEAST_STRETCH, _RANK = math.log(1.3), 96
 """A direction is kept if its scale is off by this log factor. So many are looked for."""
@@ -45,3 +49,42 @@ def fisher_map(draws: Tensor, gradients: Tensor) -> Affine:
 def _power(matrix: Tensor, exponent: float) -> Tensor:
     values, axes = torch.linalg.eigh(matrix)
     return (axes * values.clamp_min(1e-12) ** exponent) @ axes.T
+
+
+@dataclass(frozen=True)
+class MassMatrix:
+    """M⁻¹ = A Aᵀ, where A is the ``guide``'s whitening after an ``adapted`` map.
+
+    It holds where any ``bends`` have been straightened.
+    """
+
+    guide: Affine
+    adapted: Affine
+    bends: tuple[Bend, ...] = ()
+
+    @classmethod
+    def fitted(cls, guide: Affine, x: Tensor, grad: Tensor, bends: tuple[Bend, ...] = ()) -> Self:
+        return cls(guide, fisher_map(guide.invert(x), guide.pull(grad)), bends)
+
+    def push(self, momentum: Tensor) -> Tensor:
+        return self.guide.push(self.adapted.push(momentum))
+
+    def inverse(self, gradient: Tensor) -> Tensor:
+        """M⁻¹ times each row."""
+        if self.guide.basis is None:
+            return gradient @ self._dense
+        (basis, excess), scale = self._low_rank, self.adapted.scale
+        scaled = self.guide.pull(gradient) * scale
+        return self.guide.push((scaled + scaled.float() @ basis @ excess) * scale)
+
+    @cached_property
+    def _low_rank(self) -> tuple[Tensor, Tensor]:
+        """The adapted part is I + their product. It is mild, so single precision will do."""
+        basis, factor = self.adapted.basis, self.adapted.factor
+        assert basis is not None
+        return basis.float(), (factor @ factor.T @ basis.T - basis.T).float()
+
+    @cached_property
+    def _dense(self) -> Tensor:
+        root = self.push(torch.eye(len(self.guide.loc), dtype=self.guide.loc.dtype))
+        return root.T @ root

@@ -67,7 +67,10 @@ class Proposal:
         with fit.record.params.in_store():
             self.form = form or sampled_form(fit.model, self._args, self._kwargs)
         if form is None and fit.posterior is not None:  # Its latents are settled.
-            self.form = replace(self.form, model=fit.model, freed=())
+            if not self.form.has_latents(fit.posterior.sites):
+                self.form = replace(self.form, model=fit.model, freed=())
+            elif self.form.model is not fit.model:
+                self.fit = self.own = resolve(self.form.model, fit.guide)
         if fit.posterior is None:
             self.own = resolve(self.form.model, private_posterior(self.form.model))
             self.own.record.params, self.own.record.columns = fit.record.params, fit.record.columns

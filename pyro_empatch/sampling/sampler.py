@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..posterior.joint import LogJoint
-from .convergence import Convergence, worst_convergence
+from .convergence import Convergence, rough_shortfalls, worst_convergence
 from .kernel import Kernel, Transition, Tuning, stacked_stat
 from .potential import Position, Potential, recorded_potential
 from .start import ChainStart
@@ -19,13 +18,12 @@ _FEWEST_CHAINS, _COSTLY_BYTES = 4, 2**20
 _START_SPREADS = (1, 1, 0.3, 0)
 """A chain starts at the first of these draws of the guide at which the model has a density."""
 _MOST_SCALARS, _FEWEST_DRAWS, _LEAST_KEPT = 2**26, 32, 4
-_USUAL_STEPS = 16
+_USUAL_STEPS = 40
 """Where trajectories are longer than this, the most draws are fewer in proportion."""
 MOST_DIVERGENT = 0.002
-_RETUNINGS, _CAUTION = 3, 0.6
-"""Chains that diverge are tuned again so often, each time with this share fewer rejections."""
-_SLOW = 16
-"""Chains are slow if they need so many draws for each effective one."""
+_RESTARTS, _RETUNINGS = 5, 2
+_SLOW, _SLOWEST = 10, 3
+"""Chains are slow if they need so many draws for each effective one. So many scalars may bend."""
 _GROWTH = (1.1, 1.7)
 """The least and the most by which the draws grow between two checks."""
 
@@ -87,42 +85,45 @@ def draw_until_converged(
     """
     chains, size = position.y.shape
     most = max(min(most, _MOST_SCALARS // size) // chains, _LEAST_KEPT)
-    steps_left, wanted, retunings = _USUAL_STEPS * most, max(ess // chains, _FEWEST_DRAWS), 0
+    first = wanted = max(ess // chains, _FEWEST_DRAWS)
     draws: list[Transition] = []
-    divergences = 0
+    restarts = retunings = 0
     try:
         while True:
-            most = min(most, max(len(draws) + steps_left // tuning.max_steps, _FEWEST_DRAWS))
-            may_retune, is_diverging = retunings < _RETUNINGS, False
-            while len(draws) < min(wanted, most) and not (may_retune and is_diverging):
-                draws.append(latest := kernel(tuning, position))
-                position, steps_left = latest.position, steps_left - tuning.max_steps
-                divergences += int(latest.stats["diverging"].sum())
-                is_diverging = len(
-                    draws
-                ) >= _FEWEST_DRAWS and divergences > MOST_DIVERGENT * chains * min(wanted, most)
-            if may_retune and is_diverging and steps_left > 0:
-                target = tuning.target_acceptance
-                tuning = replace(tuning, target_acceptance=target + (1 - target) * _CAUTION)
-                tuning, position = adapt(kernel, tuning, draws)
-                draws, divergences, retunings, steps_left = (
-                    [],
-                    0,
-                    retunings + 1,
-                    _USUAL_STEPS * most,
-                )
-                continue
+            limit = min(most, max(_USUAL_STEPS * most // tuning.max_steps, _FEWEST_DRAWS))
+            while len(draws) < min(wanted, limit):
+                draws.append(kernel(tuning, position))
+                position = draws[-1].position
             report(measured := worst_convergence(_latents(draws), ess))
             done, shortfall = len(draws), measured.shortfall(ess)
-            if shortfall <= 1 or done >= most:
+            if restarts < _RESTARTS and done < limit and _diverges(draws, is_last=shortfall <= 1):
+                tuning, position = adapt(
+                    kernel, tuning, draws, slow=_slowest(draws, ess), diverged=True
+                )
+                draws, wanted, restarts = [], first, restarts + 1
+                continue
+            if shortfall <= 1 or done >= limit:
                 return Run(draws, measured)
-            if may_retune and done * shortfall > _SLOW * ess / chains * 2**retunings:
-                (tuning, position), retunings = adapt(kernel, tuning, draws), retunings + 1
+            if done * shortfall > _SLOW * first * 2**retunings and retunings < _RETUNINGS:
+                tuning, position = adapt(kernel, tuning, draws, slow=_slowest(draws, ess))
+                retunings += 1
             wanted = math.ceil(done * min(max(shortfall, _GROWTH[0]), _GROWTH[1]))
     except KeyboardInterrupt:
         if len(draws) < _LEAST_KEPT:
             raise
     return Run(draws, worst_convergence(_latents(draws), ess))
+
+
+def _diverges(draws: Sequence[Transition], *, is_last: bool) -> bool:
+    """Whether too many have diverged; and unless this check ``is_last``, more than by chance."""
+    diverging = stacked_stat(draws, "diverging")
+    allowed = MOST_DIVERGENT * diverging.numel()
+    return int(diverging.sum()) > allowed + (0 if is_last else 2 * math.sqrt(allowed))
+
+
+def _slowest(draws: Sequence[Transition], ess: int) -> list[int]:
+    shortfalls = rough_shortfalls(torch.stack([draw.position.y for draw in draws], 1), ess)
+    return shortfalls.argsort(descending=True)[:_SLOWEST].tolist()
 
 
 def _latents(transitions: Sequence[Transition]) -> Tensor:

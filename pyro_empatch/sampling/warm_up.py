@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from ..posterior.whitening import Affine
-from .kernel import Kernel, MassMatrix, Transition, Tuning, stacked_stat
-from .mass_matrix import fisher_map, unit_map
+from .bend import find_bend, straightened
+from .kernel import Kernel, Transition, Tuning, stacked_stat
+from .mass_matrix import MassMatrix, unit_map
 from .potential import Position
 from .trajectory_length import JumpDistance
 
 USUAL_CHAINS = 16
 _WINDOWS = (10, 15, 20)
 """The transitions in each window, for the usual number of chains. Fewer chains get more."""
-_FIRST_STEPS, _ACCEPTANCE = 12, 0.85
+_FIRST_STEPS, _ACCEPTANCE, _CAUTION = 12, 0.85, 0.45
 _LONGEST, _LONGEST_EARLY = 256, 32
 _RETUNING_TRANSITIONS, _MEASURED_TRANSITIONS, _MOST_KEPT_TRANSITIONS = 10, 6, 200
 _LEAST_JUMP_RATE = 0.15
@@ -66,15 +67,35 @@ def warm_up(kernel: Kernel, tuning: Tuning, position: Position) -> tuple[Tuning,
 
 
 def adapt(
-    kernel: Kernel, tuning: Tuning, seen: Sequence[Transition], *, last: bool = True
+    kernel: Kernel,
+    tuning: Tuning,
+    seen: Sequence[Transition],
+    *,
+    last: bool = True,
+    slow: Sequence[int] = (),
+    diverged: bool = False,
 ) -> tuple[Tuning, Position]:
-    """Fit the mass matrix to these draws, and ``last`` the step size and the length to that."""
+    """Fit the mass matrix to these draws, and ``last`` the step size and the length to that.
+
+    It looks for a bend along each of the ``slow`` scalars. If the draws have ``diverged`` and no
+    new bend explains that, it aims at a higher acceptance.
+    """
     kept = [t.position for t in seen[:: len(seen) // _MOST_KEPT_TRANSITIONS + 1]]
-    y, _, grad, latents = map(torch.cat, zip(*kept, strict=True))
+    y, _, grad, latents = (torch.stack(part, 1).flatten(0, 1) for part in zip(*kept, strict=True))
     guide, position = tuning.mass_matrix.guide, seen[-1].position
     start, jump_rate = kernel.proposal.start, float(stacked_stat(seen, "jumped").double().mean())
-    u = start.within_modes(guide.invert(y))
-    mass_matrix = MassMatrix(guide, fisher_map(u, guide.pull(grad)))
+    x, grad = straightened(bends := tuning.mass_matrix.bends, y, grad)
+    if start.has_modes:
+        x, slow = guide(start.within_modes(guide.invert(x))), ()
+    mass_matrix = MassMatrix.fitted(guide, x, grad, bends)
+    for scalar in slow:
+        if (bend := find_bend(scalar, x, grad, mass_matrix.inverse)) is not None:
+            x, grad = straightened([bend], x, grad)
+            mass_matrix = MassMatrix.fitted(guide, x, grad, (*mass_matrix.bends, bend))
+    u = guide.invert(x)
+    if diverged and len(mass_matrix.bends) == len(bends):
+        rejection = (1 - tuning.target_acceptance) * _CAUTION
+        tuning = replace(tuning, target_acceptance=1 - rejection)
     jumps = start.has_modes or jump_rate > _LEAST_JUMP_RATE
     tuning = replace(tuning, mass_matrix=mass_matrix, jumps=jumps)
     if last:

@@ -77,3 +77,33 @@ def test_a_hidden_markov_models_paths_have_their_joint_posterior():
     draws = sample(hidden_markov, **QUICK).get_samples()
     numbers = sum(draws[f"state_{time}"] * 2 ** (3 - time) for time in range(4))
     assert_close(shares(numbers, 16), exact, atol=0.04, rtol=0)
+
+
+def _switch(counts=None):
+    rates = pyro.sample("rates", dist.Exponential(0.2).expand([2]).to_event(1))
+    day = pyro.sample("day", dist.Categorical(torch.ones(30)))
+    with pyro.plate("days", 30):
+        rate = torch.where(torch.arange(30) < day, rates[..., 0], rates[..., 1])
+        pyro.sample("obs", dist.Poisson(rate), obs=counts)
+
+
+_STEP = torch.tensor([19.0, 21] * 5 + [0.0, 2] * 10)
+
+
+def test_the_guide_of_chains_starts_others_and_warns_that_it_lacks_the_discrete_latent():
+    guide = sample(_switch, (_STEP,), ess=200, progress=False).guide
+    again = sample(_switch, (_STEP,), guide=guide, ess=200, progress=False)
+    assert again.get_samples()["day"].median() == 10
+    with pytest.warns(UserWarning, match="no draws of the discrete latent 'day'"):
+        predict(guide.model, guide, None).interval()
+
+
+@pytest.mark.parametrize(
+    ("prior", "advice"), [(dist.Bernoulli(0.5), "infer_discrete"), (dist.Poisson(2.0), "truncate")]
+)
+def test_discrete_latents_that_chains_cannot_take_get_advice_that_works(prior, advice):
+    def model():
+        pyro.sample("obs", dist.Normal(pyro.sample("count", prior), 1.0), obs=torch.tensor(1.0))
+
+    with pytest.raises(ValueError, match=advice):
+        sample(model)

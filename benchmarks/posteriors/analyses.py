@@ -240,20 +240,38 @@ def walk_volatility(b: Backend, random: np.random.Generator, centred: bool = Tru
     return model
 
 
-def wave(
-    b: Backend, random: np.random.Generator, bounds: tuple[float, float] = (0.0, 3.0)
-) -> Model:
-    """The frequency has dozens of local modes, and all of its mass in one."""
+def wave_data(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     times = np.sort(random.uniform(0, 60, 40))
-    y, times = b.array(np.sin(2.2 * times + 1) + 0.5 * random.normal(size=40)), b.array(times)
+    return times, np.sin(2.2 * times + 1) + 0.5 * random.normal(size=40)
+
+
+def wave(b: Backend, random: np.random.Generator) -> Model:
+    """The frequency has dozens of local modes, and nearly all of its mass in one."""
+    times, y = map(b.array, wave_data(random))
 
     def model() -> None:
-        angle = b.ppl.sample("frequency", b.dist.Uniform(*bounds)) * times
+        angle = b.ppl.sample("frequency", b.dist.Uniform(0.0, 3.0)) * times
         weights = normals(b, "weights", 2)
         f = weights[0] * b.xp.sin(angle) + weights[1] * b.xp.cos(angle)
         b.observe(b.dist.Normal(f, positive(b, "sigma")), y)
 
     return model
+
+
+def exact_wave(count: int = 400_000) -> dict[str, np.ndarray]:
+    """Draws from a fine grid of the frequency and the noise. The weights are then normal."""
+    times, y = wave_data(random := np.random.default_rng(3))
+    frequency, sigma = np.linspace(0, 3, 12_001)[1:], np.linspace(0.2, 1.6, 281)
+    basis = np.stack([f(frequency[:, None] * times) for f in (np.sin, np.cos)], 1)
+    noise = sigma[:, None, None, None] ** 2
+    covariance = np.linalg.inv(basis @ basis.swapaxes(1, 2) / noise + np.eye(2))
+    mean = covariance @ (pull := (basis @ y)[..., None] / noise)
+    fit = np.linalg.slogdet(covariance)[1] + (mean * pull).sum((2, 3))
+    log_prob = fit / 2 - (len(y) * np.log(sigma) + y @ y / sigma**2 / 2 + sigma**2 / 2)[:, None]
+    shares = np.exp(log_prob - log_prob.max()).ravel()
+    at = np.unravel_index(random.choice(len(shares), count, p=shares / shares.sum()), fit.shape)
+    weights = mean[at] + np.linalg.cholesky(covariance[at]) @ random.normal(size=(count, 2, 1))
+    return {"frequency": frequency[at[1]], "weights": weights[..., 0], "sigma": sigma[at[0]]}
 
 
 def mixture_of_four(b: Backend, random: np.random.Generator) -> Model:
@@ -304,10 +322,11 @@ def simulated(builder: Callable[..., Model], **options: Any) -> Callable[[Backen
 
 
 def multimodal_cases() -> dict[str, Case]:
-    """One chain of NUTS is their reference: kept to the wave's mode, and with shuffled labels."""
-    sites, near = ("frequency", "weights", "sigma"), simulated(wave, bounds=(2.15, 2.25))
+    """One chain of NUTS cannot be their reference, unless its labels are shuffled."""
     return {
-        "wave's frequency": Case(simulated(wave), sites, near),
+        "wave's frequency": Case(
+            simulated(wave), ("frequency", "weights", "sigma"), exact=exact_wave
+        ),
         "mixture of four": Case(simulated(mixture_of_four), ("centres", "sigma"), labels="centres"),
     }
 

@@ -272,6 +272,7 @@ class Case:
     """``easy`` is the same posterior in the form that suits NUTS, which gives the reference.
 
     ``labels`` names a site whose entries may come in any order.
+    ``exact`` gives draws in place of NUTS.
     """
 
     build: Callable[[Backend], Callable[[], None]]
@@ -279,6 +280,7 @@ class Case:
     easy: Callable[[Backend], Callable[[], None]] | None = None
     reference: dict[str, Any] | None = None
     labels: str | None = None
+    exact: Callable[[], dict[str, np.ndarray]] | None = None
 
 
 def case(builder: Callable[..., Any], data: Data, sites: str, **options: Any) -> Case:

@@ -1,6 +1,7 @@
 """Reference quantiles, and the distance to them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def numpyro_nuts(
 
 
 def reference_of(name: str, case: Case, count: int = 20_000, accept: float = 0.95) -> Reference:
-    """posteriordb's, or else from NumPyro's NUTS, kept for next time."""
+    """posteriordb's, or else exact or from NumPyro's NUTS, kept for next time."""
     if case.reference is not None:
         own = list(case.reference.values())
         return np.array([parameter["quantiles"] for parameter in own]).T, np.array(
@@ -50,7 +51,8 @@ def reference_of(name: str, case: Case, count: int = 20_000, accept: float = 0.9
     with lock(str(path)):
         if not path.exists():
             model = (case.easy or case.build)(numpyro_backend())
-            by_site = dict(numpyro_nuts(model, 100, 1000, count, target_accept_prob=accept))
+            nuts = partial(numpyro_nuts, model, 100, 1000, count, target_accept_prob=accept)
+            by_site = dict((case.exact or nuts)())
             if case.labels is not None:
                 shuffle = np.random.default_rng(0).permuted
                 by_site[case.labels] = shuffle(by_site[case.labels], axis=1)

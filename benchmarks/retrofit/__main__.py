@@ -16,7 +16,7 @@ import torch
 
 from ..results import Results
 from ..tabular.data import UCI
-from . import bands, classes, cost, decisions, tables
+from . import alarms, bands, classes, cost, decisions, tables
 from .regressions import ACTIVATIONS, CURVES
 from .tasks import CLASSIFIERS
 
@@ -40,6 +40,8 @@ def jobs(folder: Path) -> dict[str, Callable[[], Any]]:
             by_key[f"classes/{method}/{name}/{seed}"] = partial(
                 classes.ours, name, folder, seed, held
             )
+    for name, seed in itertools.product(alarms.TASKS, SEEDS):
+        by_key[f"alarms/{name}/{seed}"] = partial(alarms.false_alarms, name, folder, seed)
     for seed in ACTIVE_SEEDS:
         for name, choice in itertools.product(tables.ACTIVE, tables.CHOICES):
             by_key[f"active/{choice}/{name}/{seed}"] = partial(

@@ -16,14 +16,12 @@ _TEMPERATURES = torch.logspace(-1.2, 1.2, 97)
 _NEIGHBOURS = (1, 5, 20)
 
 
+def _auroc(usual: Tensor, strange: Tensor) -> float:
+    return roc_auc_score([0] * len(usual) + [1] * len(strange), torch.cat([usual, strange]))
+
+
 def _aurocs(task: Classifier, scores: dict[str, Tensor]) -> dict[str, float]:
-    usual = scores["test"]
-    return {
-        name: roc_auc_score(
-            [0] * len(usual) + [1] * len(scores[name]), torch.cat([usual, scores[name]])
-        )
-        for name in task.unfamiliar
-    }
+    return {name: _auroc(scores["test"], scores[name]) for name in task.unfamiliar}
 
 
 def _temperature(logits: Tensor, y: Tensor) -> Tensor:
@@ -105,7 +103,15 @@ def ours(
     pair = ep.retrofit(task.net, "categorical", task.train, holdout, progress=False, **options)
     inputs = {"test": task.test[0]} | task.unfamiliar
     predictions = {part: ep.predict(*pair, x) for part, x in inputs.items()}
+    usual, some = predictions["test"].unfamiliarity, task.test[0][:300]
+    rescaled = {
+        "times 255": 255 * some,
+        "over 255": some / 255,
+        "renormalised": task.renormalise(some),
+    }
+    scores = {name: ep.predict(*pair, x).unfamiliarity for name, x in rescaled.items()}
     return {
+        "rescaled": {name: _auroc(usual, strange) for name, strange in scores.items()},
         "nll": -float(predictions["test"].log_prob(task.test[1]).mean()),
         "auroc": _aurocs(
             task, {part: prediction.unfamiliarity for part, prediction in predictions.items()}

@@ -32,10 +32,12 @@ def curve_network(activation: str) -> nn.Sequential:
 
 
 def curve_task(curve: str, activation: str, seed: int) -> tuple[nn.Module, Rows, Rows]:
-    """A trained network, its 100 rows, and 1,000 more."""
-    torch.manual_seed(seed)
+    """A trained network, its 100 rows, and 1,000 more. Each task has noise of its own."""
+    torch.manual_seed(
+        100 * list(CURVES).index(curve) + 10 * list(ACTIVATIONS).index(activation) + seed
+    )
     rows, test = clusters(curve, 100), clusters(curve, 1000)
-    net = trained(f"{curve},{activation},{seed}", curve_network(activation), rows, 1000)
+    net = trained(f"curve,{curve},{activation},{seed}", curve_network(activation), rows, 1000)
     return net, rows, test
 
 

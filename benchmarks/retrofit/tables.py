@@ -7,6 +7,7 @@ from typing import Any
 
 from ..results import Results, column, mean_and_error, runs, table
 from ..tabular.data import UCI
+from . import alarms
 
 BANDS = {
     "retrofit": "`retrofit`",
@@ -83,6 +84,23 @@ def false_alarms() -> str:
     return _by_task({title: (method, "false alarms") for title, method in methods.items()})
 
 
+def few_rows() -> str:
+    by_task = [_runs(f"alarms/{name}") for name in alarms.TASKS]
+    rows = [
+        [
+            route,
+            *(f"{column(own, route)} ({max(run[route] for run in own):.3f})" for own in by_task),
+        ]
+        for route in by_task[0][0]
+    ]
+    return table(["", *alarms.TASKS], rows)
+
+
+def rescaled() -> str:
+    kinds = _runs(f"classes/retrofit/{TASKS[0]}")[0]["rescaled"]
+    return _by_task({kind.capitalize(): ("retrofit", "rescaled", kind) for kind in kinds})
+
+
 def _by_task(rows: dict[str, tuple[str, ...]]) -> str:
     lines = [
         [title, *(column(_runs(f"classes/{method}/{task}"), *path) for task in TASKS)]
@@ -96,9 +114,11 @@ def auroc() -> str:
         (task, kind) for task in TASKS for kind in _runs(f"classes/retrofit/{task}")[0]["auroc"]
     ]
     methods = {
-        "`unfamiliarity`": [
-            [r["auroc"][k] for r in _runs(f"classes/retrofit/{t}")] for t, k in cases
-        ]
+        title: [[r["auroc"][k] for r in _runs(f"classes/{method}/{t}")] for t, k in cases]
+        for title, method in (
+            ("`unfamiliarity`", "retrofit"),
+            ("The same, no holdout", "no holdout"),
+        )
     }
     for name in _runs(f"classes/baselines/{TASKS[0]}")[0]["auroc"]:
         by_case = [[r["auroc"][name][k] for r in _runs(f"classes/baselines/{t}")] for t, k in cases]
@@ -157,6 +177,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "retrofit-nll": nll,
     "retrofit-auroc": auroc,
     "retrofit-false-alarms": false_alarms,
+    "retrofit-few-rows": few_rows,
+    "retrofit-rescaled": rescaled,
     "retrofit-active": partial(decisions, "active", CHOICES, ACTIVE),
     "retrofit-bandit": partial(decisions, "bandit", POLICIES, BANDITS),
     "retrofit-cost": cost,

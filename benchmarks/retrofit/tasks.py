@@ -64,13 +64,17 @@ def run(net: nn.Module, x: Tensor) -> Tensor:
 
 @dataclass
 class Classifier:
-    """``net`` ends with its output layer. It has seen ``train``, and none of the other rows."""
+    """``net`` ends with its output layer. It has seen ``train``, and none of the other rows.
+
+    ``renormalise`` gives inputs another of the usual normalisations.
+    """
 
     net: nn.Sequential
     train: Rows
     held: Rows
     test: Rows
     unfamiliar: dict[str, Tensor]
+    renormalise: Callable[[Tensor], Tensor] = functional.normalize
 
 
 def _embedded(folder: Path) -> dict[str, Rows]:
@@ -139,6 +143,7 @@ def fashion(_: Path, seed: int, tuning: bool = False) -> Classifier:
     task = _with_strangers(
         convolutions(1, 6), rows, new_x[~known][:1000], lambda x: functional.avg_pool2d(x, 2) - 0.3
     )
+    task.renormalise = lambda x: (x + 0.3 - 0.5) / 0.5
     trained(f"fashion,{seed}", task.net, task.train, 600)
     return task
 
@@ -162,6 +167,7 @@ def cifar(folder: Path, seed: int, tuning: bool = False) -> Classifier:
         others,
         lambda x: (functional.interpolate(x, 64, mode="bilinear") - 0.45) / 0.225,
     )
+    task.renormalise = lambda x: 0.225 * x + 0.45
     features = cached(f"cifar features,{seed}", lambda: run(body, task.train[0]))
     trained(f"cifar,{seed}", head, (features, task.train[1]), 400, decay=1e-3)
     task.net.eval()

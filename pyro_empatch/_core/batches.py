@@ -1,15 +1,24 @@
 """One way to walk through tuples of tensors, data sets and loaders."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.utils import data as loading
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from .loaders import (
+    is_plain_loader,
+    reads_every_row,
+    rebuild_loader,
+    rows_of,
+    sampler_of,
+    share,
+    with_row_numbers,
+)
 from .processes import Shard
 from .tensors import (
     Data,
@@ -25,7 +34,6 @@ from .tensors import (
 Arguments = tuple[Nest, ...]
 Arrange = Callable[[Data], Arguments]
 """Turns what the user gave, or what a loader yields, into the model's arguments."""
-_EVERY_ROW = (loading.SequentialSampler, loading.RandomSampler, DistributedSampler)
 
 
 class Batch(NamedTuple):
@@ -120,6 +128,7 @@ class LoaderBatches:
     def __init__(self, loader: Iterable[Data], arrange: Arrange, *, numbered: bool = False) -> None:
         self.loader, self._arrange, self._numbered = loader, arrange, numbered
         self.num_rows, self.generator = rows_of(loader), getattr(loader, "generator", None)
+        self._rows_read = 0
 
     def __len__(self) -> int:
         """The number of batches, or 0 where it cannot be known in advance."""
@@ -154,33 +163,80 @@ class LoaderBatches:
         sampler = sampler_of(self.loader)
         if sampler is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(number)
-        empty = True
+        total = 0
         for item in self.loader:
-            empty = False
             rows, content = item if self._numbered else (None, item)
             args = self._arrange(content)
-            count = _count(args)
+            total += (count := _count(args))
             yield Batch(args, count, count, rows)
-        if empty:
+        self._rows_read = total
+        if not total:
             raise ValueError(
                 "The data gave no batch: they are empty, or an iterator that is exhausted. "
                 "Pass a DataLoader or a list of batches, which can be read more than once."
             )
 
     def some(self, count: int) -> Iterator[Batch]:
-        """About so many rows: at random if the loader can be indexed, and else its first."""
+        """About so many rows, at random from all. A stream is read to its end for them."""
         loader: Data = self.loader
-        if self.num_rows is not None and is_plain_loader(loader):
-            rows = getattr(sampler_of(loader), "indices", range(self.num_rows))
-            part = loading.Subset(loader.dataset, [int(rows[i]) for i in _some(len(rows), count)])
-            alike = {"batch_size": loader.batch_sampler.batch_size, "collate_fn": loader.collate_fn}
-            loader = rebuild_loader(loader, part, **alike)
-        elif isinstance(loader, list):
-            loader = [loader[i] for i in _some(len(loader), -(-count // self.first().size))]
-        for batch in LoaderBatches(loader, self._arrange, numbered=self._numbered).epoch():
-            yield batch
-            if (count := count - batch.size) <= 0:
-                return
+        if self.num_rows is None or not is_plain_loader(loader):
+            total = self._rows_read or sum(batch.size for batch in self.epoch())
+            return self.epoch() if total <= count else _joined(_sifted(self.epoch(), total, count))
+        rows = getattr(sampler_of(loader), "indices", range(self.num_rows))
+        part = loading.Subset(loader.dataset, [int(rows[i]) for i in _some(len(rows), count)])
+        alike = {"batch_size": loader.batch_sampler.batch_size, "collate_fn": loader.collate_fn}
+        loader = rebuild_loader(loader, part, **alike)
+        return LoaderBatches(loader, self._arrange, numbered=self._numbered).epoch()
+
+
+def _sifted(batches: Iterable[Batch], total: int, count: int) -> Iterator[tuple[Batch, int]]:
+    """Each batch's part in ``count`` of the ``total`` rows, with the size that it may be joined to.
+
+    Batches that cannot be cut into rows come whole, evenly spaced.
+    """
+    chosen, end, taken = _some(total, count), 0, 0
+    for batch in batches:
+        start, end = end, end + batch.size
+        if _has_rows(batch.args, batch.size):
+            if len(rows := chosen[(start <= chosen) & (chosen < end)] - start):
+                args = map_tensors(partial(take_rows, rows), batch.args)
+                yield Batch(args, len(rows), len(rows)), batch.size
+        elif taken <= start * count / total:
+            taken += batch.size
+            yield batch, 0
+
+
+def _has_rows(nest: object, count: int) -> bool:
+    if isinstance(nest, Tensor):
+        return nest.shape[:1] == (count,)
+    parts = list(nest.values()) if isinstance(nest, Mapping) else nest
+    is_plain = isinstance(parts, tuple | list) and not is_opaque(nest)
+    return is_plain and all(_has_rows(part, count) for part in cast(Sequence[object], parts))
+
+
+def _joined(parts: Iterable[tuple[Batch, int]]) -> Iterator[Batch]:
+    """Small batches whose rows have one shape, joined up to the size that comes with them."""
+    held: Batch | None = None
+    for batch, most in parts:
+        if held is not None and held.size + batch.size <= most and _shapes(held) == _shapes(batch):
+            size = held.size + batch.size
+            batch = Batch(concatenated([held.args, batch.args]), size, size)
+        elif held is not None:
+            yield held
+        held = batch
+    if held is not None:
+        yield held
+
+
+def _shapes(batch: Batch) -> list[torch.Size]:
+    return [tensor.shape[1:] for tensor in tensors_in(batch.args)]
+
+
+def concatenated(batches: Sequence[Arguments]) -> Arguments:
+    """The rows of several batches as one."""
+    by_tensor = zip(*map(tensors_in, batches), strict=True)
+    whole = iter([torch.cat(parts) if parts[0].dim() else parts[0] for parts in by_tensor])
+    return map_tensors(lambda _: next(whole), batches[0])
 
 
 def _count(args: Arguments) -> int:
@@ -255,113 +311,8 @@ def first_rows(batches: Iterable[Batch], count: int) -> "LoaderBatches":
     return in_memory
 
 
-def with_row_numbers(data: Data) -> DataLoader:
-    loader = _indexable(data, "bootstrap=True")
-    pairs = loading.StackDataset(range(len(loader.dataset)), loader.dataset)  # type: ignore[arg-type]
-    collate = partial(_collate_numbered, loader.collate_fn)
-    return rebuild_loader(loader, pairs, batch_sampler=loader.batch_sampler, collate_fn=collate)
-
-
-def in_order(data: Data, *, ordered: bool) -> Data:
-    """A loader that gives each of its rows once, in their own order, if ``data`` is one.
-
-    Where that cannot be arranged and the results are to be ``ordered``, this raises.
-    """
-    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
-        return data
-    sampler, batcher = sampler_of(data), data.batch_sampler
-    if is_plain_loader(data):
-        assert isinstance(batcher, loading.BatchSampler)
-        fixed = isinstance(sampler, loading.SequentialSampler | DistributedSampler | list | range)
-        if fixed and not batcher.drop_last and not getattr(sampler, "shuffle", False):
-            return data
-        if isinstance(sampler, loading.RandomSampler | loading.WeightedRandomSampler):
-            sampler = loading.SequentialSampler(data.dataset)  # type: ignore[arg-type]
-        rows = getattr(sampler, "indices", sampler)
-        if isinstance(sampler, loading.SubsetRandomSampler):
-            part = loading.Subset(data.dataset, [int(row) for row in rows])  # type: ignore[union-attr]
-            return rebuild_loader(
-                data, part, batch_size=batcher.batch_size, collate_fn=data.collate_fn
-            )
-        alike = {"batch_size": batcher.batch_size, "collate_fn": data.collate_fn}
-        data = rebuild_loader(data, data.dataset, sampler=sampler, **alike)
-    if ordered and data.batch_sampler is not None and not isinstance(sampler, list | range):
-        with torch.random.fork_rng(devices=[]):
-            rows = [row for batch in data.batch_sampler for row in batch]
-        if rows != sorted(set(rows)):
-            raise ValueError(
-                "The loader's sampler shuffles or repeats rows, so the predictions would not come "
-                "in the data set's order. Use a loader without that sampler."
-            )
-    return data
-
-
-def is_plain_loader(data: Data) -> bool:
-    """Whether ``data`` is a loader that can be built again from its options."""
-    stock = isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
-    return stock and type(data.batch_sampler) is loading.BatchSampler
-
-
-def sampler_of(loader: Data) -> Sampler | None:
-    return getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-
-
-def rows_of(loader: Data) -> int | None:
-    """The size of the data behind a loader, where its sampler makes that certain."""
-    sampler = sampler_of(loader)
-    if isinstance(sampler, _EVERY_ROW):
-        return len(loader.dataset)
-    if isinstance(sampler, loading.SubsetRandomSampler):
-        return len(sampler)
-    return None
-
-
-def _indexable(data: Data, purpose: str) -> DataLoader:
-    if sampler_of(data) is None or isinstance(data.dataset, IterableDataset):
-        raise TypeError(
-            f"{purpose} has to know which row is which. Pass tensors, or a batching DataLoader "
-            "over a data set that can be indexed."
-        )
-    return data
-
-
 def can_share(data: Data) -> bool:
     """Whether it is known how to give each process its own part of ``data``."""
     if not is_stream(data) or isinstance(data, Dataset):
         return not isinstance(data, IterableDataset)
-    return is_plain_loader(data) and isinstance(sampler_of(data), _EVERY_ROW)
-
-
-def share(data: Data, shard: Shard, training: bool) -> DataLoader:
-    """This process's part of a loader: padded to equal length for training, exact otherwise."""
-    loader = _indexable(data, "Sharing the data between processes")
-    sampler = sampler_of(loader)
-    if training and isinstance(sampler, DistributedSampler):
-        return loader
-    if not isinstance(sampler, _EVERY_ROW):
-        raise TypeError(
-            f"A {type(sampler).__name__} cannot be shared between processes. "
-            "Use a DistributedSampler, or the DataLoader's own sampler over a Subset."
-        )
-    plain = loader.batch_sampler
-    if type(plain) is not loading.BatchSampler:
-        raise TypeError(f"A {type(plain).__name__} cannot be shared between processes.")
-    options = {"batch_size": plain.batch_size, "collate_fn": loader.collate_fn}
-    if training:
-        shuffle = isinstance(sampler, loading.RandomSampler)
-        part: Sampler = DistributedSampler(loader.dataset, shard.size, shard.rank, shuffle=shuffle)
-        return rebuild_loader(
-            loader, loader.dataset, sampler=part, drop_last=plain.drop_last, **options
-        )
-    rows = range(shard.rank, len(loader.dataset), shard.size)  # type: ignore[arg-type]
-    return rebuild_loader(loader, loading.Subset(loader.dataset, rows), **options)
-
-
-def rebuild_loader(loader: DataLoader, dataset: Dataset, **options: Data) -> DataLoader:
-    kept = ["num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"]
-    kept += ["generator", "prefetch_factor", "persistent_workers"]
-    return DataLoader(dataset, **{name: getattr(loader, name) for name in kept}, **options)
-
-
-def _collate_numbered(collate: Callable[[list[Data]], Data], items: list[tuple[int, Data]]) -> Data:
-    return torch.tensor([row for row, _ in items]), collate([item for _, item in items])
+    return is_plain_loader(data) and reads_every_row(data)

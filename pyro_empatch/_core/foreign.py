@@ -229,19 +229,26 @@ def pyro_samples(module: nn.Module) -> Mapping[str, object]:
     return vars(module).get("_pyro_samples", {})
 
 
-def make_plain(module: PyroModule, values: Mapping[str, Tensor]) -> None:
-    """Turn ``PyroSample`` attributes into parameters, and undo ``to_pyro_module_``."""
+def make_plain(module: PyroModule, values: Mapping[str, Tensor]) -> list[str]:
+    """Turn ``PyroSample`` attributes into parameters, and undo ``to_pyro_module_``.
+
+    It returns the sites that ``values`` lack.
+    """
+    lacking = []
     for attribute in list(module._pyro_samples):
         name = f"{module._pyro_name}.{attribute}".lstrip(".")
         if name in values:
             del module._pyro_samples[attribute]
-            module._parameters[attribute] = nn.Parameter(values[name].clone())
+            module._parameters[attribute] = nn.Parameter(values[name].detach().clone())
+        else:
+            lacking.append(name)
     original = type(module).__bases__[0]
     converted = type(module).__name__ == f"Pyro{original.__name__}"
     if converted and not module._pyro_params and not module._pyro_samples:
         module.__class__ = original
         for key in [key for key in vars(module) if key.startswith("_pyro_")]:
             del vars(module)[key]
+    return lacking
 
 
 def rename_guide(guide: AutoGuide, fresh: Callable[[str], str], *, again: bool = False) -> None:

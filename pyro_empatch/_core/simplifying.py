@@ -167,6 +167,6 @@ def _family(operation: Operation) -> Operation:
 
 def _is_pointwise(operation: Operation) -> bool:
     tags = getattr(operation, "tags", ())
-    return (
-        torch.Tag.pointwise in tags and operation is not aten.clone.default
-    ) or operation is aten._to_copy.default
+    return (torch.Tag.pointwise in tags and operation is not aten.clone.default) or str(
+        operation
+    ) == "aten._to_copy.default"

@@ -51,8 +51,13 @@ def lifted_in(model: Model) -> LiftedModel | None:
     return inner if isinstance(inner, LiftedModel) else None
 
 
-def with_targets(model: Model, columns: Columns | None = None, *, learn: bool = False) -> Arrange:
-    """For training and scoring: ``(x, y)`` for a lifted model, the whole tuple for another."""
+def with_targets(
+    model: Model, columns: Columns | None = None, *, learn: bool = False, optional: bool = False
+) -> Arrange:
+    """For training and scoring: ``(x, y)`` for a lifted model, the whole tuple for another.
+
+    If the targets are ``optional`` and absent, it is ``(x,)``.
+    """
 
     def arrange(item: Data) -> Arguments:
         if learn and columns is not None:
@@ -60,6 +65,8 @@ def with_targets(model: Model, columns: Columns | None = None, *, learn: bool = 
         if not isinstance(model, LiftedModel):
             return _hand_written(model, (columns or Columns()).align(item))
         x, y = split_batch(item)
+        if y is None and optional:
+            return without_targets(model, streamed=False)(x)
         if y is None:
             raise ValueError(
                 "The data have no targets. Pass (x, y), or batches that are such pairs or "

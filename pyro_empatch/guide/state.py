@@ -143,7 +143,7 @@ class GuideState:
                 entries[name] = tensor.clone()
         entries |= self.components.extra_state()
         record = record_of(guide)
-        if record.columns.known or record.rows.local:
+        if record.columns.known or record.rows.local or record.rows.summed:
             entries["data"] = json_tensor([record.columns.known, asdict(record.rows)])
         if record.heads:
             entries["temperatures"] = json_tensor(record.temperatures())
@@ -153,6 +153,11 @@ class GuideState:
 
     def load(self, guide: AutoGuide, state: Mapping[str, Tensor]) -> list[str]:
         """Take those entries and return their keys. Torch then loads the means."""
+        if "kind" in state and (kind := json_of(state["kind"])) != self.components.kind:
+            raise ValueError(
+                f"This is the state of a guide from {kind.rpartition('.')[2]}, which another "
+                "guide cannot take. Use pyro_empatch.save and load, which rebuild it."
+            )
         means = {unescape(key): value for key, value in state.items() if key.startswith("[")}
         if means:
             self.conform(guide, f"{PREFIX}loc" in state, max(map(len, means.values())))
@@ -191,7 +196,15 @@ class GuideState:
             *tables,
             *sigmas,
             *state.keys()
-            & {"weights", "data", "fingerprint", "temperatures", "resampling", *_SPREAD_TENSORS},
+            & {
+                "weights",
+                "kind",
+                "data",
+                "fingerprint",
+                "temperatures",
+                "resampling",
+                *_SPREAD_TENSORS,
+            },
         ]
 
     def conform(self, guide: AutoGuide, posterior: bool, count: int) -> None:

@@ -7,8 +7,8 @@ from typing import TypedDict
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from .._core.file import Settings
 from .._core.tensors import Data
-from ..storage.file import Settings
 from ..training.direct_loss import DirectLoss
 from ..training.rates import Schedule
 from ..training.recipe import Recipe

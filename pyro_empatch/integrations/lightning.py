@@ -9,9 +9,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
+from .._core.file import Settings
 from .._core.foreign import leave_out_of_ddp
 from .._core.tensors import Data, Keywords, tensors_in
-from ..storage.file import Settings
 from ..training.direct_loss import DirectLoss, idle_weights
 from ..training.recipe import Recipe
 from .following import Follower, RecipeOptions, Run, loader_like

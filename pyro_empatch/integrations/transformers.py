@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from .._core.file import Settings
 from .._core.foreign import Table, leave_out_of_ddp
 from .._core.tensors import Data, json_of, json_tensor
 from .._program.calling import with_targets, without_targets
@@ -23,7 +24,6 @@ from ..prediction.kinds import resolve
 from ..prediction.result import ClassPrediction
 from ..prediction.scores import metrics_of
 from ..prediction.scoring import predict_batch, score_batch, score_prediction
-from ..storage.file import Settings
 from ..storage.nests import decode, encode
 from ..training.direct_loss import DirectLoss, idle_weights
 from ..training.recipe import Recipe

@@ -5,14 +5,15 @@ network's linearisation (Foong and others, 2019; Immer, Korzepa and Bauer, 2021)
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ..network.likelihood import Likelihood
+from .._core.precision import without_autocast
+from ..network.likelihood import Likelihood, PerOutput
 from .covariance import CovarianceFactor, KroneckerFactor
 from .jacobians import Jacobians, in_chunks
 from .linearisation import Linearisation
@@ -34,12 +35,14 @@ class FunctionalVariance(NamedTuple):
     shape: torch.Size
     transposed: bool
 
+    @without_autocast
     def diagonal(self) -> Tensor:
         """The variance of each entry of the centre."""
         squares = self.root.square()
         mixed = squares.sum(-1) if self.rotation is None else squares @ self.rotation.square().T
         return (mixed.mT if self.transposed else mixed).reshape(self.shape)
 
+    @without_autocast
     def shift(self, normal: Tensor) -> Tensor:
         """The centre's move at z = ``normal`` [C], or its moves at each of several [S, C]."""
         z = normal[..., None, None, :]
@@ -63,9 +66,10 @@ class LinearisedLaplace:
     covariance: CovarianceFactor
     has_classes: bool = False
     scale: float = 1.0
-    noise_factor: float = 1.0
-    temperature: Sequence[float] = (1.0,)
+    noise_factor: PerOutput = 1.0
+    temperature: PerOutput = 1.0
 
+    @without_autocast
     def functional_variance(self, jacobians: Jacobians, shape: torch.Size) -> FunctionalVariance:
         """J Σ Jᵀ, at s = 1, for a centre of that ``shape``. Only logits keep their covariances."""
         covariance, route = self.covariance, self.linearisation.route
@@ -82,9 +86,18 @@ class LinearisedLaplace:
                 roots.append((wide.square().sum(2, keepdim=True) + 1e-30).sqrt())
         return FunctionalVariance(torch.cat(roots), None, shape, False)
 
+    @without_autocast
     def sample(self, noise: Sequence[Tensor]) -> list[Tensor]:
         """θ − M in each block [S, O, I], for standard normal ``noise`` of those shapes."""
         return [self.scale * move for move in self.covariance(noise)]
+
+    def calibrated(self, before: Tensor, factor: Tensor, scale: float) -> "LinearisedLaplace":
+        """The same at this ``scale``, with a ``factor`` on each output's whole deviation.
+
+        The head's temperature is to be that factor times the one ``before``.
+        """
+        common = float(factor.log().mean().exp())
+        return replace(self, scale=scale * common, temperature=(before * common).tolist())
 
     def at_logits(
         self, variance: FunctionalVariance, logits: Distribution, head: Likelihood, normal: Tensor

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
 
+from .._core.precision import without_autocast
 from .covariance import CovarianceFactor, KroneckerFactor, LowRankFactor
 from .jacobians import JacobianFactors, Jacobians, in_chunks
 from .linearisation import Route
@@ -21,6 +22,7 @@ from .widening import fisher_information
 
 _FEWEST_MERGED = 64
 """The low-rank sum takes in at least so many new rows at a time."""
+_LEAST_LEFT = 0.05
 _NEGLIGIBLE = 0.01
 """A direction whose curvature is below this share of the prior's precision is dropped."""
 
@@ -31,6 +33,7 @@ class GGN:
     def __init__(self, units: Sequence[float]) -> None:
         self.units = list(units)
 
+    @without_autocast
     def add_batch(
         self, route: Route, jacobians: Jacobians, distribution: Distribution, counts: Tensor
     ) -> None:
@@ -75,6 +78,12 @@ class GGN:
         """Some rows' functional variance over their noise's, had each been left out; if known."""
         return None
 
+    def left_out_variance(
+        self, precision: float, jacobians: Jacobians, variance: Tensor, information: Tensor
+    ) -> Tensor:
+        """What the ``variance`` of summed rows' centres would be without each's ``information``."""
+        return variance / (1 - information * variance).clamp_min(_LEAST_LEFT)
+
     def _priors(self, precision: float) -> dict[str, Tensor]:
         units = torch.tensor(self.units, dtype=torch.float64, device="cpu")
         return {"priors": units / precision**0.5}
@@ -93,11 +102,15 @@ class LowRankGGN(GGN):
     def _add(self, weighted: Jacobians) -> None:
         step = max(self.rank, _FEWEST_MERGED)
         for chunk in in_chunks(weighted):
-            blocks = [part.jacobian() * unit for part, unit in zip(chunk, self.units, strict=True)]
-            for rows in torch.cat(blocks, 2).flatten(0, 1).split(step):
+            for rows in self._in_units(chunk).flatten(0, 1).split(step):
                 self._waiting.append(rows.cpu().double())
                 if sum(map(len, self._waiting)) >= step:
                     self._merge()
+
+    @without_autocast
+    def _in_units(self, jacobians: Jacobians) -> Tensor:
+        pairs = zip(jacobians, self.units, strict=True)
+        return torch.cat([factors.jacobian() * unit for factors, unit in pairs], 2)
 
     def _merge(self) -> None:
         rows = torch.cat(self._kept + self._waiting)
@@ -118,6 +131,32 @@ class LowRankGGN(GGN):
         assert self._latest is not None
         values, shares = self._latest
         return (1 / (shares @ (precision / (values + precision))).clamp_min(1e-12) - 1).clamp_min(0)
+
+    def left_out_variance(
+        self, precision: float, jacobians: Jacobians, variance: Tensor, information: Tensor
+    ) -> Tensor:
+        """By Woodbury's identity, once a row is taken out of each kept direction as well.
+
+        Those have turned towards their own rows, and so leave more of a new row to the prior.
+        """
+        values, parts = self.eigenvalues().clamp_min(1e-150), []
+        by_direction = torch.stack(
+            [values, values / (values + precision), 1 / (values + precision)]
+        )
+        for chunk in in_chunks(jacobians):  # A leverage of nearly 1 needs double precision.
+            rows = self._in_units(chunk).cpu().double()
+            shares = (rows @ self._kept[0].T / values).square()
+            parts.append(torch.cat([rows.square().sum(2, True), shares @ by_direction.T], 2))
+        sums = torch.cat(parts, 1).permute(2, 1, 0).reshape(4, *variance.shape)
+        whole, inside, leverage, slack = sums * information.cpu().double()
+        outside, free = (
+            (whole - inside).clamp_min(0),
+            (1 - leverage - precision * slack).clamp_min(1e-9),
+        )
+        ratio = (outside * (1 / precision - slack) + leverage * free) / (
+            (1 - leverage).clamp_min(1e-12) * free + outside * slack
+        )
+        return (ratio.to(variance) / information).where(information > 0, variance)
 
     def covariance(self, precision: float) -> CovarianceFactor:
         values = self.eigenvalues()

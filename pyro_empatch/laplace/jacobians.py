@@ -81,7 +81,7 @@ class Tape:
 
     def __call__(self, name: str, x: Tensor, output: Tensor) -> Tensor | None:
         probe = torch.zeros_like(output, requires_grad=True) if self._probes else output
-        self.calls[name].append(_Call(x, output, probe))
+        self.calls[name].append(_Call(x.clone(), output, probe))  # The network may overwrite x.
         return output + probe if self._probes else None
 
     def inputs(self, block: Sequence[str]) -> Tensor:

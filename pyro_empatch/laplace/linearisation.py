@@ -7,20 +7,21 @@ from typing import Literal, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Categorical, Distribution
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._core.batches import Arguments
+from .._core.distributions import has_classes
 from .._core.foreign import parameter_table
-from .._core.targets import unwrap
+from .._core.targets import Targets, unwrap
 from .._core.tensors import Nest, map_tensors, tensors_in
 from .._program.program import Conditional
 from ..network.evaluation import Evaluation
 from ..network.likelihood import Likelihood, Part
 from ..network.runner import Runner, swapped
+from .features import UNWATCHED, Watched
 from .jacobians import JacobianFactors, Tape, watched
 from .layers import Blocks, layer_of
-from .ood import row_features
 from .widening import untempered_centre
 
 Route = Literal["backward", "direct", "transposed", "pooled"]
@@ -80,7 +81,7 @@ class NetworkAtPoint:
     def placed(self, args: Arguments) -> tuple[Nest, Nest]:
         """What the network is called with for a batch, and its targets, on its device."""
         place = self.runner.placement
-        y = place.precise(args[1])
+        y = place.precise(args[1]) if len(args) > 1 else None
         return place(self.likelihood.inputs(args[0], y)), y
 
     def distributions(self, output: Nest) -> dict[str, Distribution]:
@@ -90,7 +91,12 @@ class NetworkAtPoint:
             return {site: unwrap(part.head(part.output)) for site, part in parts.items()}
 
     def conditionals(self, output: Nest, y: Nest) -> dict[str, Conditional]:
-        """The same, each with its checked targets."""
+        """The same, each with its checked targets; or without any, with those that it expects."""
+        if y is None:
+            return {
+                site: Conditional(1.0, own, _expected(own))
+                for site, own in self.distributions(output).items()
+            }
         conditionals = {}
         with self.running():
             for site, (head, head_output, head_y, _) in self.likelihood.parts(output, y).items():
@@ -103,13 +109,13 @@ class NetworkAtPoint:
         self,
         x: Nest,
         heads: Mapping[str, Linearisation],
-        feature_layers: Sequence[str] = (),
+        scored: Watched = UNWATCHED,
         rows: int | None = None,
     ) -> JacobianPass:
         """One pass, and the backward passes that the ``heads`` need, from its first ``rows``."""
         with self.running():
             if not any(head.needs_gradients for head in heads.values()):
-                return self._taped(x, heads, feature_layers, rows, differentiable=False)
+                return self._taped(x, heads, scored, rows, differentiable=False)
             differentiable = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(x))
             tables = [parameter_table(module) for module in self.runner.modules.values()]
             with torch.inference_mode(False), torch.enable_grad():
@@ -121,26 +127,29 @@ class NetworkAtPoint:
                     if weight is not None and weight.requires_grad
                 ]
                 with swapped(frozen):
-                    taped = self._taped(x, heads, feature_layers, rows, differentiable)
+                    taped = self._taped(x, heads, scored, rows, differentiable)
             return taped if differentiable else map_tensors(Tensor.detach, taped)
 
     def _taped(
         self,
         x: Nest,
         heads: Mapping[str, Linearisation],
-        feature_layers: Sequence[str],
+        scored: Watched,
         rows: int | None,
         differentiable: bool,
     ) -> JacobianPass:
         modules = self.runner.modules
         features: dict[str, Tensor] = {}
+        summary: list[Tensor] = []
 
         def keep_features(name: str, inputs: Tensor, _: Tensor) -> None:
-            features[name] = row_features(modules[name], inputs, x)
+            features[name] = scored.features(modules[name], inputs, x)
+            if name == scored.layers[0]:
+                summary[:] = [scored.summary(modules[name], inputs, x)]
 
         tapes = {s: Tape(modules, head.blocks, head.needs_gradients) for s, head in heads.items()}
         hooks = [watched(tape.layers, tape) for tape in tapes.values()]
-        hooks.append(watched({name: modules[name] for name in feature_layers}, keep_features))
+        hooks.append(watched({name: modules[name] for name in scored.layers}, keep_features))
         output = self.forward(x, _Nested(hooks))
         parts = self.likelihood.parts(output, None) if tapes else {}
         jacobians = {
@@ -149,9 +158,15 @@ class NetworkAtPoint:
             if site in tapes
         }
         # These inputs may have taken another way through the network than those that were ranked.
-        if len(features) < len(feature_layers):
+        if len(features) < len(scored.layers):
             return JacobianPass(output, jacobians, [])
-        return JacobianPass(output, jacobians, [features[name] for name in feature_layers])
+        return JacobianPass(output, jacobians, [features[name] for name in scored.layers] + summary)
+
+
+def _expected(distribution: Distribution) -> Targets:
+    if has_classes(distribution):
+        return Targets(cast(Categorical, distribution).probs, soft=True)
+    return Targets(distribution.mean)
 
 
 def _jacobians(
@@ -165,7 +180,7 @@ def _jacobians(
     inputs = tape.inputs(block)
     if route == "pooled":
         shares = tape.gradients(cast(Tensor, part.output).sum(), differentiable)[layer_of(block)]
-        inputs = shares.mean(2)[:, None] @ inputs
+        inputs = (shares.mean(2, keepdim=True) * inputs).sum(1, keepdim=True)
     return [JacobianFactors(inputs, inputs[None, :, :, :0])]
 
 

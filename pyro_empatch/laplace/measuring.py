@@ -20,25 +20,21 @@ from ..prediction.kinds import resolve
 from .fitting import (
     MOST_HELD_OUT_ROWS,
     MOST_TRAINING_ROWS,
+    Seen,
     count_weights,
+    has_targets,
     mean_leverage,
     rank_reference_rows,
     rereadable_batches,
     sum_training_rows,
     unscaled_laplace,
 )
+from .ggn import LowRankGGN
 from .linearisation import NetworkAtPoint
 from .posthoc import PostHocLaplace
 from .prior_precision import effective_parameters, evidence_precision, weakened
-from .scaling import best_factors, variance_preserving_factors
-from .selection import (
-    Budget,
-    LayerTrace,
-    select_feature_layers,
-    select_ggn,
-    select_layers,
-    trace_layers,
-)
+from .scaling import best_factors, variance_preserving_factors, variance_ratios
+from .selection import Budget, LayerTrace, select_ggn, select_layers, select_watched, trace_layers
 from .weights import LaplaceComponents
 from .widening import can_widen
 
@@ -66,8 +62,8 @@ def measure_doubt(
     training, or on a fit from an older file. It reads about ``max_rows`` of the training ``data``,
     changes no weight, and replaces what it measured before.
 
-    :param holdout: rows that were not trained on. They say what is familiar, and how much of the
-        error is noise. Without them training rows stand in, and the bands there keep their width.
+    :param holdout: rows that were not trained on. They say what is familiar, and with their
+        targets how much of the error is noise. Without targets, the bands there keep their width.
     """
     if not is_count(max_rows):
         raise ValueError(f"max_rows must be a whole number, at least 1, not {max_rows!r}.")
@@ -132,8 +128,11 @@ def _laplace_of(
     passes = max((head.width for head, _ in empty.values() if head.route == "backward"), default=1)
     count = max(count // passes, min(count, _FEWEST_ROWS_OF_MANY_OUTPUTS))
     weight = max((rows.num_rows or model.num_data) / count, 1)
-    layers = select_feature_layers(trace)
-    sums = sum_training_rows(network, empty, layers, rows.some(count), weight)
+    watched = select_watched(trace)
+    # A stream may give other rows each time, and a low-rank GGN has to be asked about its own.
+    is_exact = held is None and any(isinstance(ggn, LowRankGGN) for _, ggn in empty.values())
+    kept = list(rows.some(count)) if is_exact else []
+    sums = sum_training_rows(network, empty, watched, kept or rows.some(count), weight)
 
     precisions, leverages = {}, {}
     for site, curvature in sums.curvatures.items():
@@ -144,31 +143,33 @@ def _laplace_of(
         leverages[site] = mean_leverage(
             curvature, effective_parameters(eigenvalues, precisions[site])
         )
-    laplace = unscaled_laplace(trace, sums, precisions, _feature_axes(trace, layers))
+    laplace = unscaled_laplace(trace, sums, precisions, _feature_axes(trace, watched.layers))
 
+    is_labelled = has_targets(held)
     if held is None:
-        laplace, references = rank_reference_rows(laplace, network, rows.some(count), seen=True)
-    else:
-        batches = held.some(MOST_HELD_OUT_ROWS)
         laplace, references = rank_reference_rows(
-            laplace, network, batches, seen=False, draws=draws
+            laplace, network, kept or rows.some(count), seen=Seen(sums, precisions)
         )
+    else:
+        batches, scored = held.some(MOST_HELD_OUT_ROWS), draws if is_labelled else None
+        laplace, references = rank_reference_rows(laplace, network, batches, draws=scored)
     heads = {}
     for site, reference in references.items():
         head = model.likelihood.heads()[site]
-        if held is None:
-            left_out = sums.curvatures[site].ggn.leave_one_out(precisions[site])
-            left_out = None if left_out is None else left_out / weight  # A new row counts once.
+        if is_labelled:  # The draws are calibrated already, so their noise only gives way.
+            noise, scale = best_factors(reference, head)
+            noise = noise / best_factors(reference, head, widens=False).temperature
+        else:
+            if held is None:
+                left_out = sums.curvatures[site].ggn.leave_one_out(precisions[site])
+                left_out = None if left_out is None else left_out / weight  # A new row counts once.
+            else:
+                left_out = variance_ratios(reference)[1]
             noise, scale = variance_preserving_factors(
                 reference, bool(head.tempers), leverages[site], left_out
             )
-        else:  # The draws are calibrated already, so their noise only gives way to the widening.
-            noise, scale = best_factors(reference, bool(head.tempers))
-            noise /= best_factors(reference, bool(head.tempers), widens=False).temperature
-        temperature = (head.temperature * noise).flatten().tolist()
-        heads[site] = replace(
-            laplace.heads[site], scale=scale * noise, noise_factor=noise, temperature=temperature
-        )
+        calibrated = laplace.heads[site].calibrated(head.temperature, noise, scale)
+        heads[site] = replace(calibrated, noise_factor=noise.tolist())
     return replace(laplace, heads=heads).at_point(point, fit.fitted_tensors())
 
 
@@ -206,4 +207,4 @@ def for_mean_network(
     if heads or held is None:
         return laplace if heads else None
     network = NetworkAtPoint.of(DirectProgram(single.lifted, single.record).evaluation, {})
-    return rank_reference_rows(laplace, network, held.some(MOST_HELD_OUT_ROWS), seen=False)[0]
+    return rank_reference_rows(laplace, network, held.some(MOST_HELD_OUT_ROWS))[0]

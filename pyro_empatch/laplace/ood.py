@@ -3,11 +3,10 @@
 A row gets several scores: each watched layer's leverage, the Mahalanobis distance of the last
 one's direction from the nearest class's (Lee and others, 2018), and the entropy or the functional
 variance. A score's surprisal is −log of the share of reference rows that exceed it. The weighted
-sum of those is ranked once more.
+sum of those is ranked once more, together with an alarm for inputs on another scale.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -15,85 +14,47 @@ from torch.distributions import Categorical, Distribution
 from torch.nn import functional
 
 from .._core.distributions import entropy, has_classes
-from .._core.tensors import Nest, tensors_in
+from .._core.precision import without_autocast
 from ..network.likelihood import Likelihood
-from .layers import precise, tokens
+from ..prediction.densities import weighted_quantiles
+from .features import Watched
 from .widening import untempered_centre
 
-_RIDGE = 0.01
-"""The share of the features' mean variance that is added along every axis."""
 _KNOTS = 128
 """A score's distribution over the reference rows is kept as so many quantiles."""
-_OUTPUT_WEIGHT = 2.0
+OUTPUT_WEIGHT = 2.0
 """The entropy or the variance counts as much as so many of the other scores."""
 _TINY = 1e-30
+_ALARM_SLOPE, _LEAST_REACH = 8.0, 0.1
+"""Each side of a summary's median is taken to hold at least this share of its range."""
+_WIDE_RANGE = 9.0
+"""The range of fewer than e⁹ rows is stretched to about what so many would have."""
+_LONGER_TAIL = 1.5
+"""A layer's leverage has a longer tail than the summaries."""
+_TIE = 2e-3
+"""Each knot lies so far above its quantile, or rounding would move a score that many rows share."""
 CLASSES = "_classes"
 """The key of the last layer's moments by class. Those of each layer have its number."""
 
 
-def row_features(layer: nn.Module, inputs: Tensor, x: Nest) -> Tensor:
-    """A layer's ``inputs`` as one vector a row, whatever padding the network's ``x`` has."""
-    vectors = tokens(layer, inputs)
-    if inputs.dim() == 3 and isinstance(layer, nn.Linear):
-        mask = x.get("attention_mask") if isinstance(x, Mapping) else None
-        if isinstance(mask, Tensor) and mask.shape == vectors.shape[:2]:
-            return (precise(vectors) * mask[..., None]).sum(1) / mask.sum(1, True).clamp_min(1)
-        if not next(tensors_in(x)).is_floating_point():
-            return precise(vectors[:, 0]).clone()
-    return precise(vectors).mean(1)
-
-
-class FeatureMoments:
-    """The means of vectors in each of so many ``groups``, and their covariance about those."""
-
-    def __init__(self, groups: int = 1) -> None:
-        self.groups = groups
-        self._origin: Tensor | None = None
-
-    def add(self, rows: Tensor, labels: Tensor | None = None) -> None:
-        if self._origin is None:  # Sums about a typical row lose no digits.
-            self._origin = rows.mean(0)
-            self._products = rows.new_zeros(rows.shape[1], rows.shape[1])
-            self._sums = rows.new_zeros(self.groups, rows.shape[1] + 1)
-        rows = rows - self._origin
-        labels = rows.new_zeros(len(rows), dtype=torch.long) if labels is None else labels
-        self._products.addmm_(rows.T, rows)
-        self._sums.index_add_(0, labels, functional.pad(rows, (0, 1), value=1.0))
-
-    def metric(self, rank: int) -> dict[str, Tensor]:
-        """The ``means``, the leading ``axes``, and the ``precisions`` along and beside them."""
-        sums = self._sums.cpu()
-        sums, counts = sums[sums[:, -1] > 0].tensor_split([-1], 1)
-        means, count = sums / counts, counts.sum()
-        values, axes = torch.linalg.eigh((self._products.cpu() - means.T @ sums) / count)
-        values, rank = values.clamp_min(0), min(rank, len(values), int(count))
-        rest = values[: max(len(values) - rank, 1)].mean()
-        values = torch.cat([values[-rank:], rest[None]]) + _RIDGE * values.mean() + 1e-12
-        means = means + cast(Tensor, self._origin).cpu()
-        leading_axes = axes[:, -rank:].contiguous()
-        return {
-            "means": means,
-            "axes": leading_axes,
-            "precisions": 1 / values,
-            "count": count / len(means),
-        }
-
-
 class OODScore(nn.Module):
-    """Scores and ranks the pooled inputs of ``layers``. It is never changed.
+    """Scores and ranks the pooled inputs of the ``watched`` layers. It is never changed.
 
     Its buffers are ``FeatureMoments.metric``'s, each with its key as a suffix, and the tables of
-    ``ranked``. ``offset`` is the one that the logits had then.
+    ``ranked``. ``offset`` is the one that the logits had then. The features of a batch are each
+    layer's, and last the first layer's summary.
     """
 
     parts: Tensor
     levels: Tensor
     joint: Tensor
     total: Tensor
+    summaries: Tensor
+    output_weight: Tensor
 
-    def __init__(self, layers: Sequence[str], tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, watched: Watched, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.layers = list(layers)
+        self.watched = watched
         for key, tensor in tensors.items():
             self.register_buffer(key, tensor)
 
@@ -113,22 +74,33 @@ class OODScore(nn.Module):
             by_target = entropy(logits.log_softmax(-1))
         return None if by_target is None else by_target.reshape(by_target.shape[0], -1).mean(1)
 
+    @without_autocast
     def scores(
         self, features: Sequence[Tensor], uncertainty: Tensor | None, seen: bool = False
     ) -> Tensor:
         """The log scores [N, parts]. Rows that were ``seen`` get their leave-one-out values."""
-        scores = [self._distance(rows, str(i), seen) for i, rows in enumerate(features)]
+        by_layer = features[:-1]
+        scores = [self._distance(rows, str(i), seen) for i, rows in enumerate(by_layer)]
         if hasattr(self, f"means{CLASSES}"):
-            scores.append(self._distance(functional.normalize(features[-1]), CLASSES, seen))
+            scores.append(self._distance(functional.normalize(by_layer[-1]), CLASSES, seen))
         if uncertainty is not None:
             scores.append(uncertainty)
         return (torch.stack(scores, 1) + _TINY).log()
+
+    def for_seen_rows(self, has_classes: bool) -> "OODScore":
+        """The same for reference rows that were trained on, which lowers the scores of outputs.
+
+        A classifier's are left out. A regression's can be nearly corrected, and count for less.
+        """
+        tensors = {k: tensor for k, tensor in self.named_buffers() if not k.endswith(CLASSES)}
+        weight = torch.full_like(self.output_weight, 0.0 if has_classes else 1.0)
+        return OODScore(self.watched, tensors | {"output_weight": weight})
 
     def with_offset(self, offset: Tensor | None) -> "OODScore":
         """The same, for logits that are to be ranked with this offset."""
         tensors = {name: tensor for name, tensor in self.named_buffers() if name != "offset"}
         return OODScore(
-            self.layers, tensors | ({} if offset is None else {"offset": offset.clone()})
+            self.watched, tensors | ({} if offset is None else {"offset": offset.clone()})
         )
 
     def _distance(self, rows: Tensor, key: str, seen: bool) -> Tensor:
@@ -145,29 +117,34 @@ class OODScore(nn.Module):
         left = (1 - leverage / (count * len(means))).clamp_min(0.05)
         return distance / left * (count / (count - 1).clamp_min(1)).square()
 
-    def ranked(self, scores: Tensor) -> "OODScore":
-        """The same, which takes these ``scores`` of reference rows as what is usual."""
-        count = len(scores)
-        places = torch.linspace(0, count - 1, min(count, _KNOTS), device="cpu").round().long()
-        places = places.to(scores.device)
+    def ranked(self, scores: Tensor, summaries: Tensor, weights: Tensor) -> "OODScore":
+        """The same, which takes these reference rows, by their ``weights``, as what is usual."""
+        count = int(weights.sum().square() / weights.square().sum() + 0.5)
+        places = torch.linspace(0, count - 1, min(max(count, 2), _KNOTS), device="cpu").round()
 
-        def quantiles(columns: Tensor) -> Tensor:
-            return columns.sort(0).values[places].T.contiguous()
+        shares, wanted = weights.cpu().double() / float(weights.sum()), (places + 0.5) / count
+
+        def quantiles(columns: Tensor, above: float = _TIE) -> Tensor:
+            return weighted_quantiles(columns, shares, wanted.tolist()).T.contiguous() + above
 
         levels = -(1 - (places + 1).to(scores) / (count + 1)).log()
-        tables = {"levels": levels, "parts": quantiles(scores)}
-        ranked = OODScore(self.layers, dict(self.named_buffers()) | tables)
-        of_layers = ranked._surprisal(scores, ranked.parts)[:, : len(self.layers)]
+        tables = {
+            "levels": levels,
+            "parts": quantiles(scores),
+            "summaries": quantiles(summaries, 0),
+        }
+        ranked = OODScore(self.watched, dict(self.named_buffers()) | tables)
+        of_layers = ranked._surprisal(scores, ranked.parts)[:, : len(self.watched.layers)]
         ranked.register_buffer("joint", quantiles(of_layers.sum(1, keepdim=True)))
         ranked.register_buffer("total", quantiles(ranked._combined(scores)))
         return ranked
 
     def _combined(self, scores: Tensor) -> Tensor:
-        surprisals, count = self._surprisal(scores, self.parts), len(self.layers)
+        surprisals, count = self._surprisal(scores, self.parts), len(self.watched.layers)
         total = self._surprisal(surprisals[:, :count].sum(1, keepdim=True), self.joint)
         for i in range(count, surprisals.shape[1]):
             is_distance = i == count and hasattr(self, f"means{CLASSES}")
-            total = total + surprisals[:, i, None] * (1.0 if is_distance else _OUTPUT_WEIGHT)
+            total = total + surprisals[:, i, None] * (1.0 if is_distance else self.output_weight)
         return total
 
     def _surprisal(self, scores: Tensor, knots: Tensor) -> Tensor:
@@ -176,9 +153,30 @@ class OODScore(nn.Module):
         passed = ((scores[..., None] - knots[:, :-1]) / widths).clamp(0, 1)
         unit = (knots[:, -1] - knots[:, knots.shape[1] // 2]).clamp_min(1e-3) / self.levels[-1]
         beyond = ((scores - knots[:, -1]).clamp_min(0) / unit).log1p()
-        return self.levels[0] + passed @ (self.levels[1:] - self.levels[:-1]) + beyond
+        return self.levels[0] + (passed * (self.levels[1:] - self.levels[:-1])).sum(-1) + beyond
+
+    def _alarm(self, summaries: Tensor, scores: Tensor) -> Tensor:
+        """A surprisal [N] that is 0 within the reference rows' range, and grows quickly beyond.
+
+        A network may be surest of inputs on another scale, so no sum of ranks would flag them.
+        """
+        count = len(self.watched.layers)
+        values, knots = (
+            torch.cat([summaries, scores[:, :count]], 1),
+            torch.cat([self.summaries, self.parts[:count]]),
+        )
+        low, middle, high = knots[:, 0], knots[:, knots.shape[1] // 2], knots[:, -1]
+        least = _LEAST_REACH * (high - low) + _TIE * knots.abs().amax(1) + _TINY
+        below = ((middle - values) / (middle - low).maximum(least))[:, : summaries.shape[1]]
+        above = (values - middle) / (high - middle).maximum(least)
+        reach = torch.cat([below, above[:, :-count], above[:, -count:] / _LONGER_TAIL], 1).amax(1)
+        reach = reach / (_WIDE_RANGE / self.levels[-1]).sqrt().clamp_min(1)
+        return self.levels[-1] * (reach - 1).clamp_min(0).mul(_ALARM_SLOPE).log1p()
 
     def forward(self, features: Sequence[Tensor], uncertainty: Tensor | None) -> Tensor:
         """Each row's unfamiliarity, from 0 to 1."""
-        total = self._combined(self.scores(features, uncertainty))
-        return 1 - (-self._surprisal(total, self.total)[:, 0]).exp()
+        scores = self.scores(features, uncertainty)
+        surprisal = self._surprisal(self._combined(scores), self.total)[:, 0]
+        if hasattr(self, "summaries"):
+            surprisal = surprisal.maximum(self._alarm(features[-1], scores))
+        return 1 - (-surprisal).exp()

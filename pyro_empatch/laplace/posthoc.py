@@ -20,6 +20,7 @@ from ..network.posthoc import PostHoc
 from ..network.runner import Runner
 from .approximation import FunctionalVariance, LinearisedLaplace
 from .covariance import covariance_factor
+from .features import UNWATCHED, Watched
 from .linearisation import JacobianPass, Linearisation, NetworkAtPoint, linearised_output
 from .ood import OODScore
 from .widening import centre_of, widened
@@ -27,7 +28,7 @@ from .widening import centre_of, widened
 M = TypeVar("M", bound=nn.Module)
 RETROFIT = "EnsemblePatchGuide.retrofit"
 """The kind of the guide that draws from an approximation."""
-_SETTINGS = ("is_posterior", "caveat", "example", "summary")
+_SETTINGS = ("is_posterior", "example", "summary")
 _HEAD_SETTINGS = ("has_classes", "scale", "noise_factor", "temperature")
 
 
@@ -78,7 +79,9 @@ class PostHocLaplace(PostHoc):
     def pass_over(self, network: NetworkAtPoint, x: Nest) -> JacobianPass:
         """One pass over ``x``, with the Jacobians and the features that this needs."""
         heads = {site: head.linearisation for site, head in self.heads.items()}
-        return network.with_jacobians(x, heads, self.ood_score.layers if self.ood_score else ())
+        return network.with_jacobians(
+            x, heads, self.ood_score.watched if self.ood_score else UNWATCHED
+        )
 
     def at_batch(self, network: NetworkAtPoint, forward: JacobianPass) -> BatchLaplace:
         """What a pass implies, but for its rows' ranks."""
@@ -117,7 +120,9 @@ class PostHocLaplace(PostHoc):
         with torch.inference_mode(False):  # The Jacobians' backward pass will meet it.
             for site, head in likelihood.heads().items():
                 if site in self.heads:
-                    head.temperature = head.temperature * self.heads[site].noise_factor
+                    head.temperature = head.temperature * head.temperature.new_tensor(
+                        self.heads[site].noise_factor
+                    )
 
     @property
     def scores_rows(self) -> bool:
@@ -154,7 +159,7 @@ class PostHocLaplace(PostHoc):
             tensors |= self.ood_score.state_dict(prefix=f"{self.KEY}.ood.")
         settings = {name: getattr(self, name) for name in _SETTINGS} | {
             "heads": heads,
-            "ood_layers": None if self.ood_score is None else self.ood_score.layers,
+            "watched": None if self.ood_score is None else self.ood_score.watched,
             "fingerprint": self.fingerprint.entries,
         }
         return {self.KEY: json_tensor(settings), **tensors}
@@ -176,12 +181,12 @@ class PostHocLaplace(PostHoc):
             )
             for number, (site, head) in enumerate(settings["heads"].items())
         }
-        layers = settings["ood_layers"]
+        watched = settings["watched"]
         return cls(
             point=section("point"),
             fingerprint=Fingerprint(settings["fingerprint"]),
             heads=heads,
-            ood_score=None if layers is None else OODScore(layers, section("ood")),
+            ood_score=None if watched is None else OODScore(Watched(*watched), section("ood")),
             **{name: settings[name] for name in _SETTINGS},
         )
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypedDict, Unpack
@@ -29,7 +30,9 @@ from .approximation import LinearisedLaplace
 from .fitting import (
     MOST_HELD_OUT_ROWS,
     MOST_TRAINING_ROWS,
+    Seen,
     count_weights,
+    has_targets,
     mean_leverage,
     rank_reference_rows,
     rereadable_batches,
@@ -56,9 +59,9 @@ from .selection import (
     Budget,
     LayerTrace,
     Structure,
-    select_feature_layers,
     select_ggn,
     select_layers,
+    select_watched,
     trace_layers,
 )
 from .weights import draw_from_laplace
@@ -67,6 +70,15 @@ from .widening import can_widen
 _BUDGET, _FEATURE_AXES = Budget(rank=512, scalars=2**22, most_scalars=2**24), 256
 _MOST_LOW_RANK_OUTPUTS = 2**14
 """A low-rank GGN is summed over so many outputs at most, each of which stands for more."""
+_SOURCES = {
+    "held": "held-out rows",
+    "training": "the training rows alone (see holdout=)",
+    "inputs": "inputs without targets, so no temperature or noise is calibrated (see holdout=)",
+}
+_UNKNOWN_NOISE = (
+    "Without targets the noise cannot be calibrated, so it keeps the likelihood's own value and "
+    "the intervals' widths mean little. Pass some rows with their targets as holdout=."
+)
 
 
 class LiftOptions(TypedDict, total=False):
@@ -99,9 +111,10 @@ def retrofit(
     linearised in those weights. ``guide.summary()`` says what was chosen.
 
     :param likelihood: as for ``lift``, with one head.
-    :param data: the rows that the network was trained on, as for ``fit``. A loader is streamed.
-    :param holdout: rows that it was not trained on. They set the temperature or the noise, the
-        covariance's scale, and what is familiar.
+    :param data: the rows that the network was trained on, as for ``fit``, or rows like them. The
+        GGN needs no targets, so the inputs alone will do. A loader is streamed.
+    :param holdout: rows that it was not trained on. They set what is familiar, and with their
+        targets the temperature or the noise, and the covariance's scale.
     :param sites: the weights that are uncertain, in the terms of ``lift``. By default ``"all"`` of
         a small network with few outputs, the ``"patch"`` of a larger regression, and otherwise the
         ``"output"`` layer. Only linear, convolution and normalisation layers count.
@@ -143,7 +156,12 @@ def _laplace_of(
     trace = trace_layers(network, rows.first())
     site, linearisation = _linearisation(trace, sites)
     linearisation, ggn = select_ggn(trace, site, linearisation, structure, _BUDGET)
-    fit_noise(head, network, rows if held is None else held)
+    labelled = next(filter(has_targets, (held, rows)), None)
+    if labelled is not None:
+        fit_noise(head, network, labelled)
+    elif any(parameter.requires_grad for parameter in head.parameters()):
+        warnings.warn(_UNKNOWN_NOISE, stacklevel=5)
+    is_judged = held is not None and labelled is held
 
     count = rows.num_rows
     if count and isinstance(ggn, LowRankGGN):
@@ -155,35 +173,37 @@ def _laplace_of(
     total = count and count + min(reference_rows.num_rows or most, most)
     with tqdm(total=total, unit="row", disable=not progress) as bar:
         batches = _counted(rows.some(count) if count and weight > 1 else rows.epoch(), bar)
-        empty, layers = {site: (linearisation, ggn)}, select_feature_layers(trace)
-        sums = sum_training_rows(network, empty, layers, batches, weight)
+        empty = {site: (linearisation, ggn)}
+        sums = sum_training_rows(network, empty, select_watched(trace), batches, weight)
         curvature, eigenvalues = sums.curvatures[site], ggn.eigenvalues()
-        targets = curvature.targets if held is None and head.tempers == "scale" else math.inf
+        targets = curvature.targets if labelled is rows and head.tempers == "scale" else math.inf
         precision = evidence_precision(eigenvalues, count_weights(trace, linearisation), targets)
         laplace = unscaled_laplace(trace, sums, {site: precision}, _FEATURE_AXES)
         batches = _counted(reference_rows.some(most), bar)
-        laplace, references = rank_reference_rows(laplace, network, batches, seen=held is None)
+        laplace, references = rank_reference_rows(
+            laplace, network, batches, seen=Seen(sums, {site: precision}) if held is None else None
+        )
+        if held is not None and not is_judged:  # The training rows have to set the scale.
+            unscored = replace(laplace, ood_score=None)
+            references = rank_reference_rows(unscored, network, rows.some(MOST_TRAINING_ROWS))[1]
         bar.total = bar.n
 
     gamma, reference = effective_parameters(eigenvalues, precision), references[site]
-    if held is None:
-        temperature, scale = _factors_without_holdout(
-            reference, head, mean_leverage(curvature, gamma)
-        )
+    if is_judged:
+        temperature, scale = best_factors(reference, head)
     else:
-        temperature, scale = best_factors(reference, bool(head.tempers))
+        leverage = mean_leverage(curvature, gamma)
+        temperature, scale = _factors_without_holdout(reference, head, leverage, labelled is rows)
+    on_variance = temperature if head.tempers == "scale" else torch.ones_like(temperature)
+    scaled = laplace.heads[site].calibrated(head.temperature, on_variance, scale)
     set_temperature(
         head,
-        head.temperature * temperature,
+        head.temperature * temperature.to(head.temperature),
         lambda: (batch.logit_draws(scale) for batch in reference),
     )
     model.num_data = rows.num_rows or sums.rows
-    scaled = replace(
-        laplace.heads[site],
-        scale=scale * temperature if head.tempers == "scale" else scale,
-        temperature=head.temperature.flatten().tolist(),
-    )
-    summary = _summary(trace, scaled, head, gamma, held is not None)
+    source = _SOURCES["held" if is_judged else "training" if labelled is rows else "inputs"]
+    summary = _summary(trace, scaled, head, gamma, source)
     return replace(laplace, heads={site: scaled}, is_posterior=True, summary=summary)
 
 
@@ -212,17 +232,20 @@ def _linearisation(trace: LayerTrace, sites: Sites) -> tuple[str, Linearisation]
     return site, linearisation
 
 
-def _factors_without_holdout(reference: Reference, head: Likelihood, leverage: float) -> Factors:
+def _factors_without_holdout(
+    reference: Reference, head: Likelihood, leverage: float, is_labelled: bool
+) -> Factors:
     if has_classes(reference[0].distribution):
-        return Factors(1.0, largest_scale_within_tolerance(reference))
-    noise, scale = variance_preserving_factors(reference, bool(head.tempers), leverage, None)
-    if head.tempers:  # Generalised cross-validation (Golub, Heath and Wahba, 1979).
-        noise *= best_factors(reference, tempers=True, widens=False).temperature / (1 - leverage)
+        return Factors(torch.ones((), device="cpu"), largest_scale_within_tolerance(reference))
+    fits_noise = is_labelled and bool(head.tempers)
+    noise, scale = variance_preserving_factors(reference, fits_noise, leverage, None)
+    if fits_noise:  # Generalised cross-validation (Golub, Heath and Wahba, 1979).
+        noise = noise * best_factors(reference, head, widens=False).temperature / (1 - leverage)
     return Factors(noise, scale)
 
 
 def _summary(
-    trace: LayerTrace, laplace: LinearisedLaplace, head: Likelihood, gamma: float, held: bool
+    trace: LayerTrace, laplace: LinearisedLaplace, head: Likelihood, gamma: float, source: str
 ) -> str:
     linearisation = laplace.linearisation
     count = len({layer_of(block) for block in linearisation.blocks})
@@ -234,9 +257,8 @@ def _summary(
     if head.tempers == "logits":
         findings.append(f"temperature {float(head.temperature):.3g}")
     elif head.name in ("normal", "student_t"):
-        noise = head.get_parameter("log_scale").exp() * head.temperature
+        noise = head.get_parameter("log_scale").exp() * head.temperature.flatten()
         findings.append(f"noise {float(noise.mean()):.3g}")
-    source = "held-out rows" if held else "the training rows alone (see holdout=)"
     return (
         f"Linearised Laplace over {layers}, {count_weights(trace, linearisation):,} weights, with "
         f"a {laplace.covariance.name} GGN; from the evidence and {source}: {', '.join(findings)}."

@@ -15,6 +15,7 @@ from torch.distributions import Distribution
 from .._core.distributions import has_classes, paired_normals, per_row, tempered
 from .._core.targets import Targets
 from .._program.program import Conditional
+from ..network.likelihood import Likelihood
 from ..prediction.batches import require_targets
 from ..prediction.temperature import minimise
 from .approximation import LOGIT_DRAWS, FunctionalVariance
@@ -36,7 +37,7 @@ and the most variance that it may give a typical one, over the noise's."""
 class Factors(NamedTuple):
     """What multiplies the ``temperature``, and the ``scale`` at the present one."""
 
-    temperature: float
+    temperature: Tensor
     scale: float
 
 
@@ -117,25 +118,26 @@ def _mean_nll(reference: Reference) -> Callable[[Tensor | None, Tensor, Tensor |
     )
 
 
-def best_factors(reference: Reference, tempers: bool, *, widens: bool = True) -> Factors:
+def best_factors(reference: Reference, head: Likelihood, *, widens: bool = True) -> Factors:
     """The factors that predict the rows best; or unless it ``widens``, the temperature's alone.
 
     Weak priors keep the marginal likelihood's scale, and keep a few easy labels from promising
-    certainty.
+    certainty. Each output of a regression has its own temperature, near the others'.
     """
+    shape = head.temperature_shape(reference[0].distribution.batch_shape)
     nll, is_classifier = _mean_nll(reference), has_classes(reference[0].distribution)
 
     def loss(log_factors: Tensor) -> Tensor:
-        temperature, scale = log_factors.exp()
-        penalty = (
-            _PRIOR_STRENGTH * (log_factors if is_classifier else log_factors[1]).square().sum()
-        )
-        return nll(temperature if tempers else None, scale if widens else 0 * scale, penalty)
+        own, log_scale = log_factors[:-1].view(shape), log_factors[-1]
+        squares = (own if is_classifier else own - own.mean()).square().sum() + log_scale.square()
+        temperature = own.exp() if head.tempers else None
+        return nll(temperature, log_scale.exp() * widens, _PRIOR_STRENGTH * squares)
 
-    reach = _LOG_TEMPERATURE_REACH if tempers else 0.0
+    reach, count = _LOG_TEMPERATURE_REACH if head.tempers else 0.0, math.prod(shape)
     low, high = map(math.log, _SCALES_OF_CLASSES if is_classifier else _SCALES_OF_BANDS)
-    start = [0.0, _FIRST_LOG_SCALE_OF_CLASSES if is_classifier else 0.0]
-    return Factors(*minimise(loss, start, [(-reach, reach), (low, high)]).exp().tolist())
+    start = [*[0.0] * count, _FIRST_LOG_SCALE_OF_CLASSES if is_classifier else 0.0]
+    best = minimise(loss, start, [*[(-reach, reach)] * count, (low, high)]).exp()
+    return Factors(best[:-1].view(shape), float(best[-1]))
 
 
 def largest_scale_within_tolerance(reference: Reference) -> float:
@@ -157,6 +159,15 @@ def largest_scale_within_tolerance(reference: Reference) -> float:
     return math.exp(low)
 
 
+def variance_ratios(reference: Reference) -> tuple[Tensor, Tensor]:
+    """Each target's share of the rows' weight, and its functional variance over its noise's."""
+    counts = torch.cat([batch.counts().flatten() for batch in reference])
+    ratios = [
+        (batch.effect * fisher_information(batch.distribution)).flatten() for batch in reference
+    ]
+    return counts / counts.sum(), torch.cat(ratios)
+
+
 def variance_preserving_factors(
     reference: Reference, tempers: bool, leverage: float, left_out: Tensor | None
 ) -> Factors:
@@ -166,11 +177,7 @@ def variance_preserving_factors(
     target. A new row's is larger, as those of rows ``left_out`` show. If they are given, the scale
     is also kept so small that it would cost little to be wrong.
     """
-    counts = torch.cat([batch.counts().flatten() for batch in reference])
-    shares = counts / counts.sum()
-    ratios = torch.cat(
-        [(b.effect * fisher_information(b.distribution)).flatten() for b in reference]
-    )
+    shares, ratios = variance_ratios(reference)
     if left_out is None or not len(left_out):
         square = min(1.0, leverage / max(float(shares @ ratios), 1e-30))
         ratios = ratios / (1 - leverage)
@@ -182,7 +189,9 @@ def variance_preserving_factors(
         while _risk(shares, 1 + square * ratios) > _RISK:
             square /= 2**0.5
     noise = float(shares @ (1 / (1 + square * ratios)))
-    return Factors(math.sqrt(noise) if tempers else 1.0, math.sqrt(square))
+    return Factors(
+        torch.tensor(math.sqrt(noise) if tempers else 1.0, device="cpu"), math.sqrt(square)
+    )
 
 
 def _risk(shares: Tensor, widening: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from .._core.foreign import Convolution
 from .._core.tensors import Json, Nest, first_rows_of
 from ..network.inputs import common_rows
 from ..network.selection import Sites, Weight, list_weights, select_sites
+from .features import Watched
 from .ggn import GGN, KFAC, LowRankGGN
 from .jacobians import watched
 from .layers import NORMS, is_dense, layer_of, tokens
@@ -92,12 +93,13 @@ def trace_layers(network: NetworkAtPoint, batch: Batch) -> LayerTrace:
     return LayerTrace(network, few, weights, usable, distributions, multiplications)
 
 
-def select_feature_layers(trace: LayerTrace) -> list[str]:
+def select_watched(trace: LayerTrace) -> Watched:
     """A few dense layers for the OOD score, evenly spaced from the first to the last."""
-    modules = trace.network.runner.modules
-    names = [n for n in trace.calls if is_dense(modules[n]) and trace.input_width(n) <= _WIDEST]
-    count = min(len(names), _MOST_FEATURE_LAYERS)
-    return [names[int(i)] for i in torch.linspace(0, len(names) - 1, count, device="cpu").round()]
+    runner = trace.network.runner
+    dense = (name for name in trace.calls if is_dense(runner.modules[name]))
+    names = [name for name in dense if trace.input_width(name) <= _WIDEST]
+    places = torch.linspace(0, len(names) - 1, min(len(names), _MOST_FEATURE_LAYERS), device="cpu")
+    return Watched.of([names[int(i)] for i in places.round()], runner.net, trace.x)
 
 
 def select_layers(

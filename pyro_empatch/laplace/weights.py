@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.foreign import is_traced, parameter_table
-from .._core.tensors import Placement
+from .._core.tensors import Placement, json_tensor
 from .._program.record import record_of
 from .._program.site import Site
 from ..guide.components import Components, Noise
@@ -53,6 +53,9 @@ class LaplaceComponents(Components):
                 f"The network or its guide has changed since retrofit, as at {min(changed)!r}, so "
                 "the Laplace approximation is another network's. Call retrofit again."
             )
+
+    def extra_state(self) -> dict[str, Tensor]:
+        return {"kind": json_tensor(self.kind)}
 
     def check_trainable(self) -> None:
         raise TypeError(

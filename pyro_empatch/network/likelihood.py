@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import pyro.distributions as dist
 import torch
@@ -24,6 +24,8 @@ from .._core.targets import (
 from .._core.tensors import Data, Nest
 
 OBSERVED = "obs"
+PerOutput: TypeAlias = float | list["PerOutput"]
+"""One number, or one for each output, as ``Tensor.tolist`` gives them."""
 OPTIONAL_BUFFERS = ("offset", "class_weight", "pos_weight", "shift", "stretch")
 """A likelihood's tensors that exist only once an option, a calibration or units need them."""
 
@@ -110,6 +112,10 @@ class Likelihood(nn.Module):
         if len(shape) > 2 and shape[1] == self.channels:
             return 1
         return len(shape) - 1 if len(shape) > 1 else None
+
+    def temperature_shape(self, shape: torch.Size) -> tuple[int, ...]:
+        """That of a temperature for each output of a prediction of this ``shape``; or of one."""
+        return ()
 
     def heads(self) -> dict[str, "Likelihood"]:
         """The likelihood of each observed site."""

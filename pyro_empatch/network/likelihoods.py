@@ -133,6 +133,16 @@ class Regression(Likelihood):
         shape = () if axis is None else (-1, *[1] * (loc.dim() - axis - 1))
         return self.shift.view(shape) + self.stretch.view(shape) * loc
 
+    @property
+    def num_outputs(self) -> int:
+        return len(self.log_scale)
+
+    def temperature_shape(self, shape: torch.Size) -> tuple[int, ...]:
+        axis = self.output_axis(shape)
+        if axis is None or not 1 < shape[axis] == self.num_outputs:
+            return ()
+        return shape[axis], *[1] * (len(shape) - axis - 1)
+
     def start_noise(self, scale: Tensor) -> None:
         """Let the noise start at ``scale``, one for each output, unless it has been trained."""
         if not self.log_scale.any():
@@ -224,6 +234,10 @@ class Heteroscedastic(Regression):
     def __init__(self, num_targets: int) -> None:
         super().__init__()
         self.register_buffer("unit", torch.ones(num_targets))
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.unit)
 
     def start_noise(self, scale: Tensor) -> None:
         if (self.unit == 1).all():

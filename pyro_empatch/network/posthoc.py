@@ -41,7 +41,7 @@ class PostHoc(ABC):
 
     ``point`` holds only what differs from the network's own. If it ``is_posterior``, the model's
     sites are the weights that it is over, and its draws are the guide's. Otherwise it adds to a
-    guide's own draws. ``caveat`` goes with the out-of-distribution score.
+    guide's own draws.
     """
 
     KEY: ClassVar[str] = "laplace"
@@ -51,7 +51,6 @@ class PostHoc(ABC):
     point: Mapping[str, Tensor]
     fingerprint: Fingerprint
     is_posterior: bool
-    caveat: str | None
 
     def __init_subclass__(cls) -> None:
         PostHoc._kind = cls

@@ -57,12 +57,10 @@ class Averager:
             total, noise = self._sums[0].logaddexp(total), self._sums[1] + noise
         self._sums, self._waiting = (total, noise), []
 
-    def prediction(
-        self, unfamiliarity: Tensor | None = None, caveat: str | None = None
-    ) -> Prediction:
-        """The average, with the rows' ``unfamiliarity`` and any ``caveat`` on that."""
+    def prediction(self, unfamiliarity: Tensor | None = None) -> Prediction:
+        """The average, with the rows' ``unfamiliarity``."""
         averaged = self._average()
-        averaged._unfamiliarity, averaged._reference_caveat = unfamiliarity, caveat
+        averaged._unfamiliarity = unfamiliarity
         return averaged
 
     def _average(self) -> Prediction:
@@ -94,10 +92,7 @@ def concatenate(
     whole = _joined(parts)
     scored = [part._unfamiliarity for part in parts if part._unfamiliarity is not None]
     if len(scored) == len(parts):
-        whole._unfamiliarity, whole._reference_caveat = (
-            torch.cat(scored),
-            parts[0]._reference_caveat,
-        )
+        whole._unfamiliarity = torch.cat(scored)
     whole._caveat, whole._columns, whole._ignore = caveat, columns, ignore
     if not isinstance(whole, ClassPrediction) or whole.is_binary:
         whole.output_axis = axis_of(whole.mean.shape)

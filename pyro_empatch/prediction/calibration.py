@@ -1,6 +1,5 @@
 """``Calibrator``: score a fit on held-out rows, and give it the temperature that they prefer."""
 
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from .._core.distributions import cdf_of, has_classes, tempered
 from .._core.tensors import Data
 from .._program.calling import Model
 from .._program.program import Conditional
-from ..network.likelihood import Likelihood
+from ..network.likelihood import Likelihood, PerOutput
 from ..network.loss import Loss
 from .batches import batches_for, require_targets
 from .conformal import conformal_quantile
@@ -35,7 +34,7 @@ class Score(NamedTuple):
     nll: float
     targets: int
     from_zero: bool
-    temperature: float
+    temperature: PerOutput
 
     def gap_to(self, better: "Score") -> float:
         """The share of this error that ``better`` lacks, from 0 to 1.
@@ -66,9 +65,10 @@ class Calibrator:
         draws = Draws(self.fit, self.num_samples)
         return (draws.conditionals(batch.args, self.site) for batch in self.batches.epoch())
 
-    def best_temperature(self) -> tuple[float, float]:
-        """The best factor, and the total NLL there."""
-        return best_temperature([profile(batch) for batch in self._by_batch()])
+    def best_temperature(self) -> tuple[Tensor, float]:
+        """The best factor for each output, and the total NLL there."""
+        head = _head(self.fit.members[0], self.site)
+        return best_temperature([profile(batch, head) for batch in self._by_batch()])
 
     def set_temperature(self, temperature: Tensor) -> None:
         """Give a single fit this temperature, and keep its classes' rates on the batches."""
@@ -88,21 +88,21 @@ class Calibrator:
             replace(self, fit=member).set_temperature(temperature)
 
     def calibrate(self) -> float:
-        """Give the fit the temperature that held-out batches prefer, and return the factor."""
+        """Give the fit the temperature that held-out batches prefer, and return its factor."""
         again, heads = self, list(self._owners())
         if isinstance(self.batches, LoaderBatches) and self.batches.is_one_shot:
             again = replace(self, batches=first_rows(self.batches.peek(_PEEKED_ROWS), _PEEKED_ROWS))
         with _without_offsets(heads):
             factor = total = self.best_temperature()[0]
         for number in range(1, _MOST_ROUNDS + 1):
-            again.multiply_temperature(torch.tensor(factor, device="cpu"))
+            again.multiply_temperature(factor)
             if number == _MOST_ROUNDS or all(head.offset is None for head in heads):
                 break
             factor = again.best_temperature()[0]
-            if abs(math.log(factor)) < _SETTLED:
+            if factor.log().abs().max() < _SETTLED:
                 break
-            total *= factor
-        return total
+            total = total * factor
+        return float(total.log().mean().exp())
 
     def _owners(self) -> dict[Likelihood, Fit]:
         return {_head(member, self.site): member for member in self.fit.members}
@@ -126,14 +126,14 @@ class Calibrator:
         tally, profiles = _Tally(head), []
         for batch in map(tally.counting, self._by_batch()):
             if tempered and head.tempers:
-                profiles.append(profile(batch))
+                profiles.append(profile(batch, head))
             else:
                 deque(batch, maxlen=0)
-        temperature, total = 1.0, tally.nll
+        temperature, total = torch.ones((), device="cpu"), tally.nll
         if profiles and tally.targets:
             temperature, total = best_temperature(profiles)
         nll = total / tally.mass if tally.targets else 0.0
-        return Score(nll, tally.targets, tally.from_zero, temperature)
+        return Score(nll, tally.targets, tally.from_zero, temperature.tolist())
 
 
 @dataclass
@@ -200,15 +200,16 @@ def calibrate(
     batch_size: int | None = None,
     site: str | None = None,
 ) -> float:
-    """Maximise the predictive likelihood of held-out ``data`` over one factor, and return it.
+    """Maximise the predictive likelihood of held-out ``data`` over a factor, and return it.
 
     For ``"normal"`` and ``"heteroscedastic"`` it multiplies the noise scale, which training rows
-    make too small. For classes it is a temperature on every draw's logits, which also get an
-    offset that keeps a rare class's rate. It is kept in ``model.likelihood.temperature``, is saved
-    with the model, and is replaced by ``fit``.
+    make too small. Each output has its own, and it returns their geometric mean. For classes it is
+    a temperature on every draw's logits, which also get an offset that keeps a rare class's rate.
+    It is kept in ``model.likelihood.temperature``, is saved with the model, and is replaced by
+    ``fit``.
 
-    :param coverage: for regression, choose a factor for each output, at which central intervals
-        of this probability hold a new target at least that often. It returns their geometric mean.
+    :param coverage: for regression, choose the factors at which central intervals
+        of this probability hold a new target at least that often.
     """
     fit = resolve(model, guide)
     heads = [_head(member, site) for member in fit.members]

@@ -1,13 +1,14 @@
 """Sets and intervals whose coverage is guaranteed, by split conformal prediction."""
 
 import math
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.file import Location, read_as_written, write
 from .._core.tensors import Data
 from .result import ClassPrediction, Prediction, levels_of
 
@@ -33,6 +34,34 @@ def conformal_quantile(
     )
 
 
+class Rule(NamedTuple):
+    """How a limit on the scores becomes sets or intervals. ``axis`` counts any several outputs.
+
+    The targets lie from ``low`` to ``high``, where those are known, and may all be ``whole``.
+    """
+
+    has_classes: bool
+    by_class: bool
+    allow_empty: bool
+    axis: int | None
+    low: float | None
+    high: float | None
+    whole: bool
+
+    def sets(self, log_probs: Tensor, limits: Tensor) -> Tensor:
+        inside = -log_probs <= limits
+        return inside if self.allow_empty else inside | (log_probs >= log_probs.amax(-1, True))
+
+    def interval(self, mean: Tensor, variance: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
+        """It leaves out what no target can be, which costs no coverage."""
+        reach = limits[..., 0] * _deviation(variance)
+        lower, upper = mean - reach, mean + reach
+        if self.whole:
+            lower, upper = lower.ceil().minimum(mean.round()), upper.floor().maximum(mean.round())
+        lower = lower if self.low is None else lower.clamp_min(self.low)
+        return lower, upper if self.high is None else upper.clamp_max(self.high)
+
+
 class Conformal:
     """Split conformal prediction, calibrated on the ``prediction`` for held-out rows.
 
@@ -43,28 +72,35 @@ class Conformal:
 
     :param by_class: let it hold for each class. One with too few rows is then in every set.
     :param groups: each row's group, to let it hold for each group. New rows then need theirs.
+    :param allow_empty: otherwise, every set holds at least the likeliest class.
     """
 
     def __init__(
-        self, prediction: Prediction, y: Data, *, by_class: bool = False, groups: Data = None
+        self,
+        prediction: Prediction,
+        y: Data,
+        *,
+        by_class: bool = False,
+        groups: Data = None,
+        allow_empty: bool = True,
     ) -> None:
         targets = _checked(prediction).read(y)
         if targets.soft or targets.weights is not None:
             raise ValueError("Conformal needs one label or value for each target, and no weights.")
-        self._classes, self._axis = isinstance(prediction, ClassPrediction), prediction.output_axis
-        if self._classes:
+        has_classes, axis = isinstance(prediction, ClassPrediction), prediction.output_axis
+        self.rule = Rule(has_classes, by_class, allow_empty, axis, *prediction.support)
+        if has_classes:
             scores = -prediction.log_prob(y)
         elif by_class:
             raise ValueError("by_class is for classes. For a regression, pass groups.")
         else:
-            scores = (targets.values - prediction.mean).abs() / _width(prediction)
+            scores = (targets.values - prediction.mean).abs() / _deviation(prediction.uncertainty)
         scores = (scores if targets.seen is None else scores.where(targets.seen, torch.nan))[
             ..., None
         ]
         if by_class and isinstance(prediction, ClassPrediction):
             classes = torch.arange(prediction.log_probs.shape[-1], device=scores.device)
             scores = scores.where(targets.values[..., None] == classes, torch.nan)
-        self._by_class, self._grouped = by_class, groups is not None
         self._scores = {name: scores[rows] for name, rows in _rows_of(prediction, groups).items()}
 
     def sets(
@@ -74,49 +110,85 @@ class Conformal:
 
         :param groups: the new rows' groups, if the held-out rows had theirs.
         """
-        if not (isinstance(_checked(prediction), ClassPrediction) and self._classes):
+        if not (isinstance(_checked(prediction), ClassPrediction) and self.rule.has_classes):
             raise TypeError("Sets are for classes. For a regression, use interval.")
-        return -cast(ClassPrediction, prediction).log_probs <= self._limits(
-            prediction, prob, groups
-        )
+        limits = self._for_rows(prediction, prob, groups)
+        return self.rule.sets(cast(ClassPrediction, prediction).log_probs, limits)
 
     def interval(
         self, prediction: Prediction, prob: float | Sequence[float] = 0.9, *, groups: Data = None
     ) -> tuple[Tensor, Tensor]:
-        """The mean, give or take a multiple of the predictive standard deviation.
+        """The mean, give or take so many predictive standard deviations, within the support.
 
         :param groups: the new rows' groups, if the held-out rows had theirs.
         """
-        if isinstance(_checked(prediction), ClassPrediction) or self._classes:
+        if isinstance(_checked(prediction), ClassPrediction) or self.rule.has_classes:
             raise TypeError("Intervals are for a regression. For classes, use sets.")
-        reach = self._limits(prediction, prob, groups)[..., 0] * _width(prediction)
-        return prediction.mean - reach, prediction.mean + reach
+        limits = self._for_rows(prediction, prob, groups)
+        return self.rule.interval(prediction.mean, prediction.uncertainty, limits)
 
-    def _limits(
-        self, prediction: Prediction, prob: float | Sequence[float], groups: Data
-    ) -> Tensor:
-        """The largest score that is allowed: [levels], rows, each output, and each class or 1."""
-        if self._grouped != (groups is not None):
+    def thresholds(self, prob: float = 0.9, *, group: Hashable = None) -> Tensor:
+        """The least probability of a class in a set, or an interval's reach in deviations.
+
+        There is one for each output, and with ``by_class`` for each class.
+        """
+        limits = self.limits(prob, group).squeeze()
+        return (-limits).exp() if self.rule.has_classes else limits
+
+    def limits(self, prob: float, group: Hashable = None) -> Tensor:
+        """The largest score that is allowed, shaped for one row, with each class or 1 last."""
+        (level,), _ = levels_of(float(prob))
+        if group not in self._scores:
             raise ValueError(
                 "Pass groups both for the held-out rows and for new ones, or for neither."
+                if group is None or None in self._scores
+                else f"The group {group!r} had no held-out rows, so nothing can be promised."
             )
-        (levels, several), like = levels_of(prob), next(iter(self._scores.values()))
+        scores, axis = self._scores[group], self.rule.axis
         shape = [
-            size if i in (self._axis, like.dim() - 1) else 1 for i, size in enumerate(like.shape)
+            size if i in (axis, scores.dim() - 1) else 1 for i, size in enumerate(scores.shape)
         ]
-        limits = like.new_empty(len(levels), len(prediction.noise), *shape[1:])
-        for name, rows in _rows_of(prediction, groups).items():
-            if name not in self._scores:
-                raise ValueError(
-                    f"The group {name!r} had no held-out rows, so nothing can be promised."
-                )
-            scores = self._scores[name]
-            scores = scores if self._axis is None else scores.movedim(self._axis, -2)
-            columns = scores.reshape(-1, math.prod(shape))
-            what = f"group {name!r}" if self._grouped else "each output"
-            for limit, level in zip(limits, levels, strict=True):
-                quantile = conformal_quantile(columns, level, what, self._by_class)
-                limit[rows] = quantile.view(shape)
+        columns = (scores if axis is None else scores.movedim(axis, -2)).reshape(
+            -1, math.prod(shape)
+        )
+        what = "each output" if group is None else f"group {group!r}"
+        return conformal_quantile(columns, level, what, self.rule.by_class).view(shape)
+
+    def save(self, path: Location) -> None:
+        """Write the held-out rows' scores to a file, which holds neither their inputs nor a fit."""
+        if odd := [name for name in self._scores if not isinstance(name, str | int | float | None)]:
+            raise TypeError(f"A file cannot hold the group {odd[0]!r}. Name the groups by text.")
+        tensors = {str(number): scores for number, scores in enumerate(self._scores.values())}
+        write(
+            path, tensors, {"contents": "Conformal", "rule": self.rule, "groups": [*self._scores]}
+        )
+
+    @classmethod
+    def load(cls, path: Location) -> Self:
+        """The one that ``save`` wrote."""
+        tensors, header = read_as_written(path, "Conformal")
+        loaded = cls.__new__(cls)
+        loaded.rule = Rule(*header["rule"])
+        loaded._scores = {name: tensors[str(i)] for i, name in enumerate(header["groups"])}
+        return loaded
+
+    def __repr__(self) -> str:
+        rows, what = (
+            sum(map(len, self._scores.values())),
+            "sets" if self.rule.has_classes else "intervals",
+        )
+        groups = "" if None in self._scores else f" in {len(self._scores)} groups"
+        return f"Conformal({what}, from {rows:,} held-out rows{groups})"
+
+    def _for_rows(
+        self, prediction: Prediction, prob: float | Sequence[float], groups: Data
+    ) -> Tensor:
+        """The ``limits`` of each row, with any several levels first."""
+        (levels, several), by_group = levels_of(prob), _rows_of(prediction, groups)
+        own = [torch.stack([self.limits(level, name) for level in levels]) for name in by_group]
+        limits = prediction.noise.new_empty(len(levels), len(prediction.noise), *own[0].shape[2:])
+        for rows, of_group in zip(by_group.values(), own, strict=True):
+            limits[:, rows] = of_group.to(limits)
         return limits if several else limits[0]
 
 
@@ -128,7 +200,7 @@ def _checked(prediction: Prediction) -> Prediction:
     return prediction
 
 
-def _rows_of(prediction: Prediction, groups: Data) -> dict[object, Tensor | slice]:
+def _rows_of(prediction: Prediction, groups: Data) -> dict[Hashable, Tensor | slice]:
     """The rows of each group, or all of them."""
     if groups is None:
         return {None: slice(None)}
@@ -145,5 +217,5 @@ def _rows_of(prediction: Prediction, groups: Data) -> dict[object, Tensor | slic
     return dict(zip(names.tolist(), rows, strict=True))
 
 
-def _width(prediction: Prediction) -> Tensor:
-    return prediction.uncertainty.sqrt().clamp_min(1e-12)
+def _deviation(variance: Tensor) -> Tensor:
+    return variance.sqrt().clamp_min(1e-12)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal, StudentT
 
 from .._core.distributions import cdf_of, epistemic_variance, per_row
+from .._core.precision import without_autocast
 from .._core.processes import seeded
 from .._core.targets import leading, read_targets
 
@@ -151,5 +152,6 @@ class DensityMixture:
             return function(self._exact)
         return torch.stack([function(distribution) for distribution in self._others])
 
+    @without_autocast
     def _average(self, values: Tensor) -> Tensor:
         return torch.tensordot(self.weights.to(values), values, 1)

@@ -50,11 +50,6 @@ class Draws:
         lifted = lifted_in(fit.model)
         self._heads = {} if lifted is None else lifted.likelihood.heads()
 
-    @property
-    def unfamiliarity_caveat(self) -> str | None:
-        posthoc = self.members[0].posthoc
-        return None if posthoc is None else posthoc.caveat
-
     def head(self, site: str | None) -> Likelihood | None:
         """A lifted model's likelihood at ``site``, or its first."""
         return self._heads.get(site or next(iter(self._heads), ""))

@@ -1,10 +1,8 @@
 """``predict`` and ``evaluate``, and single draws' outputs and networks."""
 
 import torch
-from pyro.nn import PyroModule
 from torch import nn
 
-from .._core.foreign import make_plain
 from .._core.processes import (
     GLOBAL_STATE,
     Seed,
@@ -17,7 +15,7 @@ from .._core.processes import (
 from .._core.targets import padded
 from .._core.tensors import Data, map_tensors, tensors_in
 from .._program.calling import Model, placement_of, with_missing_arguments
-from ..network.layers import copy_of
+from ..network.converting import plain_network
 from ..network.lifted import LiftedModel, is_linearised
 from ..network.likelihood import Likelihood
 from ..network.runner import Runner
@@ -177,9 +175,6 @@ def sample_network(model: LiftedModel, guide: Source, *, component: int | None =
     with torch.no_grad(), GLOBAL_STATE:
         sample = next(draws.samples())
         source = lifted[sample.member or 0]
-        net = copy_of(source.net)
-        for module in net.modules():
-            if isinstance(module, PyroModule):
-                make_plain(module, sample.values)
+        net = plain_network(source.net, sample.values)
         Runner(source.site_map, net).hold({**sample.values, **sample.statistics})
     return net.eval()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Normal
 
-from .._core.distributions import entropy
+from .._core.distributions import base_constraint, entropy
 from .._core.frames import Columns
 from .._core.targets import (
     IGNORED,
@@ -50,24 +50,26 @@ class Prediction:
     _columns: Columns | None = None
     _ignore: int | None = IGNORED
     _unfamiliarity: Tensor | None = None
-    _reference_caveat: str | None = None
 
     @property
     def unfamiliarity(self) -> Tensor:
         """The out-of-distribution score of each row: the share of familiar inputs that rank lower.
 
-        It is uniform on inputs like the held-out rows, of which 5% exceed 0.95.
+        It is uniform on inputs like those of the fit, of which 5% exceed 0.95.
         """
         if self._unfamiliarity is None:
             raise ValueError(NO_REFERENCE)
-        if self._reference_caveat is not None:
-            warnings.warn(self._reference_caveat, stacklevel=2)
         return self._unfamiliarity
 
     @property
     def uncertainty(self) -> Tensor:
         """``noise + disagreement``: the predictive entropy, or the predictive variance."""
         return self.noise + self.disagreement
+
+    @property
+    def support(self) -> tuple[float | None, float | None, bool]:
+        """The least and the largest target, where all rows share one; and whether all are whole."""
+        return None, None, False
 
     def log_prob(self, y: Data) -> Tensor:
         """The log predictive density of each row, or for classes of each label; 0 if missing."""
@@ -230,6 +232,13 @@ class DensityPrediction(Prediction):
         self.num_draws = len(mixtures[0].weights)
         moments = zip(*(mixture.moments() for mixture in mixtures), strict=True)
         self.mean, self.noise, self.disagreement = map(padded, moments)
+
+    @property
+    def support(self) -> tuple[float | None, float | None, bool]:
+        support = base_constraint(self._mixtures[0].first.support)
+        bounds = (getattr(support, f"{end}_bound", None) for end in ("lower", "upper"))
+        low, high = (bound if isinstance(bound, int | float) else None for bound in bounds)
+        return low, high, getattr(support, "is_discrete", False)
 
     def log_prob(self, y: Data) -> Tensor:
         return torch.cat([mixture.log_prob(part) for mixture, part in self._split(y)])

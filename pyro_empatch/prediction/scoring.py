@@ -36,7 +36,7 @@ def predict_batch(
     averager = Averager(-1 if head is None else head.class_dim, keep_draws=keep_draws)
     for conditional in chain([first], conditionals):
         averager.add(conditional.weight, conditional.distribution)
-    prediction = averager.prediction(first.unfamiliarity, draws.unfamiliarity_caveat)
+    prediction = averager.prediction(first.unfamiliarity)
     if (head is None or head.tempers) and prediction.mean.isnan().any():
         check_finite(args[:1] if head else args)
         if head is not None:

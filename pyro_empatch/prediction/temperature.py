@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical
 from torch.nn import functional
 
-from .._core.distributions import class_log_probs, entropy, per_row, tempered
+from .._core.distributions import class_log_probs, entropy, tempered
 from .._core.targets import Targets
 from .._program.program import Conditional
 from ..network.likelihood import Likelihood
@@ -69,30 +69,39 @@ def minimise_tabulated(grid: np.ndarray, losses: np.ndarray) -> tuple[float, flo
     return best, float(spline(best))
 
 
-def best_temperature(profiles: Sequence[Tensor]) -> tuple[float, float]:
-    """The best factor on the temperature and its total NLL, from each batch's ``profile``.
+def best_temperature(profiles: Sequence[Tensor]) -> tuple[Tensor, float]:
+    """The best factor on each output's temperature and their total NLL, from batches' ``profile``s.
 
     Each row's runner-up, its likeliest wrong class, is scored too with the weight 1 / (n + 1). That
     keeps a few easy rows from promising certainty.
     """
-    labels, runners_up, (count, *_) = torch.stack(list(profiles)).sum(0).numpy()
-    if not count:
+    total = torch.stack(list(profiles)).sum(0)
+    labels, runners_up, (counts, *_) = total.reshape(*total.shape[:2], -1).numpy()
+    if not (is_seen := counts > 0).any():
         raise ValueError("Every target is missing, so there is nothing to calibrate on.")
-    log_factor, nll = minimise_tabulated(LOG_TEMPERATURES, -labels - runners_up / (count + 1))
-    return math.exp(log_factor), nll
+    losses = (-labels - runners_up / (counts + 1)).T[is_seen]
+    own, nlls = np.array([minimise_tabulated(LOG_TEMPERATURES, loss) for loss in losses]).T
+    # James and Stein's rule: outputs differ only by what a variance of 1 / 2n cannot explain.
+    trust = max(1 - np.mean(0.5 / counts[is_seen]) / max(own.var(), 1e-12), 0)
+    log_factors = np.full(len(counts), own.mean())
+    log_factors[is_seen] += trust * (own - own.mean())
+    return torch.from_numpy(np.exp(log_factors)).view(total.shape[2:]), float(nlls.sum())
 
 
-def profile(conditionals: Iterable[Conditional]) -> Tensor:
+def profile(conditionals: Iterable[Conditional], head: Likelihood) -> Tensor:
     """At each of ``LOG_TEMPERATURES``, one batch's total log density under the draws' mixture.
 
-    The result is [3, factors]: that of the targets, that of the runners-up, and the targets' count.
+    The result is [3, factors], and then the ``head``'s ``temperature_shape``: that of the targets,
+    that of the runners-up, and the targets' count.
     """
     factors = np.exp(LOG_TEMPERATURES).tolist()
     mixture = picks = None
     for weight, distribution, targets, _ in conditionals:
         y, log_probs = require_targets(targets), class_log_probs(distribution)
+        shape = head.temperature_shape(distribution.batch_shape)
         if log_probs is None:
-            terms = [per_row(y.log_prob(tempered(distribution, factor))) for factor in factors]
+            by_value = (y.log_prob(tempered(distribution, factor)) for factor in factors)
+            terms = [_by_output(values, shape).sum(2) for values in by_value]
         else:
             if picks is None and not y.soft:
                 picks = _label_and_runner_up(log_probs, y)
@@ -103,7 +112,7 @@ def profile(conditionals: Iterable[Conditional]) -> Tensor:
     assert mixture is not None
     counts = y.counted(torch.ones(distribution.batch_shape, device=mixture.device))
     if log_probs is None:
-        counts = counts.reshape(len(counts), -1).amax(1)
+        counts = _by_output(counts, shape).amax(2)
         of_targets, of_runners_up = mixture, torch.zeros_like(mixture)
     elif picks is None:
         is_binary = y.values.dim() < log_probs.dim()
@@ -111,10 +120,14 @@ def profile(conditionals: Iterable[Conditional]) -> Tensor:
         of_targets, of_runners_up = (mixture * soft).sum(-1), torch.zeros_like(mixture[..., 0])
     else:
         of_targets, of_runners_up = mixture.unbind(-1)
-    sums = [
-        (part * counts).flatten(1).cpu().double().sum(1) for part in (of_targets, of_runners_up)
-    ]
-    return torch.stack([*sums, counts.sum().cpu().double().expand(len(factors))])
+    parts = torch.stack([of_targets, of_runners_up, torch.ones_like(of_targets)]) * counts
+    return parts.reshape(3, len(factors), -1, *shape).cpu().double().sum(2)
+
+
+def _by_output(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Values as [rows, outputs, the rest], for a temperature of that ``shape``."""
+    values = values.movedim(-len(shape), 1) if shape else values
+    return values.reshape(len(values), math.prod(shape), -1)
 
 
 def _label_and_runner_up(log_probs: Tensor, y: Targets) -> Tensor:

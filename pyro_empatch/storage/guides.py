@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from .._core.file import Settings, Tensors
 from .._core.foreign import stored_params
 from ..guide.components import Adaptive, Components, Resampled, escape
 from ..guide.guide import EnsemblePatchGuide
@@ -14,7 +15,6 @@ from ..network.gains import split_factor
 from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel
 from ..prediction.fit import Fit
-from .file import Settings, Tensors
 
 _IN_THE_HEADER = ("resampling", "data", "temperatures")
 

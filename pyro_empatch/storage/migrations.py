@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from .._core.tensors import json_of, json_tensor
+from .._core.file import Location, Settings, Tensors, read_as_written, section
+from .._core.tensors import Json, json_of, json_tensor
 from ..network.fingerprint import NETWORK
 from ..network.lifted import LiftedModel
 from ..prediction.fit import Fit
-from .file import Location, Settings, Tensors, read_as_written, section
 
 _WRAPPED = "likelihood.function."
 _RENAMED_IN_4 = {"doubt.values.": "laplace.point.", "doubt.familiarity.": "laplace.ood."}
@@ -77,13 +77,26 @@ def _laplace_to_version_4(tensors: Tensors, model: str, guide: str) -> None:
     for name in ("likelihood.offset", "likelihood.each.0.offset"):  # That of the first head.
         if old["layers"] is not None and model + name in tensors:
             tensors[f"{model}laplace.ood.offset"] = tensors[model + name].clone()
-    settings = {key: old[key] for key in ("caveat", "example", "summary")} | {
+    if old["layers"] is not None:
+        tensors[f"{model}laplace.ood.output_weight"] = tensors[
+            f"{model}laplace.ood.levels"
+        ].new_tensor(2.0)
+    settings = {key: old[key] for key in ("example", "summary")} | {
         "heads": heads,
         "is_posterior": old["is_retrofit"],
-        "ood_layers": old["layers"],
+        "watched": old["layers"] and [old["layers"], _has_bare_tokens(old["example"])],
         "fingerprint": {NETWORK + name: entries for name, entries in old["stamp"].items()},
     }
     tensors[f"{model}laplace"] = json_tensor(settings)
+
+
+def _has_bare_tokens(example: Json) -> bool:
+    """Whether the inputs began with whole numbers and had no mask, so that one token was scored."""
+    while example is not None and "dtype" not in example:
+        if "attention_mask" in example.get("named", ()):
+            return False
+        example = next(iter(example.get("listed") or example["named"].values()))
+    return example is not None and "float" not in example["dtype"]
 
 
 class ModelState(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from torch import Tensor, nn
 
+from .._core.file import VERSION, Location, Settings, Tensors, section, write
 from .._core.tensors import checksum
 from .._program.calling import Model
 from .._program.record import Provenance
@@ -14,7 +15,6 @@ from ..network.lifted import LiftedModel, has_free_shape
 from ..network.settings import CENTRE, SETTINGS, check_state
 from ..prediction.fit import Fit, Source
 from ..prediction.kinds import resolve
-from .file import VERSION, Location, Settings, Tensors, section, write
 from .guides import guide_format
 from .migrations import ModelState, finish_loading, migrate_model, read
 

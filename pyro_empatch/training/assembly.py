@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from .._core.batches import is_stream
+from .._core.file import Settings
 from .._core.processes import (
     Shard,
     all_gather,
@@ -21,7 +22,6 @@ from .._program.calling import placement_of
 from ..prediction.batches import batches_for
 from ..prediction.fit import Fit
 from ..prediction.predicting import evaluate
-from ..storage.file import Settings
 from ..storage.migrations import recipe_state
 from .checkpoint import Checkpoint, loaded_first, settings_of
 from .folds import Folds

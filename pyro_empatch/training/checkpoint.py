@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from .._core.file import Location, Settings, located, require_writable, write
 from .._core.tensors import digest
 from ..network.lifted import LiftedModel
 from ..prediction.fit import Fit
-from ..storage.file import Location, Settings, located, require_writable, write
 from ..storage.migrations import read
 from ..storage.nests import decode, encode
 from ..storage.packing import pack, unpack

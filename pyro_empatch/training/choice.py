@@ -7,12 +7,14 @@ from itertools import islice
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._core.batches import Batches
 from .._core.foreign import TrackingNorm
 from .._core.processes import Shard, all_gather, all_reduce_mean, randomness_kept
+from ..network.likelihood import PerOutput
 from ..prediction.calibration import Calibrator
 from ..prediction.fit import Fit
 from .average import WeightAverage
@@ -21,7 +23,7 @@ from .holdout import HeadScores, Split, score_heads, total_nll
 from .noise import predictive_spread
 from .policy import adaptive, is_network_mixture, set_spread
 from .statistics import NORM_BATCHES, measure_norms, measure_statistics, needs_own_statistics
-from .units import Units, in_standard_units, typical_scale
+from .units import Units, in_standard_units, typical_scales
 
 _SHARES, _UNJUDGED_SHARE = (0.0, 0.5, 1.0), 0.5
 _FEWEST_ITERATES = 8
@@ -46,7 +48,7 @@ class Choice:
 
     averaged: float
     spread: float | None = None
-    calibration: dict[str, float] = field(default_factory=dict)
+    calibration: dict[str, PerOutput] = field(default_factory=dict)
 
 
 class Trials(NamedTuple):
@@ -106,10 +108,13 @@ class Ending:
         """Set the chosen temperatures. Every process takes the first one's."""
         for site, value in choice.calibration.items():
             head = self.fit.heads[site]
-            temperature = all_gather(value / _unit(self.fit, self.probe, site), self.shard)[0]
+            own = np.asarray(value) / _unit(self.fit, self.probe, site, np.shape(value))
+            temperature = head.temperature.new_tensor(all_gather(own, self.shard)[0])
             with randomness_kept(self.batches.generator, seed=0):
                 calibrator = Calibrator(self.fit, self.batches, 1, site)
-                calibrator.set_temperature(torch.full_like(head.temperature, temperature))
+                calibrator.set_temperature(
+                    temperature.expand_as(head.temperature * temperature).clone()
+                )
             offset = None if head.offset is None else head.offset.cpu()
             offset = all_gather(offset, self.shard)[0]
             head.offset = None if offset is None else offset.to(head.temperature)
@@ -182,7 +187,7 @@ def choose_spread(
 
 def calibration(
     fit: Fit, probe: Batches, scores: HeadScores, start: HeadScores, earlier: dict[str, float]
-) -> dict[str, float]:
+) -> dict[str, PerOutput]:
     """Each head's calibration, from its held-out scores now and any at the ``start``.
 
     A network that had learned those rows before the run would seem surer than it is. So where the
@@ -194,14 +199,17 @@ def calibration(
             stale = site in start and start[site].gap_to(score) < _LEARNED
             # A noise scale that is still too wide would have shrunk on any rows, seen or not.
             bounded = stale and (score.from_zero or earlier[site] > 1)
-            temperature = max(score.temperature, earlier[site]) if bounded else score.temperature
-            chosen[site] = temperature * _unit(fit, probe, site)
+            temperature = np.maximum(np.asarray(score.temperature), earlier[site] if bounded else 0)
+            chosen[site] = (temperature * _unit(fit, probe, site, temperature.shape)).tolist()
     return chosen
 
 
-def _unit(fit: Fit, probe: Batches, site: str) -> float:
-    is_scale = fit.heads[site].tempers == "scale"
-    return typical_scale(fit, probe, site) if is_scale else 1.0
+def _unit(fit: Fit, probe: Batches, site: str, shape: tuple[int, ...]) -> np.ndarray:
+    """A regression's typical noise scale, for each output of a temperature of that ``shape``."""
+    if fit.heads[site].tempers != "scale":
+        return np.ones(shape)
+    logs = typical_scales(fit, probe, site).log()
+    return (logs.view(shape) if shape else logs.mean()).exp().numpy()
 
 
 def pool_choices(fit: Fit, choices: Sequence[Choice]) -> Choice:
@@ -209,8 +217,8 @@ def pool_choices(fit: Fit, choices: Sequence[Choice]) -> Choice:
     spreads, both = [choice.spread for choice in choices if choice.spread is not None], {}
     for site, head in fit.heads.items():
         power = 2 if head.tempers == "scale" else -1  # Variances add, and so do the logits' slopes.
-        if powers := [c.calibration[site] ** power for c in choices if site in c.calibration]:
-            both[site] = fmean(powers) ** (1 / power)
+        if values := [c.calibration[site] for c in choices if site in c.calibration]:
+            both[site] = (np.mean(np.array(values) ** power, 0) ** (1 / power)).tolist()
     averaged = fmean(choice.averaged for choice in choices)
     return Choice(averaged, geometric_mean(spreads) if spreads else None, both)
 
@@ -240,5 +248,5 @@ def summarise(fit: Fit, split: Split, choice: Choice, sigmas: Sequence[float]) -
     for site in choice.calibration:
         name = "temperature" if heads[site].tempers == "logits" else "noise factor"
         owner = f"{site}'s " if len(heads) > 1 else ""
-        chosen.append(f"{owner}{name} {float(heads[site].temperature):.3g}")
+        chosen.append(f"{owner}{name} {float(heads[site].temperature.log().mean().exp()):.3g}")
     return f"{rows}; chose {', '.join(chosen)}."

@@ -9,13 +9,13 @@ from inspect import signature
 import torch
 from tqdm.auto import tqdm
 
+from .._core.file import Location
 from .._core.tensors import Data
 from .._program.calling import Model, lifted_in
 from ..guide.guide import EnsemblePatchGuide
 from ..network.layers import has_own_sites, module_mode
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
-from ..storage.file import Location
 from .assembly import Parts, assemble
 from .finetuning import gains_from_held_out_rows, train_on_held_out_rows
 from .monitoring import Monitor

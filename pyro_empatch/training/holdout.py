@@ -15,10 +15,10 @@ from .._core.batches import (
     LoaderBatches,
     can_share,
     first_rows,
-    in_order,
     is_stream,
     open_batches,
 )
+from .._core.loaders import in_order
 from .._core.processes import Shard, randomness_kept
 from .._core.tensors import Data, digest
 from .._program.calling import lifted_in, placed, with_targets

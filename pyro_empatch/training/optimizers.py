@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from .._core.file import Settings
 from ..prediction.fit import Fit
-from ..storage.file import Settings
 from .objective import Objective
 from .options import Groups, Options
 

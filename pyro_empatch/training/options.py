@@ -11,10 +11,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._core.file import Location
 from .._core.tensors import Data, check_option, is_count
 from .._program.calling import Model
 from ..prediction.fit import Fit
-from ..storage.file import Location
 from .rates import Schedule
 
 if TYPE_CHECKING:

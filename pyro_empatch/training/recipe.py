@@ -9,6 +9,7 @@ from typing import Self
 from torch.optim import Optimizer
 
 from .._core.batches import Arguments, Batch
+from .._core.file import Settings
 from .._core.foreign import TrackingNorm
 from .._core.processes import all_reduce_mean, join_processes, shared_seed
 from .._core.tensors import Data
@@ -16,7 +17,6 @@ from .._program.calling import Model, lifted_in, placed, placement_of
 from ..laplace.measuring import measure_after_training
 from ..prediction.calibration import Score
 from ..prediction.kinds import resolve
-from ..storage.file import Settings
 from .average import WeightAverage
 from .choice import Choice, Ending, Trials, summarise
 from .holdout import HeadScores, Split, probe_of, score_heads, split_for_a_loop

@@ -12,15 +12,8 @@ from torch import Tensor
 from torch.utils import data as loading
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from .._core.batches import (
-    Arrange,
-    is_plain_loader,
-    is_stream,
-    rebuild_loader,
-    rows_of,
-    sampler_of,
-    take_rows,
-)
+from .._core.batches import Arrange, is_stream, take_rows
+from .._core.loaders import is_plain_loader, rebuild_loader, rows_of, sampler_of
 from .._core.processes import randomness_kept
 from .._core.tensors import Data, as_tensors, count_rows, digest, is_opaque, map_tensors, tensors_in
 

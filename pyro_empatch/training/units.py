@@ -188,10 +188,10 @@ def _agreed(fit: Fit, head: Regression, measured: Measured | None, shard: Shard)
     return Measured(units, head, stretch, shift, *errors)
 
 
-def typical_scale(fit: Fit, rows: Batches, site: str) -> float:
-    """The geometric mean of a regression's noise scale."""
+def typical_scales(fit: Fit, rows: Batches, site: str) -> Tensor:
+    """The geometric mean of each output's noise scale in a regression."""
     with torch.no_grad(), randomness_kept(rows.generator, seed=0):
-        return math.exp(_predicted(fit, rows, site)[1].log().mean())
+        return _predicted(fit, rows, site)[1].log().mean(0).cpu().double().exp()
 
 
 def _predicted(fit: Fit, rows: Batches, site: str) -> tuple[Tensor, Tensor, Tensor]:

@@ -177,12 +177,6 @@ def test_a_sample_of_many_rows_leaves_the_band_on_the_data_as_it_was(max_rows):
         measure_doubt(model, guide, data, max_rows=0)
 
 
-def test_a_classifier_that_has_only_its_training_rows_warns():
-    pair = retrofit(small_net(), "categorical", data := classes())
-    with pytest.warns(UserWarning, match="holdout="):
-        predict(*pair, data[0]).unfamiliarity  # noqa: B018
-
-
 def test_a_classifiers_unfamiliarity_takes_no_pass_of_its_own():
     (pair, rows), calls = fitted("fit classifier"), []
     pair[0].net[0].register_forward_hook(lambda *_: calls.append(1))

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
         ("segmentation", "For each pixel", ["segmentation.png"]),
         ("penguins", "intervals hold", ["penguins.png"]),
         ("retrofit", r"Flagged \d% of known", ["band.png", "retrofit.safetensors"]),
+        ("serve", r"hold (8[6-9]|9[0-4])%.*Flagged [2-8]%.*within \de-0[5-9]", ["sentiment.onnx"]),
         ("abstain", "Answered", ["abstain.png"]),
         ("language_model", r"(own loss: (\S+).*same weights: \2.*){2}", []),
     ],

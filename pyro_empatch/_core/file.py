@@ -7,13 +7,14 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
 from torch import Tensor
 
-from .._core.tensors import Json, checksum
+from .tensors import Json, checksum
 
 FORMAT = "pyro-empatch"
 VERSION = 4
@@ -22,20 +23,31 @@ Settings = dict[str, Json]
 """A file's JSON header, or part of it."""
 Tensors = dict[str, Tensor]
 Location = str | os.PathLike[str]
+Contents = Literal["fit", "Conformal", "estimator"]
+_READERS = {
+    "fit": "pyro_empatch.load",
+    "Conformal": "Conformal.load",
+    "estimator": "its class's load",
+}
 
 
 def located(path: Location) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def require_writable(path: Location) -> Path:
+def require_writable(path: Location, contents: Contents = "fit") -> Path:
     target = located(path)
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file inside it.")
-    if target.is_file() and target.stat().st_size and _header_of(target) is None:
-        raise FileExistsError(
-            f"{path} exists, and pyro_empatch did not write it. Choose another name, or delete it."
-        )
+    if target.is_file() and target.stat().st_size:
+        old = _header_of(target)
+        if old is None or _contents_of(old) != contents:
+            cause = (
+                "pyro_empatch did not write it"
+                if old is None
+                else f"holds a saved {_contents_of(old)}"
+            )
+            raise FileExistsError(f"{path} exists, and {cause}. Choose another name, or delete it.")
     target.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=target.parent).close()
     return target
@@ -50,13 +62,17 @@ def _header_of(path: Path) -> Settings | None:
     return None
 
 
+def _contents_of(header: Settings) -> Contents:
+    return header.get("contents", "fit")
+
+
 def _is_whole(header: Settings) -> bool:
-    return all(fit["backbone"] is None for fit in header["fits"])
+    return all(fit["backbone"] is None for fit in header.get("fits", ()))
 
 
 def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> None:
     """Replace ``path`` in one step, so that a reader sees the old file or the new one."""
-    target = require_writable(path)
+    target = require_writable(path, _contents_of(header))
     old = _header_of(target) if target.is_file() else None
     if old is not None and _is_whole(old) and not _is_whole(header):
         raise FileExistsError(
@@ -88,7 +104,7 @@ def section(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
-def read_as_written(path: Location) -> tuple[Tensors, Settings]:
+def read_as_written(path: Location, contents: Contents = "fit") -> tuple[Tensors, Settings]:
     """A file's tensors, and its header with its ``version``."""
     if not located(path).is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
@@ -111,7 +127,9 @@ def read_as_written(path: Location) -> tuple[Tensors, Settings]:
             f"{path} is damaged: its contents do not match its checksum. "
             "Copy it again, or use an earlier file."
         )
-    return tensors, json.loads(text) | {"version": int(metadata["version"])}
+    if (held := _contents_of(header := json.loads(text))) != contents:
+        raise ValueError(f"{path} holds a saved {held}. Open it with {_READERS[held]}.")
+    return tensors, header | {"version": int(metadata["version"])}
 
 
 def _check_origin(path: Location, metadata: Mapping[str, str]) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import log10
+from math import floor, log10
 from statistics import fmean
 
 from scipy.stats import rankdata
 
 from ..results import Results, column, mean_and_error, runs, table
-from . import mixed_data
+from . import forecasts, mixed_data
 from .data import CLASSIFICATION, REGRESSION
 
 OURS, BOOSTING = "Ours", "Calibrated gradient boosting"
@@ -99,12 +99,40 @@ def times() -> str:
     return table(header, rows)
 
 
+def forecast_scores() -> str:
+    results, rows = Results("tabular").read(), []
+    for name, series in forecasts.SERIES.items():
+        ours, theirs = (runs(results, f"forecast/{name}/{method}") for method in forecasts.METHODS)
+        coverages = [
+            f"{column(own, 'coverage', digits=2)} ({min(run['coverage'] for run in own):.2f})"
+            for own in (ours, theirs)
+        ]
+        totals = [f"{sum(run['total'] for run in own):.0f}" for own in (ours, theirs)]
+        crps = [fmean(run["crps"] for run in own) for own in (ours, theirs)]
+        scores = [f"{value:,.{max(2 - floor(log10(value)), 0)}f}" for value in crps]
+        rows.append([name + " †" * series.tuned, *coverages, " and ".join(totals), *scores])
+    header = ["Our coverage (worst)", "Smoothing's", "Totals covered", "Our CRPS", "Smoothing's"]
+    return table(["", *header], rows)
+
+
+def group_coverage() -> str:
+    results, rows = Results("tabular").read(), []
+    for kind in ("named", "described"):
+        coverages = [run["coverage"] for run in runs(results, f"groups/{kind}")]
+        rows.append(
+            [kind, mean_and_error(coverages), *(f"{end(coverages):.2f}" for end in (min, max))]
+        )
+    return table(["Groups are", "Coverage", "Lowest", "Highest"], rows)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "tabular-log-likelihood": partial(scores, REGRESSORS, REGRESSION, "log_likelihood", 2, True),
     "tabular-rmse": partial(scores, REGRESSORS, REGRESSION, "rmse", 2),
     "tabular-coverage": partial(scores, REGRESSORS, REGRESSION, "coverage", 3),
     "tabular-log-loss": partial(scores, CLASSIFIERS, CLASSIFICATION, "log_loss", 3),
     "tabular-time": times,
+    "tabular-forecasts": forecast_scores,
+    "tabular-groups": group_coverage,
     "tabular-mixed-error": partial(mixed, "error", _TREES),
     "tabular-mixed-crps": partial(mixed, "crps", _RIVALS),
     "tabular-mixed-coverage": mixed_coverage,

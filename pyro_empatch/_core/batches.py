@@ -25,6 +25,7 @@ from .tensors import (
     Nest,
     as_tensors,
     count_rows,
+    is_array,
     is_opaque,
     lengths_in,
     map_tensors,
@@ -95,23 +96,35 @@ class TensorBatches:
         else:
             order = torch.arange(self.num_rows, device="cpu")
         rank, size = self.shard.rank, self.shard.size
-        order = order.to(next(tensors_in(self.args)).device)
+        order = order.to(next(tensors_in(self.args), order).device)
         for chunk in order.split(self._sizes):
             rows = chunk if size == 1 else chunk[rank::size]
             count = rows.shape[0]
             if count:
-                args = map_tensors(partial(take_rows, rows), self.args)
-                yield Batch(args, count, chunk.shape[0] / size, rows)
+                yield Batch(select_rows(self.args, rows), count, chunk.shape[0] / size, rows)
 
     def some(self, count: int) -> Iterator[Batch]:
         """So many of the rows at random, the same each time and in every process."""
-        args = map_tensors(partial(take_rows, _some(self.num_rows or 0, count)), self.args)
+        args = select_rows(self.args, _some(self.num_rows or 0, count))
         return TensorBatches(args, self._sizes[0], shuffle=False, shard=Shard()).epoch()
 
 
 def _some(total: int, count: int) -> Tensor:
     order = torch.randperm(total, generator=torch.Generator().manual_seed(0), device="cpu")
     return order[:count].sort().values
+
+
+def select_rows(nest: Data, rows: Tensor) -> Data:
+    """Those ``rows`` of each tensor, array and frame in the nest."""
+    if isinstance(nest, Tensor):
+        return take_rows(rows, nest)
+    if type(nest) in (tuple, list):
+        return type(nest)(select_rows(item, rows) for item in nest)
+    if isinstance(nest, Mapping):
+        return {key: select_rows(value, rows) for key, value in nest.items()}
+    if is_array(nest) and lengths_in(nest):
+        return (nest.iloc if hasattr(nest, "iloc") else nest)[rows.cpu().numpy()]
+    return map_tensors(partial(take_rows, rows), nest)
 
 
 def take_rows(rows: Tensor, tensor: Tensor) -> Tensor:
@@ -199,8 +212,7 @@ def _sifted(batches: Iterable[Batch], total: int, count: int) -> Iterator[tuple[
         start, end = end, end + batch.size
         if _has_rows(batch.args, batch.size):
             if len(rows := chosen[(start <= chosen) & (chosen < end)] - start):
-                args = map_tensors(partial(take_rows, rows), batch.args)
-                yield Batch(args, len(rows), len(rows)), batch.size
+                yield Batch(select_rows(batch.args, rows), len(rows), len(rows)), batch.size
         elif taken <= start * count / total:
             taken += batch.size
             yield batch, 0
@@ -234,6 +246,8 @@ def _shapes(batch: Batch) -> list[torch.Size]:
 
 def concatenated(batches: Sequence[Arguments]) -> Arguments:
     """The rows of several batches as one."""
+    if any(map(is_array, tensors_in(batches[0], arrays=True))):
+        raise TypeError("This model takes frames or arrays. Pass them whole, and not in batches.")
     by_tensor = zip(*map(tensors_in, batches), strict=True)
     whole = iter([torch.cat(parts) if parts[0].dim() else parts[0] for parts in by_tensor])
     return map_tensors(lambda _: next(whole), batches[0])

@@ -1,14 +1,18 @@
 """The file: named tensors and a JSON header, written atomically, and checked when it is read."""
 
+import glob
 import json
 import os
 import shutil
+import socket
 import tempfile
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
@@ -86,7 +90,7 @@ def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> No
     text = json.dumps(header)
     metadata = {"format": FORMAT, "version": str(VERSION), "header": text}
     metadata["sha256"] = checksum(plain, text)
-    partial = target.with_name(f".{target.name}.partial")  # The next write replaces a killed one's.
+    partial = _partial_file(target)
     try:
         with partial.open("wb") as file:
             if target.exists():
@@ -97,6 +101,16 @@ def write(path: Location, tensors: Mapping[str, Tensor], header: Settings) -> No
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _partial_file(target: Path) -> Path:
+    """A name beside ``target`` that no other writer has. Killed writers' files are removed."""
+    start = f".{target.name}.{socket.gethostname()}."
+    for left in target.parent.glob(f"{glob.escape(start)}*.partial"):
+        process = left.name.removeprefix(start).partition(".")[0]
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            left.unlink(missing_ok=True)
+    return target.with_name(f"{start}{os.getpid()}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def section(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:

@@ -1,24 +1,23 @@
-"""Match data frames by their labels: columns to those of the fit, and rows to each other."""
+"""Match data frames by their labels: columns to those of the fit, and no row by a guess."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from .tensors import Data
+from .tensors import Data, from_arrow
 
 
-def rows_by_label(table: Data, index: Data, what: str) -> Data:
-    """A pandas object with its rows in the order of ``index``, or None if it has other labels."""
-    if index.equals(table.index):
-        return table
-    if len(index) != len(table) or set(index) != set(table.index):
-        return None
-    if not index.is_unique:
+def check_same_order(table: Data, index: Data, what: str) -> None:
+    """Raise if a pandas object has the labels of ``index`` in another order.
+
+    Its rows could belong by label, or by position after one side has been given a fresh index.
+    """
+    if not index.equals(table.index) and set(index) == set(table.index):
         raise ValueError(
-            f"The index of {what} is in another order than the inputs', and its labels repeat. Put "
-            "them in one order, or pass one of them as .to_numpy() to match rows by position."
+            f"The index of {what} is in another order than the inputs', so it is unclear which "
+            "rows belong together. To match them by label, pass y.loc[X.index]; to match them by "
+            "position, y.to_numpy()."
         )
-    return table.loc[index]
 
 
 def columns_by_name(frame: Data, names: Sequence[Hashable], what: str) -> Data:
@@ -64,25 +63,25 @@ class Columns:
             raise
 
     def align(self, nest: Data) -> Data:
-        """``nest`` with its frames' columns in the order of training, and their rows in step."""
+        """``nest`` with its frames' columns in the order of training, once their rows agree."""
         tables = list(_tables(nest))
         if not tables:
             return nest
-        return _map_tables(lambda table: self._columns(self._rows(table, tables)), nest)
+        self._check_rows([table for table in tables if hasattr(table, "iloc")])
+        return _map_tables(self._columns, nest)
 
-    def _rows(self, table: Data, tables: list[Data]) -> Data:
-        """``table`` in the order of the predicted rows, or of the first table of its length."""
-        if not hasattr(table, "iloc"):
-            return table
-        first = next(t.index for t in tables if hasattr(t, "iloc") and len(t) == len(table))
-        candidates = [first] if self.index is None else [self.index, first]
-        for index in candidates:
-            if (matched := rows_by_label(table, index, "a pandas object")) is not None:
-                return matched
-        raise ValueError(
-            "The inputs and targets are pandas objects whose indexes differ, so their rows may not "
-            "belong together. If they are in the same order, pass one of them as .to_numpy()."
-        )
+    def _check_rows(self, tables: list[Data]) -> None:
+        """Each has to have the index of the predicted rows, or of the first table of its length."""
+        for table in tables:
+            first = next(other.index for other in tables if len(other) == len(table))
+            for index in (first,) if self.index is None else (self.index, first):
+                check_same_order(table, index, "a pandas object")
+            if not first.equals(table.index):
+                raise ValueError(
+                    "The inputs and targets are pandas objects whose indexes differ, so their rows "
+                    "may not belong together. If they are in the same order, pass one of them as "
+                    ".to_numpy()."
+                )
 
     def _columns(self, table: Data) -> Data:
         names = _names(table)
@@ -114,8 +113,8 @@ def _tables(nest: Data) -> Iterator[Data]:
         items = nest.values() if isinstance(nest, Mapping) else nest
         for item in items:
             yield from _tables(item)
-    elif _is_table(nest):
-        yield nest
+    elif _is_table(table := from_arrow(nest)):
+        yield table
 
 
 def _map_tables(function: Callable[[Data], Data], nest: Data) -> Data:
@@ -126,4 +125,4 @@ def _map_tables(function: Callable[[Data], Data], nest: Data) -> Data:
     if isinstance(nest, tuple | list):
         items = [_map_tables(function, item) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-    return function(nest)
+    return function(from_arrow(nest))

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeAlias, TypeVar, get_args
@@ -81,21 +81,30 @@ def is_opaque(nest: object) -> bool:
     return any(map(is_opaque, items))
 
 
-def tensors_in(nest: Data) -> Iterator[Tensor]:
-    if isinstance(nest, Tensor):
+def is_array(item: object) -> bool:
+    """Whether this is an array, a frame or a sparse matrix, which could be made a tensor."""
+    has_values = hasattr(item, "toarray") or (
+        hasattr(item, "__array__") and isinstance(item, Sized)
+    )
+    return has_values and not isinstance(item, Tensor | str)
+
+
+def tensors_in(nest: Data, *, arrays: bool = False) -> Iterator[Tensor]:
+    """Its tensors, and with ``arrays`` also those that a hand-written model takes as they are."""
+    if isinstance(nest, Tensor) or (arrays and is_array(nest) and hasattr(nest, "ndim")):
         yield nest
     elif isinstance(nest, (tuple, list)):
         for item in nest:
-            yield from tensors_in(item)
+            yield from tensors_in(item, arrays=arrays)
     elif isinstance(nest, Mapping):
-        yield from tensors_in(tuple(nest.values()))
+        yield from tensors_in(tuple(nest.values()), arrays=arrays)
     elif is_graph(nest):
         yield from tensors_in([value for key, value in nest.to_dict().items() if key != "y"])
 
 
 def as_tensors(nest: Data) -> Data:
     """Replace NumPy arrays, pandas objects and lists of numbers by tensors."""
-    if isinstance(nest, Tensor):
+    if isinstance(nest := from_arrow(nest), Tensor):
         return nest.long() if nest.dtype in _UNSIGNED else nest
     if hasattr(nest, "toarray"):  # SciPy's sparse matrices.
         require_memory(8 * math.prod(nest.shape), "The dense matrix", "Pass it in batches.")
@@ -125,6 +134,7 @@ def _is_number_list(item: object) -> bool:
 def _from_array(source: Data) -> Tensor:
     dtypes = getattr(source, "dtypes", {})  # A series has a single one.
     by_column = dict(dtypes.items()) if hasattr(dtypes, "items") else {}
+    by_column |= {getattr(source, "name", None): dtypes} if hasattr(dtypes, "kind") else {}
     for column, kind in by_column.items():
         if kind.kind in "mM" or str(kind).startswith("period"):
             raise TypeError(
@@ -189,7 +199,7 @@ def first_rows_of(nest: N, count: int) -> N:
 
 
 def lengths_in(nest: object) -> list[int]:
-    return [len(tensor) for tensor in tensors_in(nest) if tensor.dim()]
+    return [tensor.shape[0] for tensor in tensors_in(nest, arrays=True) if tensor.ndim]
 
 
 def count_rows(nest: object) -> int:
@@ -255,7 +265,11 @@ def checksum(tensors: Mapping[str, Tensor], header: str = "") -> str:
 def digest(nest: Data) -> str:
     """A short hash, the same for the same numbers whatever their type or container."""
     total = hashlib.sha256()
-    for tensor in tensors_in(as_tensors(nest)):
+    try:
+        nest = as_tensors(nest)
+    except TypeError:  # A hand-written model may take frames with text.
+        total.update(repr([np.asarray(a).tolist() for a in tensors_in(nest, arrays=True)]).encode())
+    for tensor in tensors_in(nest):
         dense = tensor.detach().to_dense()
         for part in (
             (torch.view_as_real(dense) if dense.is_complex() else dense).reshape(-1).split(2**22)
@@ -292,3 +306,9 @@ def on_cpu(function: Callable[P, R]) -> Callable[P, R]:
 def default_device(device: torch.device) -> AbstractContextManager[object]:
     """Make ``device`` the default. That slows every operation, so it is done only if need be."""
     return nullcontext() if torch.get_default_device() == device else device
+
+
+def from_arrow(item: Data) -> Data:
+    """One of Arrow's tables or arrays as pandas's, and anything else as it is."""
+    is_arrow = type(item).__module__.startswith("pyarrow") and hasattr(item, "to_pandas")
+    return item.to_pandas(date_as_object=False) if is_arrow else item

@@ -1,10 +1,9 @@
 """Turn a user's data into the arguments of a lifted or hand-written model."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core.batches import Arguments, Arrange
@@ -14,15 +13,12 @@ from .._core.targets import Weighted
 from .._core.tensors import (
     Data,
     Placement,
-    as_tensors,
     check_finite,
     is_graph,
-    map_tensors,
     tensors_in,
 )
 from ..network.lifted import LiftedModel, read_pair
-
-Model = Callable[..., object]
+from .arguments import Model, as_the_model_takes, signature_of
 
 _TARGET_KEYS = ("labels", "label", "y", "target", "targets")
 _WEIGHTS = "sample_weight"
@@ -41,7 +37,7 @@ def placed(model: Model, args: Arguments) -> Arguments:
     """The arguments on the model's device and in its type. Targets keep their precision."""
     place = placement_of(model)
     if isinstance(model, LiftedModel):
-        return place(args[0]), place.precise(args[1])
+        return place(args[0]), model.likelihood.placed(args[1], place)
     return place(args)
 
 
@@ -130,31 +126,4 @@ def _hand_written(model: Model, item: Data) -> Arguments:
             "Weighted targets are for a model made by lift. Give a hand-written model its weights "
             "as an argument, and apply them with poutine.scale."
         )
-    return tuple(model_argument(part) for part in parts)
-
-
-def model_argument(part: Data) -> Data:
-    """``part`` with its arrays as tensors of torch's default type. The rest stays as given."""
-    if isinstance(part, Mapping):
-        return {key: model_argument(value) for key, value in part.items()}
-    is_array = hasattr(part, "toarray") or (hasattr(part, "__array__") and hasattr(part, "__len__"))
-    if isinstance(part, Tensor) or not is_array:
-        return part
-    return map_tensors(Placement(None, torch.get_default_dtype()), as_tensors(part))
-
-
-def signature_of(model: Model) -> inspect.Signature:
-    return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
-
-
-def accepts(model: Model, /, *args: object, **kwargs: object) -> bool:
-    try:
-        signature_of(model).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
-
-
-def with_missing_arguments(model: Model, args: Arguments) -> Arguments:
-    """Add ``None`` for the targets, if the model has no default for them."""
-    return args if type(model) is LiftedModel or accepts(model, *args) else (*args, None)
+    return as_the_model_takes(model, tuple(parts), {})[0]

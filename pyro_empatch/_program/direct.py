@@ -18,7 +18,7 @@ from ..network.layers import has_own_sites
 from ..network.lifted import LiftedModel, is_customised, is_linearised
 from ..network.likelihood import Likelihood, Part
 from ..network.posthoc import Correction, PostHoc
-from .calling import Model
+from .arguments import Model
 from .program import Conditional, Program, Sample
 from .record import FitRecord
 from .traces import shaped
@@ -114,7 +114,7 @@ class DirectProgram(Program):
 
     def placed(self, args: Arguments) -> tuple[Nest, Nest]:
         """What the network is called with, and any targets, on its device."""
-        y = self.place.precise(args[1]) if len(args) > 1 else None
+        y = self.likelihood.placed(args[1], self.place) if len(args) > 1 else None
         return self.place(self.likelihood.inputs(args[0], y)), y
 
     def output(self, sample: Sample, x: Nest, read: Callable[[Nest], Nest] | None = None) -> Nest:

@@ -19,7 +19,8 @@ from .._core.tensors import Keywords, lengths_in, naming_nans
 from ..network.likelihood import OBSERVED
 from ..network.particles import Scored
 from ..network.store import undisturbed
-from .calling import Model, lifted_in, placement_of
+from .arguments import Model
+from .calling import lifted_in, placement_of
 from .groups import NewGroups, without_whole_plates
 from .record import FitRecord, Provenance, StoredParams
 from .tempering import Tempered

@@ -16,7 +16,8 @@ from .._core.tensors import Json, digest, tensors_in
 from ..network.fingerprint import GUIDE, NETWORK, Fingerprint, fitted_tensors, site_copies
 from ..network.lifted import LiftedModel
 from ..network.ownership import Ownership, owner_of, take_over
-from .calling import Model, lifted_in
+from .arguments import Model
+from .calling import lifted_in
 from .tempering import SiteTemperature
 from .traces import is_enumerated, sample_nodes
 

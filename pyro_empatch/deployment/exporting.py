@@ -1,6 +1,7 @@
 """``export``: the draws that ``predict`` would make, and their mixture, as one module."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import Self, cast
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from .._core.file import Location, located
 from .._core.precision import without_autocast
 from .._core.processes import GLOBAL_STATE, Seed, seed_from
-from .._core.tensors import Data, as_tensors, lengths_in, map_tensors
+from .._core.tensors import Data, as_tensors, lengths_in, map_tensors, require_memory
 from .._program.program import Sample
 from ..network.lifted import LiftedModel
 from ..prediction.averaging import class_sums
@@ -54,7 +55,15 @@ def export(
         draws = Draws(fit, num_samples, seed=seed_from(seed), unfamiliarity=unfamiliarity)
         members, weights = [], []
         for number, member in enumerate(draws.members):
-            samples = list(member.samples((None,), {}))
+            first = next(later := member.samples((None,), {}))
+            drawn = (first.values[name] for name in first.varying if name in first.values)
+            require_memory(
+                2 * math.ceil(1 / (first.weight or 1)) * sum(value.nbytes for value in drawn),
+                f"The weights of {draws.count:,} draws",
+                "Lower num_samples.",
+                draws.place.device,
+            )
+            samples = [first, *later]
             members.append(member_of(member, samples, site, unfamiliarity and number == 0))
             weights += _weights_of(samples, members[-1].normals)
         like = members[0].likelihood.temperature

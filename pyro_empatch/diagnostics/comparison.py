@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.tensors import Data, check_option
-from .._program.calling import Model
+from .._program.arguments import Model
 from ..prediction.batches import batches_for, whole_data
 from ..prediction.draws import Draws
 from ..prediction.fit import Fit, Source

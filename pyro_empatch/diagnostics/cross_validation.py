@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 from .._core.batches import Arguments
 from .._core.processes import Seed, seed_from, seeded, shared_seed
 from .._core.tensors import Data, lengths_in
-from .._program.calling import Model, placement_of
+from .._program.arguments import Model
+from .._program.calling import placement_of
 from .._program.program import Program, Sample
 from ..prediction.batches import whole_data
 from ..prediction.fit import Source

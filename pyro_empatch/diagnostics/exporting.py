@@ -11,15 +11,8 @@ from torch import Tensor
 from .._core.batches import Arguments
 from .._core.processes import shared_seed
 from .._core.tensors import Data, Keywords, check_finite, lengths_in
-from .._program.calling import (
-    Model,
-    model_argument,
-    signature_of,
-    split_batch,
-    with_missing_arguments,
-    with_targets,
-    without_targets,
-)
+from .._program.arguments import Model, as_the_model_takes, signature_of, with_missing_arguments
+from .._program.calling import split_batch, with_targets, without_targets
 from ..network.lifted import LiftedModel
 from ..network.selection import Sites
 from ..prediction.draws import Draws
@@ -136,7 +129,7 @@ def _arguments(
         labelled = y is not None or (isinstance(x, Mapping) and split_batch(x)[1] is not None)
         args = with_targets(model)(whole) if labelled else without_targets(model, False)(x)
         return args, {}
-    return tuple(map(model_argument, args)), model_argument(kwargs)
+    return as_the_model_takes(model, args, kwargs)
 
 
 def _constants(

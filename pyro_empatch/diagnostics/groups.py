@@ -93,6 +93,11 @@ def assemble(
 def _labels(dim: str, size: int, coords: Mapping[str, ArrayLike], group: str) -> np.ndarray:
     given = coords.get(dim, coords.get(safe_name(dim)))
     labels = np.arange(size) if given is None else np.asarray(given)
+    if labels.dtype == object and any(isinstance(label, tuple) for label in labels):
+        raise TypeError(
+            f"coords[{dim!r}] has labels of several parts, which netCDF cannot hold. Join those "
+            "of a MultiIndex, as in index.map(str)."
+        )
     if len(labels) == size:
         return labels
     if group.startswith("predictions"):  # New inputs need not be as many as the observed ones.

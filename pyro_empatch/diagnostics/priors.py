@@ -6,7 +6,8 @@ from pyro import poutine
 
 from .._core.batches import Arguments
 from .._core.tensors import Keywords
-from .._program.calling import Model, lifted_in
+from .._program.arguments import Model
+from .._program.calling import lifted_in
 from .._program.direct import runs_directly
 from .._program.program import Program, Sample
 from .._program.record import StoredParams

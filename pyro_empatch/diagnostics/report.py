@@ -14,7 +14,8 @@ from torch import Tensor
 from .._core.distributions import per_row
 from .._core.processes import shared_seed
 from .._core.tensors import Data
-from .._program.calling import Model, lifted_in
+from .._program.arguments import Model
+from .._program.calling import lifted_in
 from .._program.site import unflatten
 from ..guide.components import Components
 from ..prediction.averaging import Averager

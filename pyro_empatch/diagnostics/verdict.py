@@ -13,7 +13,7 @@ from torch import Tensor
 from .._core.batches import Arguments
 from .._core.processes import seeded, shared_seed
 from .._core.tensors import Data, Keywords
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.site import flatten, unflatten
 from ..guide.components import Components
 from ..posterior.gaussian import nearest_gaussian

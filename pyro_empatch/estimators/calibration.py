@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import torch
-from scipy.special import stdtr
+from scipy.special import ndtri, stdtr, stdtrit
 from torch import Tensor
 from torch.distributions import StudentT
 
@@ -18,6 +18,9 @@ _NARROWER, _WIDER = 0.25, 1.0
 _BLENDS = (0.0, 0.15, 0.45, 0.85)
 _TEMPERATURE_REACH, _UNSEEN_REACH, _RETUNING_REACH = 4.0, 2.0, 0.4
 """How far a log factor may move: at first, for unseen levels, and for each option that is tried."""
+_HORIZON_REACH = 8.0
+_SHARE_OF_AN_ORIGIN, _SHARE_OF_A_GROUP = 0.6, 0.25
+"""The degrees of freedom that each is worth. Origins overlap, and both have chosen the network."""
 _PROB, _SLACK, _STRICTNESS = 0.9, 1.5, 5.0
 """A coverage may miss by so many standard errors. Beyond that, a miss of 1 costs so many nats."""
 _COVERAGE_GRID = np.sinh(np.linspace(-2.0, 2.0, 17)) / math.sinh(2.0)
@@ -35,7 +38,7 @@ class Calibration:
         # However heavy a row is, it is only one error.
         weights = held.weights.clamp_max(held.weights.quantile(0.95))
         self.y, self.shares = held.y.reshape(len(held.y), -1), weights / weights.sum()
-        new = outputs[0, :, -1] > 0
+        new, self.is_forecast = noise.on_new_levels(outputs[0]), bool(outputs[0, :, -1].any())
         # One row's share of the evidence; on unseen levels, one group's, however large it is.
         self.per_row = self.shares @ self.shares
         self.per_group = self.shares[new].sum() / max(len(held.units[new].unique()), 1)
@@ -48,9 +51,13 @@ class Calibration:
         noise.temperature, noise.doubt, noise.blend = ones, ones, 0 * ones
         noise.usual = noise.log_spread(self.outputs).mean((0, 1)).exp()
         noise.tail = ones * noise.tails[len(noise.tails) // 2]
-        self._tune("temperature", _TEMPERATURE_REACH)
+        if self.is_forecast:
+            noise.walk = noise.drift = noise.usual.square() / 2
+            self._tune(_HORIZON_REACH, "temperature", "walk", "drift")
+        else:
+            self._tune(_TEMPERATURE_REACH, "temperature")
         if self.per_group:
-            self._tune("doubt", _UNSEEN_REACH)
+            self._tune(_UNSEEN_REACH, "doubt")
         return float(self._choose("blend", _BLENDS).mean())
 
     @torch.no_grad()
@@ -67,6 +74,16 @@ class Calibration:
         by_target = torch.stack(losses, 1).double().numpy()
         best = [minimise_tabulated(_COVERAGE_GRID, losses)[0] for losses in by_target]
         noise.temperature = temperature * temperature.new_tensor(best).exp().where(misses, 1)
+
+    def allow_for_few(self, num_groups: int | None, num_origins: int) -> None:
+        """Widen what was measured on so few groups or origins, as Student's t widens a normal."""
+        noise = self.noise
+        if self.is_forecast:
+            factor = _student(num_origins * _SHARE_OF_AN_ORIGIN) ** 2
+            noise.walk, noise.drift = noise.walk * factor, noise.drift * factor
+        if num_groups is not None:
+            factor = _student(num_groups * _SHARE_OF_A_GROUP)
+            noise.temperature, noise.doubt = noise.temperature * factor, noise.doubt * factor**2
 
     def _nll(self) -> Tensor:
         log_probs = self.noise.by_target(self.outputs).log_prob(self.y)
@@ -91,17 +108,20 @@ class Calibration:
             (covered - _PROB).abs() - _SLACK * (_PROB * (1 - _PROB) * self.per_row) ** 0.5
         ).relu()
 
-    def _tune(self, name: str, reach: float) -> Tensor:
-        """Move each target's factor ``name`` by a log of up to ``reach``, and return the NLLs."""
-        start = getattr(self.noise, name)
+    def _tune(self, reach: float, *names: str) -> Tensor:
+        """Move each target's factors ``names`` by a log of up to ``reach``, and return the NLLs."""
+        starts = torch.stack([getattr(self.noise, name) for name in names])
 
         def nll(log_factors: Tensor) -> Tensor:
-            setattr(self.noise, name, start * log_factors.exp().to(start))
+            for name, value in zip(
+                names, starts * log_factors.exp().to(starts).view_as(starts), strict=True
+            ):
+                setattr(self.noise, name, value)
             return self._nll()
 
         with module_mode(self.noise, training=False):  # In training it has no temperature.
             best = minimise(
-                lambda x: nll(x).sum(), [0.0] * len(start), [(-reach, reach)] * len(start)
+                lambda x: nll(x).sum(), [0.0] * starts.numel(), [(-reach, reach)] * starts.numel()
             )
         return nll(best)
 
@@ -110,9 +130,14 @@ class Calibration:
         noise, trials = self.noise, []
         for option in options:
             setattr(noise, name, option * self.ones)
-            lowest = self._tune("temperature", _RETUNING_REACH)
+            lowest = self._tune(_RETUNING_REACH, "temperature")
             trials.append(torch.stack([lowest, noise.temperature, option * self.ones]))
         tried = torch.stack(trials, 1)  # [3, options, targets]
         lowest, noise.temperature, best = tried[:, tried[0].argmin(0), torch.arange(len(lowest))]
         setattr(noise, name, best)
         return lowest
+
+
+def _student(freedom: float) -> float:
+    level = (1 + _PROB) / 2
+    return float(stdtrit(max(freedom, 2), level) / ndtri(level))

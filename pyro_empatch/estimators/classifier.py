@@ -8,6 +8,7 @@ import torch
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import type_of_target
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
@@ -15,12 +16,12 @@ from .. import evaluate
 from .._core.tensors import Data
 from ..network.describing import LikelihoodName
 from ..prediction import calibrate
-from .base import BATCH_SIZE, RandomState, TableEstimator
+from .base import BATCH_SIZE, TableEstimator
 from .columns import UNSEEN
-from .frames import in_row_order
 from .plots import Curves
 from .rows import Rows
 from .search import Pair
+from .seeding import RandomState
 from .table import Table
 
 _MOST_POOLED, _MOST_HIDDEN, _UNSEEN_FACTORS = 10, 1000, (1.5, 4.0, 10.0, 25.0, 60.0)
@@ -34,6 +35,7 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
     probabilities are lists, as in scikit-learn's forests.
     """
 
+    _kind = "EnsemblePatchClassifier"
     _widest_prior = 1.0  # A label says less than a number, and is sooner learned by heart.
 
     def predict(self, X: Data) -> np.ndarray:
@@ -62,9 +64,9 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
         return self._labels(self._draws(X, n_samples, random_state))
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
-        """The accuracy, with rows matched as in ``fit``."""
-        weights = in_row_order(sample_weight, X, "sample_weight")
-        return super().score(X, in_row_order(y, X, "y"), weights)
+        """The accuracy, with targets matched as in ``fit``."""
+        check_is_fitted(self, "model_")
+        return super().score(X, self._targets(X, y, sample_weight).squeeze(axis=1), sample_weight)
 
     def _probabilities(self, X: Data) -> list[np.ndarray]:
         mean = self._predict(*self.encode(X)).mean.numpy()
@@ -96,9 +98,7 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
                 )
         return np.column_stack(by_target).astype(np.int64)
 
-    def _for_training(
-        self, numbers: np.ndarray, exposure: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _for_training(self, table: Table, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Levels get an effect on each of the commonest classes, or on one of two."""
         by_target = []
         for labels in numbers.T:
@@ -112,7 +112,9 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
         counts = [len(classes) for classes in self._classes]
         return len(counts) * max(counts), "categorical", _Logits(counts)
 
-    def _finish(self, table: Table, numbers: np.ndarray, *, grouped: bool) -> None:
+    def _finish(
+        self, table: Table, numbers: np.ndarray, weights: np.ndarray, groups: np.ndarray | None
+    ) -> None:
         """Set the factor on an unseen level's variance, by hiding those of the main column."""
         if not table.codes.shape[1]:
             return
@@ -127,6 +129,10 @@ class EnsemblePatchClassifier(ClassifierMixin, TableEstimator):
             return float(self._predict(x).log_prob(y.squeeze(1)).mean())
 
         factor.fill_(max(_UNSEEN_FACTORS, key=log_likelihood))
+
+    def _carried_variance(self, moves: Tensor) -> Tensor:
+        """That of the difference between two logits."""
+        return 2 * moves.var(-1).mean(0).reshape(moves.shape[1], -1).mean(1, keepdim=True)
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
         outputs = self._outputs(*self.encode(frame))
@@ -169,7 +175,8 @@ def _classes_of(column: pd.Series) -> np.ndarray:
 class _Logits(nn.Module):
     """Logits as [rows, classes], or as [rows, targets, classes] with absent classes ruled out.
 
-    The variance v that unseen levels add divides them by √(1 + doubt · v).
+    The variances v of unseen levels, and w of missing numbers, divide them by
+    √(1 + doubt · v + πw/8), which is MacKay's (1992) approximation of their average.
     """
 
     absent: Tensor
@@ -182,6 +189,8 @@ class _Logits(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         count = self.absent.numel()
-        variance = x[:, count + 1 :].mean(1, keepdim=True)
-        logits = (x[:, :count] / (1 + self.doubt * variance).sqrt()).unflatten(1, self.absent.shape)
+        unseen, missing = (part.mean(1, keepdim=True) for part in x[:, count + 1 : -1].chunk(2, 1))
+        logits = (x[:, :count] / (1 + self.doubt * unseen + np.pi / 8 * missing).sqrt()).unflatten(
+            1, self.absent.shape
+        )
         return logits.masked_fill(self.absent, -1e9).squeeze(1)

@@ -2,46 +2,56 @@
 
 import datetime
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from .spelling import date_of, decimal_mark, is_day_first, is_missing, name_of, number_of
+from .spelling import (
+    date_of,
+    decimal_mark,
+    is_day_first,
+    is_missing,
+    name_of,
+    number_of,
+    require_one_reading,
+    symbol_of,
+)
 
 UNSEEN = -1
-_MOST_CODES, _HUGE = 20, 1e15
-_NINES = np.array([-99, *(sign * (10**power - 1) for power in range(3, 13) for sign in (1, -1))])
+_MOST_CODES = 20
 
 
 @dataclass
 class Numbers:
-    """A column of numbers, whose values in ``fit`` lay from ``low`` to ``high``."""
+    """A column of numbers, with the ``decimal`` mark and ``symbol`` of its text in ``fit``."""
 
     decimal: str | None = None
-    low: float = np.nan
-    high: float = np.nan
+    symbol: str = ""
 
     def read(self, column: pd.Series) -> np.ndarray:
-        """Floats, with NaN for fill values: nines or huge numbers that lie far from the rest."""
-        values = numbers(column, self.decimal)
-        beyond, span = np.maximum(self.low - values, values - self.high), self.high - self.low
-        if not (beyond > 0).any():
-            return values
-        nines = np.isin(np.trunc(values), _NINES) & (
-            (beyond > span) | (values < 0) & (self.low >= 0)
-        )
-        return np.where(nines | (abs(values) >= _HUGE) & (beyond > 1e6 * span), np.nan, values)
+        symbol = _symbol(column)
+        are_units = "%" in (symbol, self.symbol) or (symbol and self.symbol)
+        if symbol != self.symbol and are_units and _present(column)[1]:
+            raise ValueError(
+                f"The column {column.name!r} is in {symbol or 'plain numbers'}, and in fit it was "
+                f"in {self.symbol or 'plain numbers'}. Give it in one form both times."
+            )
+        return numbers(column, self.decimal)
 
 
 @dataclass
 class Dates:
-    """A column of dates. Times in other zones are converted to ``zone``, if it had a single one."""
+    """A column of dates. Times in other zones are converted to ``zone``, if it had a single one.
+
+    Otherwise each is on its own clock, which has to be at one of the ``offsets`` from UTC that
+    ``fit`` saw, in seconds.
+    """
 
     day_first: bool | None = None
     zone: datetime.tzinfo | None = None
-    has_zones: bool = False
+    offsets: tuple[float, ...] = ()
 
     def read(self, column: pd.Series) -> np.ndarray:
         """Seconds since 1970 on the local clock."""
@@ -65,84 +75,110 @@ class Dates:
     def _local(self, times: pd.DatetimeIndex, name: Hashable) -> pd.DatetimeIndex:
         if times.tz is None:
             return times
-        if not self.has_zones:
+        if self.zone is None and not self.offsets:
             raise ValueError(
                 f"The column {name!r} has times with a zone, but had times without one in fit. "
                 "Convert them to that clock, with .dt.tz_convert(zone).dt.tz_localize(None)."
             )
-        return (times if self.zone is None else times.tz_convert(self.zone)).tz_localize(None)
+        if self.zone is not None:
+            return times.tz_convert(self.zone).tz_localize(None)
+        ahead = (times.tz_localize(None) - times.tz_convert(None)).total_seconds()
+        if not (np.isin(ahead, self.offsets) | np.isnan(ahead)).all():
+            raise ValueError(
+                f"The column {name!r} is on other clocks than in fit, where it had offsets from "
+                "UTC and no zone. Convert it to the zone of those, with .dt.tz_convert(zone)."
+            )
+        return times.tz_localize(None)
 
 
 @dataclass
 class Categories:
     """A column of categories. A missing value is a level, whose name is empty."""
 
-    cased: bool = False
-    levels: dict[str, int] = field(default_factory=dict)
+    levels: dict[str, int]
+
+    @classmethod
+    def of(cls, column: pd.Series) -> "Categories":
+        codes, names = _names(column)
+        used = sorted({names[code] for code in np.unique(codes)})
+        return cls({name: level for level, name in enumerate(used)})
 
     def read(self, column: pd.Series) -> np.ndarray:
-        """Each row's level, or ``UNSEEN``."""
-        codes, names = _names(column, self.cased)
-        known = self.levels
-        if types.is_numeric_dtype(column):  # A reader of CSV files drops a code's leading zeros.
-            known = {name.lstrip("0") or name[:1]: level for name, level in known.items()} | known
-        return np.array([known.get(name, UNSEEN) for name in names])[codes]
+        """Each row's level, or ``UNSEEN``. Another case stands for the only level that it can."""
+        codes, names = _names(column)
+        # A reader of CSV files drops the leading zeros of a code.
+        loose = (
+            (lambda name: name.lstrip("0") or name[:1])
+            if types.is_numeric_dtype(column)
+            else str.casefold
+        )
+        alike = dict[str, int]()
+        if not self.levels.keys() >= set(names[:-1]):
+            for name, level in self.levels.items():
+                alike[loose(name)] = UNSEEN if loose(name) in alike else level
+        return np.array([self.levels.get(name, alike.get(loose(name), UNSEEN)) for name in names])[
+            codes
+        ]
 
 
 Column = Numbers | Dates | Categories
 
 
-def column_of(column: pd.Series, score: np.ndarray) -> Column:
-    """How to read a column. ``score`` ranks the targets."""
+def column_of(column: pd.Series) -> Column:
+    """How to read a column, now and at every later call."""
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return categories_of(column, score)
+        return Categories.of(column)
     if types.is_datetime64_any_dtype(column):
-        return Dates(None, column.dt.tz, column.dt.tz is not None)
-    decimal = None
-    if not (types.is_numeric_dtype(column) or types.is_timedelta64_dtype(column)):
-        values = _present(column)[1]
-        some = values[:: len(values) // 200 + 1]
-        if _mostly([date_of(v, True) or date_of(v, False) for v in some]):
-            return _dates_of(column, values)
-        if any(isinstance(value, str) for value in values):
-            mostly = _mostly([np.isfinite([number_of(v, m) for m in ".,"]).any() for v in some])
-            if not mostly or any(map(_is_code, values)):
-                return categories_of(column, score)
-            decimal = decimal_mark(values, column.name)
-            if (
-                len(values) <= _MOST_CODES
-                and np.isnan([number_of(v, decimal) for v in values]).any()
-            ):
-                return categories_of(column, score)
-            decimal = decimal if any("," in str(v) or "." in str(v) for v in values) else None
-    floats = numbers(column, decimal)
-    plain = floats[(abs(floats) < _HUGE) & ~np.isin(np.trunc(floats), _NINES)]
-    return Numbers(decimal, plain.min(), plain.max()) if len(plain) else Numbers(decimal)
+        return Dates(None, column.dt.tz)
+    if types.is_numeric_dtype(column) or types.is_timedelta64_dtype(column):
+        return Numbers()
+    values = _present(column)[1]
+    some = values[:: len(values) // 200 + 1]
+    if _mostly([date_of(value, True) or date_of(value, False) for value in some]):
+        return _dates_of(column, values)
+    if not any(isinstance(value, str) for value in values):
+        return Numbers()
+    mostly = _mostly([np.isfinite([number_of(v, mark) for mark in ".,"]).any() for v in some])
+    if not mostly or any(map(_is_code, values)):
+        return _levels_of(column, values)
+    decimal = decimal_mark(values, column.name)
+    if len(values) <= _MOST_CODES and np.isnan([number_of(v, decimal) for v in values]).any():
+        return Categories.of(column)
+    has_marks = any("," in str(value) or "." in str(value) for value in values)
+    return Numbers(decimal if has_marks else None, _symbol(column))
+
+
+def _levels_of(column: pd.Series, values: list[object]) -> Categories:
+    """Its levels, unless it looks like a quantity in a spelling that is not known here."""
+    is_distinct = len(values) > max(column.count() / 2, _MOST_CODES)
+    if is_distinct and _mostly([any(map(str.isdigit, str(value))) for value in values]):
+        raise ValueError(
+            f"The column {column.name!r} has mostly distinct values such as {values[0]!r}, which "
+            "are no numbers or dates in a known spelling. Convert it with pandas.to_numeric or "
+            "pandas.to_datetime; drop it if it names the rows; or make its dtype 'category'."
+        )
+    return Categories.of(column)
+
+
+def _symbol(column: pd.Series) -> str:
+    """The currency or the per cent sign of a column's text, if it has one."""
+    if types.is_numeric_dtype(column) or types.is_timedelta64_dtype(column):
+        return ""
+    symbols = {symbol_of(value) for value in _present(column)[1]}
+    if len(symbols if "%" in symbols else symbols - {""}) > 1:
+        raise ValueError(
+            f"The column {column.name!r} mixes the units {sorted(s or 'none' for s in symbols)}. "
+            "Convert it to one."
+        )
+    return max(symbols, default="")
 
 
 def _dates_of(column: pd.Series, values: list[object]) -> Dates:
     first = is_day_first(values, column.name)
-    times = (date_of(value, bool(first)) for value in values)
-    zones = {time.tzinfo for time in times if time is not None} - {None}
-    return Dates(first, next(iter(zones)) if len(zones) == 1 else None, bool(zones))
-
-
-def categories_of(column: pd.Series, score: np.ndarray) -> Categories:
-    """Its levels. Letter case counts only if the targets differ with it beyond doubt."""
-    (codes, names), folded = _names(column, True), _names(column, False)[1]
-    cased = False
-    if len(set(folded)) < len(set(names)):
-        keys = {"name": pd.factorize(np.array(names, object))[0][codes], "score": score}
-        rows = pd.DataFrame(keys | {"folded": pd.factorize(np.array(folded, object))[0][codes]})
-        within, left = (
-            (rows["score"] - rows.groupby(key)["score"].transform("mean")).pow(2).sum()
-            for key in ("name", "folded")
-        )
-        count = rows["name"].nunique()
-        extra = count - rows["folded"].nunique()
-        cased = (left - within) * (len(rows) - count) > within * (extra + 20 * extra**0.5) + 1e-6
-    used = sorted({(names if cased else folded)[code] for code in np.unique(codes)})
-    return Categories(bool(cased), {name: level for level, name in enumerate(used)})
+    times = [time for value in values if (time := date_of(value, bool(first))) and time.tzinfo]
+    if len(zones := {time.tzinfo for time in times}) == 1:
+        return Dates(first, zones.pop())
+    return Dates(first, None, tuple(sorted({time.utcoffset().total_seconds() for time in times})))
 
 
 def _is_code(value: object) -> bool:
@@ -165,8 +201,10 @@ def numbers(column: pd.Series, decimal: str | None = None, *, exact: bool = Fals
         floats = column.to_numpy(dtype=np.float64, na_value=np.nan)
     else:
         codes, values = _present(column)
-        decimal = decimal or decimal_mark(values, column.name, exact=exact)
-        read = np.array([number_of(value, decimal) for value in values])
+        mark = decimal or decimal_mark(values, column.name, exact=exact)
+        read = np.array([number_of(value, mark) for value in values])
+        if decimal is None and mark != ".":  # No row may be read otherwise than it would be alone.
+            require_one_reading(values, column.name)
         if np.isnan(read).any():
             raise ValueError(
                 f"The column {column.name!r} must hold numbers, all spelt in one way, but has "
@@ -202,6 +240,6 @@ def _present(column: pd.Series) -> tuple[np.ndarray, list[object]]:
     return places[codes], [values[place] for place in np.flatnonzero(kept)]
 
 
-def _names(column: pd.Series, cased: bool) -> tuple[np.ndarray, list[str]]:
+def _names(column: pd.Series) -> tuple[np.ndarray, list[str]]:
     codes, values = _distinct(column)
-    return codes, [name if cased else name.casefold() for name in [*map(name_of, values), ""]]
+    return codes, [*map(name_of, values), ""]

@@ -1,6 +1,7 @@
 """Distributions of counts and of positive targets, and the quantiles of their mixtures."""
 
 import math
+from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import pyro.distributions as dist
@@ -26,6 +27,12 @@ class WithZeros(dist.TorchDistribution):
         )
         super().__init__(self.size.shape, validate_args=False)
 
+    @staticmethod
+    def stacked(components: Sequence["WithZeros"]) -> "WithZeros":
+        """One with the ``components`` first."""
+        parts = zip(*(component.parts for component in components), strict=True)
+        return type(components[0])(*map(torch.stack, parts))
+
     def expand(self, batch_shape: torch.Size, _instance: None = None) -> Self:
         return type(self)(*(part.expand(batch_shape) for part in self.parts))
 
@@ -43,6 +50,13 @@ class WithZeros(dist.TorchDistribution):
 
     def cdf(self, value: Tensor) -> Tensor:
         return (value >= 0) * (self.zero + (1 - self.zero) * self._cdf(value.clamp_min(0)))
+
+    def widened(self, variance: Tensor) -> Self:
+        """The same, if the logarithm of its rate has this further ``variance``."""
+        square = self.spread.square()
+        return type(self)(
+            self.size, (square + (1 + square) * variance.expm1()).sqrt(), self.zero, self.power
+        )
 
     def _variance(self) -> Tensor:
         raise NotImplementedError

@@ -2,13 +2,15 @@
 
 import numpy as np
 import pandas as pd
-from sklearn.impute import SimpleImputer
 
 from .pooling import Pooled, evidence, pool
 from .screening import Screen
 from .table import Table
 
-_NORMAL_RANGE, _SOFT_LIMIT = 3.29, 3.0
+IMPUTATIONS = 16
+_NORMAL_RANGE, _SOFT_LIMIT, _FAR = 3.29, 3.0, 9.0
+_MOST_STRETCH = 30.0
+"""A scale is at most so many median deviations, however many values are extreme."""
 _MOST_FLAGGED, _WELL_FILLED, _FOLDS = 64, 10, 5
 _MOST_LINEAR, _KNOTS = 50, np.linspace(0, 1, 9)[1:-1]
 _FEWEST_VALUES, _MOST_REPEATED, _CLEAR = 20, 8, 5.0
@@ -18,29 +20,55 @@ class Scaler:
     """Scales numbers by their quantiles, and draws in the tails. A missing one gets a flag.
 
     What is constant in training is left out, so that it can never move a prediction.
+
+    :ivar quantiles: [IMPUTATIONS, numbers], each column in an order of its own.
     """
 
     def __init__(self, numbers: np.ndarray) -> None:
-        imputer = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
-        self.imputer = imputer.set_output(transform="default")
-        filled = self.imputer.fit_transform(numbers)
+        missing = np.isnan(numbers)
+        self.flagged, self.medians = np.flatnonzero(missing.any(0)), np.median(numbers, 0)
+        for column in self.flagged:
+            present = numbers[~missing[:, column], column]
+            self.medians[column] = np.median(present) if len(present) else 0
+        filled = self._filled(numbers)
         self.kept = np.flatnonzero(np.ptp(filled, axis=0) > 0)
-        filled = filled[:, self.kept]
-        low, self.centre, high = np.quantile(filled, [0.05, 0.5, 0.95], axis=0).reshape(3, -1)
-        self.scale = (high - low) / _NORMAL_RANGE
+        levels = np.append((np.arange(IMPUTATIONS) + 0.5) / IMPUTATIONS, [0.05, 0.5, 0.95])
+        quantiles = np.quantile(filled, levels, axis=0)
+        self.quantiles = np.random.default_rng(0).permuted(
+            quantiles[:-3, : numbers.shape[1]], axis=0
+        )
+        low, self.centre, high = quantiles[-3:, self.kept]
+        bulk = _MOST_STRETCH * np.median(abs(quantiles[:-3, self.kept] - self.centre), 0)
+        self.scale = np.minimum((high - low) / _NORMAL_RANGE, np.where(bulk > 0, bulk, np.inf))
         for column in np.flatnonzero(low == high):  # It is mostly one value.
-            distances = abs(filled[:, column] - low[column])
+            distances = abs(filled[:, self.kept[column]] - low[column])
             self.scale[column] = np.median(distances[distances > 0]) / 3
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
-        scaled = (self.imputer.transform(numbers)[:, self.kept] - self.centre) / self.scale
-        return _SOFT_LIMIT * np.arcsinh(scaled / _SOFT_LIMIT)
+        scaled = (self._filled(numbers)[:, self.kept] - self.centre) / self.scale
+        scaled = _SOFT_LIMIT * np.arcsinh(scaled / _SOFT_LIMIT)
+        far = abs(scaled) > _FAR
+        scaled[far] = np.sign(scaled[far]) * (_FAR + np.log1p(abs(scaled[far]) - _FAR))
+        return scaled
+
+    def first_missing(self, numbers: np.ndarray) -> np.ndarray:
+        """The cells that are missing in a column which never was in training."""
+        missing = np.isnan(numbers)
+        missing[:, self.flagged] = False
+        return missing
+
+    def _filled(self, numbers: np.ndarray) -> np.ndarray:
+        missing = np.isnan(numbers)
+        return np.hstack([np.where(missing, self.medians, numbers), missing[:, self.flagged]])
 
 
 class Features:
     """Lays a row out as its numbers, its levels' flags and effects, and what the likelihood reads.
 
-    That last part is the log exposure, and for each target the variance of the row's unseen levels.
+    That last part is the log exposure; for each target the variance of the row's unseen levels;
+    the same for its numbers that are missing for the first time; and how far ahead it lies. The
+    last two are left at 0 here.
+
     A number whose repeated values stray from a smooth curve, as days or shops' numbers do, counts
     as a column of levels too.
 
@@ -60,7 +88,7 @@ class Features:
     ) -> None:
         self.scaler, self.usual_exposure = Scaler(table.numbers), table.exposure.mean()
         self.screen = Screen(scaled := self.scaler(table.numbers), work)
-        numbers, self.num_carried = self.screen(scaled), 1 + work.shape[1]
+        numbers, self.num_targets = self.screen(scaled), work.shape[1]
         covariances = abs(numbers.T @ (work - work.mean(0))).sum(1)
         self.linear = np.sort(np.argsort(-covariances, kind="stable")[:_MOST_LINEAR])
         later = np.zeros(len(work), bool) if times is None else times > np.quantile(times, 0.8)
@@ -89,8 +117,12 @@ class Features:
             commonest = np.argsort(-counts, kind="stable")[:most]
             self.flagged.append(commonest[counts[commonest] >= _WELL_FILLED])
 
+    @property
+    def num_carried(self) -> int:
+        return 2 + 2 * self.num_targets
+
     def learn(
-        self, table: Table, work: np.ndarray, weights: np.ndarray
+        self, table: Table, work: np.ndarray, weights: np.ndarray, copies: np.ndarray
     ) -> tuple[list[Pooled], np.ndarray]:
         """The levels' effects on ``work``, and these rows' inputs for training.
 
@@ -103,8 +135,8 @@ class Features:
         effects, crossed = self._look_up(codes, pooled), np.zeros(codes.shape, bool)
         for column, flagged in enumerate(self.flagged):
             crossed[:, column] = ~np.isin(codes[:, column], flagged)
-        folds = np.random.default_rng(0).permutation(len(work)) % _FOLDS
-        for fold in range(_FOLDS if crossed.any() and len(work) > _FOLDS else 0):
+        folds = np.random.default_rng(0).permutation(copies.max() + 1)[copies] % _FOLDS
+        for fold in range(_FOLDS if crossed.any() and len(np.unique(folds)) > 2 else 0):
             others = pool(basis, codes, self.sizes, work, weights * (folds != fold))[0]
             cells = crossed & (folds == fold)[:, None]
             effects[cells] = self._look_up(codes, others)[cells]
@@ -125,7 +157,7 @@ class Features:
 
     def _look_up(self, codes: np.ndarray, pooled: list[Pooled]) -> np.ndarray:
         """The trust in each row's levels, and then their effects: [rows, columns, 1 + targets]."""
-        effects = np.zeros((*codes.shape, self.num_carried))
+        effects = np.zeros((*codes.shape, 1 + self.num_targets))
         for column, own in enumerate(pooled):
             effects[:, column] = np.column_stack([own.trust, own.effects])[codes[:, column]]
         return effects
@@ -139,7 +171,7 @@ class Features:
         effects: np.ndarray,
         dtype: type,
     ) -> np.ndarray:
-        parts, variance = [numbers], np.zeros((len(numbers), self.num_carried - 1))
+        parts, variance = [numbers], np.zeros((len(numbers), self.num_targets))
         for column, (flagged, size) in enumerate(zip(self.flagged, self.sizes, strict=True)):
             own, levels, trust = pooled[column], codes[:, column, None], effects[:, column, :1]
             parts.append(np.where(levels < 0, np.float32(1 / size), levels == flagged))
@@ -149,7 +181,7 @@ class Features:
                 parts.append(trust.clip(own.trust[own.trust > 0].min()))
             variance += (trust == 0) * own.variance
         offset = np.log(table.exposure / self.usual_exposure)[:, None]
-        return np.concatenate([*parts, offset, variance], 1, dtype=dtype)
+        return np.concatenate([*parts, offset, variance, 0 * variance, 0 * offset], 1, dtype=dtype)
 
 
 def _repeats(column: np.ndarray, later: np.ndarray) -> bool:

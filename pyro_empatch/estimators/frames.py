@@ -1,4 +1,4 @@
-"""What ``fit`` is given, as frames whose rows and columns are in one order."""
+"""What ``fit`` is given, as frames."""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_array
 
-from .._core.frames import columns_by_name, rows_by_label
-from .._core.tensors import Data
+from .._core.frames import check_same_order, columns_by_name
+from .._core.tensors import Data, from_arrow
 
 
 def as_frame(table: Data) -> pd.DataFrame:
-    if not isinstance(table, pd.DataFrame):
+    if not isinstance(table := from_arrow(table), pd.DataFrame):
         if hasattr(table, "columns"):
             return as_frame(pd.DataFrame({name: table[name].to_numpy() for name in table.columns}))
         table = table.toarray() if hasattr(table, "toarray") else table
@@ -24,7 +24,16 @@ def as_frame(table: Data) -> pd.DataFrame:
     if table.columns.has_duplicates:
         twice = table.columns[table.columns.duplicated()][0]
         raise ValueError(f"X has several columns named {twice!r}. Rename or drop one.")
-    return table
+    return _without_arrow(table)
+
+
+def _without_arrow(frame: pd.DataFrame) -> pd.DataFrame:
+    """The same values in pandas's own types, whose dates and categories have all its methods."""
+    places = [i for i, dtype in enumerate(frame.dtypes) if isinstance(dtype, pd.ArrowDtype)]
+    frame = frame.copy(deep=False) if places else frame
+    for place in places:
+        frame.isetitem(place, from_arrow(frame.iloc[:, place].array.__arrow_array__()).array)
+    return frame
 
 
 def in_column_order(frame: pd.DataFrame, names: Sequence[Hashable], what: str) -> pd.DataFrame:
@@ -35,21 +44,20 @@ def in_column_order(frame: pd.DataFrame, names: Sequence[Hashable], what: str) -
     return matched
 
 
-def in_row_order(given: Data, table: Data, what: str) -> Data:
-    """``given`` in the table's order, if both are pandas's and have the same labels in another."""
-    if not (isinstance(given, pd.Series | pd.DataFrame) and isinstance(table, pd.DataFrame)):
-        return given
-    matched = rows_by_label(given, table.index, what)
-    return given if matched is None else matched
+def check_row_order(table: Data, **given: Data) -> None:
+    """Raise if a pandas index contradicts the order of the table's rows."""
+    for name, column in given.items():
+        if isinstance(column, pd.Series | pd.DataFrame) and isinstance(table, pd.DataFrame):
+            check_same_order(column, table.index, name)
 
 
 def target_frame(y: Data, rows: int) -> pd.DataFrame:
     """One column for each target, none of which has a missing value."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    if not isinstance(y, pd.Series | pd.DataFrame):
+    if not isinstance(y := from_arrow(y), pd.Series | pd.DataFrame):
         y = check_array(y, dtype=None, ensure_2d=False, ensure_all_finite=False, input_name="y")
-    frame = pd.DataFrame(y).infer_objects()
+    frame = _without_arrow(pd.DataFrame(y)).infer_objects()
     frame = frame.set_axis(["y"], axis=1) if list(frame) == [0] else frame
     if len(frame) != rows:
         raise ValueError(f"X has {rows} rows, but y has {len(frame)}. Give one target to each row.")
@@ -79,7 +87,7 @@ def read_weights(given: Data, rows: int) -> np.ndarray:
 
 
 def group_column(given: Data, rows: int) -> pd.Series:
-    shape = np.shape(given)
+    shape = np.shape(given := from_arrow(given))
     if shape not in ((rows,), (rows, 1)):
         raise ValueError(
             f"groups has shape {shape}, but X has {rows} rows. Give each row's group, as in "

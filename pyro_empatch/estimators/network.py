@@ -7,6 +7,7 @@ of Gorishniy, Rubachev and Babenko (2022).
 import math
 from functools import partial
 from itertools import pairwise
+from typing import Self
 
 import torch
 from pyro.poutine.runtime import Message
@@ -35,21 +36,33 @@ class Embedding(nn.Module):
     ends: Tensor
     scales: Tensor
 
-    def __init__(self, x: Tensor, columns: list[int]) -> None:
+    def __init__(self, columns: list[int], bins: int) -> None:
         super().__init__()
-        share = min(max(len(x) / _RESOLVING_ROWS, 0.07), 1)
-        bins, fastest = round(_BINS * share ** (1 / 3)), _FASTEST * share**0.7
-        knots = x[:, columns].quantile(torch.linspace(0, 1, bins + 1).to(x), 0).T[..., None]
         self.register_buffer("columns", torch.tensor(columns))
-        self.register_buffer("starts", knots[:, :-1].contiguous())
-        self.register_buffer("slopes", 1 / knots.diff(dim=1).clamp_min(1e-4).contiguous())
-        self.register_buffer("ends", knots[:, [0, -1]].contiguous())
-        scales = torch.logspace(math.log10(_SLOWEST), math.log10(fastest), _WAVES)
-        self.register_buffer("scales", 2 * math.pi * scales[:, None])
+        for name, length in {"starts": bins, "slopes": bins, "ends": 2}.items():
+            self.register_buffer(name, torch.zeros(len(columns), length, 1))
+        self.register_buffer("scales", torch.zeros(_WAVES, 1))
         self.ramps = nn.Parameter(torch.zeros(len(columns), _SIZE, bins))
         self.waves = nn.Parameter(torch.randn(len(columns), _SIZE, _WAVES) / math.sqrt(_WAVES))
         self.frequencies = nn.Parameter(torch.randn(len(columns), _WAVES, 1))
         self.phases = nn.Parameter(math.pi * (2 * torch.rand(len(columns), _WAVES, 1) - 1))
+
+    @classmethod
+    def of(cls, x: Tensor, numbers: list[int]) -> Self | None:
+        """One for the columns ``numbers`` of ``x`` that have over two values, if any do."""
+        x = x[torch.randperm(len(x))[:_SAMPLE]]
+        if not (columns := [i for i in numbers if len(x[:, i].unique()) > 2]):
+            return None
+        share = min(max(len(x) / _RESOLVING_ROWS, 0.07), 1)
+        bins, fastest = round(_BINS * share ** (1 / 3)), _FASTEST * share**0.7
+        knots = x[:, columns].quantile(torch.linspace(0, 1, bins + 1).to(x), 0).T[..., None]
+        embedding = cls(columns, bins)
+        embedding.starts.copy_(knots[:, :-1])
+        embedding.slopes.copy_(1 / knots.diff(dim=1).clamp_min(1e-4))
+        embedding.ends.copy_(knots[:, [0, -1]])
+        scales = torch.logspace(math.log10(_SLOWEST), math.log10(fastest), _WAVES)
+        embedding.scales.copy_(2 * math.pi * scales[:, None])
+        return embedding
 
     def forward(self, x: Tensor) -> Tensor:
         numbers = x.T[self.columns, None].clamp(*self.ends.chunk(2, 1))  # [columns, 1, rows]
@@ -68,20 +81,21 @@ class Embedding(nn.Module):
 
 
 class TableNetwork(nn.Module):
-    """A network for inputs like ``x``, of which the columns ``numbers`` may be embedded.
+    """A network whose inputs, layers and outputs have these ``sizes``, after any ``embedding``.
 
-    The last ``carried`` inputs skip the layers, and follow their outputs into ``shape``.
+    The last ``carried`` inputs skip the layers, and follow their outputs into ``shape``. Its
+    ``layout`` is the number of inputs, and the arguments of the embedding.
     """
 
     def __init__(
-        self, x: Tensor, numbers: list[int], carried: int, sizes: list[int], shape: nn.Module
+        self, sizes: list[int], embedding: Embedding | None, carried: int, shape: nn.Module
     ) -> None:
         super().__init__()
-        x, layers = x[torch.randperm(len(x))[:_SAMPLE]], nn.Sequential()
-        columns = [i for i in numbers if len(x[:, i].unique()) > 2]
-        if columns:
-            layers.add_module("embedding", Embedding(x, columns))
-        sizes = [x.shape[1] - carried + _SIZE * len(columns), *sizes]
+        layers, columns = nn.Sequential(), [] if embedding is None else embedding.columns.tolist()
+        self.layout = sizes[0], None if embedding is None else (columns, embedding.ramps.shape[2])
+        if embedding is not None:
+            layers.add_module("embedding", embedding)
+        sizes = [sizes[0] - carried + _SIZE * len(columns), *sizes[1:]]
         layers.add_module("gains", InputGain(sizes[0]))
         for number, (before, after) in enumerate(pairwise(sizes[:-1])):
             layers.add_module(f"hidden{number}", nn.Linear(before, after))

@@ -22,11 +22,12 @@ _FINEST, _SURPRISE, _NEVER, _SLIGHT = 1e-3, 12.0, -30.0, 0.1
 
 
 class TableNoise(Likelihood):
-    """Reads ``num_parts`` outputs a target, the log exposure, and the variances of unseen levels.
+    """Reads ``num_parts`` outputs a target, and then what ``Features`` carries past the network.
 
     The first output times ``unit``, plus ``centre``, is the mean on the ``link``'s scale. The
     second sets the spread, which is never below ``floor``. Calibration multiplies it by a factor,
     and ``blend``s it with the ``usual`` one, since a network overfits its spreads before its means.
+    A forecast h ahead gets the variance ``walk`` · h + ``drift`` · h² too.
     """
 
     name, num_parts = "table", 2
@@ -38,6 +39,8 @@ class TableNoise(Likelihood):
     doubt: Tensor
     blend: Tensor
     usual: Tensor
+    walk: Tensor
+    drift: Tensor
 
     def __init__(self, y: np.ndarray, exposure: np.ndarray) -> None:
         """Measure the targets [rows, targets], with exposures whose mean is 1."""
@@ -48,6 +51,8 @@ class TableNoise(Likelihood):
             "doubt": ones,
             "blend": 0 * ones,
             "usual": ones,
+            "walk": 0 * ones,
+            "drift": 0 * ones,
             "tail": self.tails[0] * ones,
         }
         for name, values in (buffers | self._measure(y, exposure)).items():
@@ -84,14 +89,20 @@ class TableNoise(Likelihood):
         """The log spreads as they were trained, before any factor or floor."""
         return _softplus(output.split(len(self.unit), -1)[1]).clamp_min(1e-6).log()
 
+    def on_new_levels(self, output: Tensor) -> Tensor:
+        """Whether each row has a level that training did not see."""
+        return output[..., -2 - len(self.unit)] > 0
+
     def _split(self, output: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
         """The parts, of which the second is the squared spread; the offset; and the variance."""
         count = len(self.unit)
-        *parts, offset, variance = output.split([*[count] * self.num_parts, 1, count], -1)
+        *parts, offset, variance, unknown, ahead = output.split(
+            [*[count] * self.num_parts, 1, count, count, 1], -1
+        )
         square = _softplus(parts[1].contiguous()).square()
         if isinstance(self.factor, Tensor):
             square = self.factor**2 * (square + self.blend * (self.usual**2 - square))
-            variance = variance * self.doubt
+            variance = variance * self.doubt + unknown + (self.walk + self.drift * ahead) * ahead
         parts[1] = square + self.floor.square()
         return parts, offset, variance
 
@@ -125,9 +136,11 @@ class RealNoise(TableNoise):
     tempers, tails = "scale", (30.0, 10.0, 6.0, 4.0, 3.0)
 
     def _measure(self, y: np.ndarray, exposure: np.ndarray) -> dict[str, np.ndarray]:
-        scaler = StandardScaler().fit(y)
-        floor = np.maximum(_rounding(y) / scaler.scale_, _FINEST)
-        return {"centre": scaler.mean_, "unit": scaler.scale_, "floor": floor}
+        centre, unit = y.mean(0), y.std(0)
+        unit = np.where(
+            np.ptp(y, axis=0) > 0, unit, _FINEST * np.where(centre, abs(centre), _FINEST)
+        )
+        return {"centre": centre, "unit": unit, "floor": np.maximum(_rounding(y) / unit, _FINEST)}
 
     def link(self, y: np.ndarray, exposure: np.ndarray) -> np.ndarray:
         return self.standardised(y)

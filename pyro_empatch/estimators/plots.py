@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from .columns import Categories, Column, Dates
-from .table import closed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -70,7 +69,7 @@ def plot_effect(
 
 def _grid(column: pd.Series, kind: Column) -> tuple[np.ndarray, np.ndarray]:
     """The rows whose values are shown, and their places on the axis."""
-    values = closed(kind.read(column)) if isinstance(kind, Dates) else kind.read(column)
+    values = kind.read(column)
     distinct, first, counts = np.unique(values, return_index=True, return_counts=True)
     if isinstance(kind, Categories):
         picked = first[np.sort(np.argsort(-counts, kind="stable")[:_LEVELS])]

@@ -2,31 +2,38 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import pandas as pd
 import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
+from torch.nn import functional
 
 from .._core.tensors import Data
 from ..prediction import sample_outputs
+from ..prediction.draws import Draws
+from ..prediction.kinds import resolve
 from ..training import measure_doubt
-from .base import BATCH_SIZE, RandomState, TableEstimator, Validation
+from .base import BATCH_SIZE, TableEstimator, Validation
 from .calibration import Calibration
-from .columns import numbers
+from .columns import UNSEEN, numbers
 from .distributions import WithZeros, interval, quantile
-from .frames import in_row_order, require_present
+from .extremes import Excess, drawn_in
+from .forecasting import persistent
+from .frames import require_present
 from .noise import NOISES, RealNoise, TableNoise
-from .outliers import wild_rows
 from .plots import Curves
 from .rows import Rows, joined
 from .search import Pair, Winner
+from .seeding import RandomState, on_the_cpu
 from .table import Table
 
-_LAPLACE_ROWS = 512
+_LAPLACE_ROWS, _FEWEST_REORDERED, _NEW_GROUPS = 512, 200, 4
+_MOSTLY, _ROWS_AT_ONCE = 0.6, 2**16
 
 
 class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
@@ -49,6 +56,8 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     :ivar guide_: its ``EnsemblePatchGuide``.
     :ivar n_steps_: the length of the stretch that held-out rows chose.
     """
+
+    _kind = "EnsemblePatchRegressor"
 
     def __init__(
         self,
@@ -81,8 +90,10 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """The predictive mean, and with ``return_std`` a new target's standard deviation."""
         prediction = self._predict(*self.encode(X))
-        mean, std = self._shaped(prediction.mean), self._shaped(prediction.uncertainty.sqrt())
-        return (mean, std) if return_std else mean
+        mean, variance = self._excess.added_to(prediction.mean, prediction.uncertainty)
+        if return_std:
+            return self._shaped(mean), self._shaped(variance.sqrt())
+        return self._shaped(mean)
 
     def predict_interval(self, X: Data, prob: float = 0.9) -> np.ndarray:
         """The central interval that holds a new target with probability ``prob``: [rows, 2].
@@ -120,14 +131,17 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         return self._predict(x).log_prob(targets).numpy()
 
     def sample(self, X: Data, n_samples: int = 1, random_state: RandomState = None) -> np.ndarray:
-        """``n_samples`` new targets for each row, as [rows, n_samples]."""
+        """``n_samples`` new targets for each row, as [rows, n_samples].
+
+        In a forecast, each draw is a path whose errors persist from one date to the next.
+        """
         draws = self._draws(X, n_samples, random_state)
         return draws[:, 0] if self._is_flat else draws
 
     def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
-        """R², with rows matched as in ``fit``."""
-        weights = in_row_order(sample_weight, X, "sample_weight")
-        return super().score(X, in_row_order(y, X, "y"), weights)
+        """R², with targets matched as in ``fit``."""
+        check_is_fitted(self, "model_")
+        return super().score(X, self._as_numbers(self._targets(X, y, sample_weight)), sample_weight)
 
     def _shaped(self, values: Tensor) -> np.ndarray:
         """``values`` as [rows, targets], or as [rows] if y was flat."""
@@ -137,11 +151,33 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         self, x: Tensor, function: Callable[[WithZeros], Sequence[Tensor]]
     ) -> np.ndarray:
         """``function`` of the components' distributions, with its results last."""
-        noise = _noise_of((self.model_, self.guide_))
-        parts = [function(noise.by_target(self._outputs(rows))) for rows in x.split(BATCH_SIZE)]  # type: ignore[arg-type]
+        draws, parts = Draws(resolve(self.model_, self.guide_)), []
+        with on_the_cpu(), torch.no_grad():
+            for rows in x.split(BATCH_SIZE):
+                components = [
+                    cast(WithZeros, draw.distribution) for draw in draws.conditionals((rows,))
+                ]
+                parts.append(function(WithZeros.stacked(components)))
         return np.stack(
             [self._shaped(torch.cat(by_batch)) for by_batch in zip(*parts, strict=True)], -1
         )
+
+    def _sample(self, x: Tensor, count: int) -> Tensor:
+        if not x[:, -1].any():
+            return super()._sample(x, count)
+        prediction, noise = self._predict(x), _noise_of((self.model_, self.guide_))
+        shape = len(x), self.n_outputs_
+        draws = prediction.sample(max(count, _FEWEST_REORDERED)).reshape(-1, *shape)
+        today = self._predict(functional.pad(x[:, :-1], (0, 1)))
+        lasting = (1 - today.noise / prediction.uncertainty).clamp(0, 1).reshape(shape)
+        shares = lasting * (x[:, -1:] > 0)
+        return persistent(draws, x[:, -1], shares, noise.walk, noise.drift)[:count]
+
+    def _carried_variance(self, moves: Tensor) -> Tensor:
+        return moves[..., : self.n_outputs_].square().mean(0)
+
+    def _restore(self) -> None:
+        self._noise = NOISES[self.distribution](np.ones((2, self.n_outputs_)), np.ones(2))
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -164,24 +200,15 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
                 )
         return np.column_stack(by_target)
 
-    def _left_out(self, table: Table, numbers: np.ndarray, places: np.ndarray) -> np.ndarray:
-        wild = wild_rows(table, numbers / table.exposure[:, None]) & wild_rows(table, numbers)
-        if wild.any():
-            warnings.warn(
-                f"{wild.sum()} extreme target(s) are left out as outliers, first in row "
-                f"{places[wild][0]}: they lie ten times as far out as any other. Correct or drop "
-                "them. If they are real, the predicted means lack their share.",
-                stacklevel=4,
-            )
-        return wild
-
-    def _for_training(
-        self, numbers: np.ndarray, exposure: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _for_training(self, table: Table, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.distribution != "real" and not numbers.any(0).all():
             raise ValueError("A target is 0 in every row, so it has no rate to learn.")
-        self._noise = NOISES[self.distribution](numbers, exposure)
-        return self._noise.standardised(numbers), self._noise.link(numbers, exposure)
+        bulk, exposure = numbers, table.exposure / table.exposure.mean()
+        if self.distribution == "real":
+            _warn_if_mostly_zero(numbers, self._target_names)
+            bulk = drawn_in(table, numbers)
+        self._noise = NOISES[self.distribution](bulk, exposure)
+        return self._noise.standardised(numbers), self._noise.link(bulk, exposure)
 
     def _head(self) -> tuple[int, TableNoise, nn.Module]:
         return self._noise.num_parts * self.n_outputs_, self._noise.for_training(), nn.Identity()
@@ -189,7 +216,7 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     def _calibrate(self, pair: Pair, held: Rows) -> float:
         return Calibration(_noise_of(pair), _outputs(pair, held.x), held).tune_spreads()
 
-    def _carry_over(self, winner: Winner) -> None:
+    def _carry_over(self, winner: Winner, *, grouped: bool) -> None:
         """Calibrate on every trial's held-out rows, and keep the size that their noise then has.
 
         More rows are overfitted less, so the trained noise grows although the errors do not.
@@ -201,17 +228,35 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
             x = trial.train.x[torch.randperm(len(trial.train.x))[:BATCH_SIZE]]
             before, after = (noise.log_spread(_outputs(p, x)) for p in (trial.pair, winner.pair))
             growth.append((after - before).mean((0, 1)))
-        Calibration(noise, torch.cat(outputs, 1), joined(held)).tune_all()
+        calibration = Calibration(noise, torch.cat(outputs, 1), rows := joined(held))
+        calibration.tune_all()
+        calibration.allow_for_few(len(rows.units.unique()) if grouped else None, len(held))
         grown = torch.stack(growth).mean(0).exp()
         noise.temperature, noise.usual = noise.temperature / grown, noise.usual * grown
 
-    def _finish(self, table: Table, numbers: np.ndarray, *, grouped: bool) -> None:
+    def _finish(
+        self, table: Table, numbers: np.ndarray, weights: np.ndarray, groups: np.ndarray | None
+    ) -> None:
         noise = _noise_of((self.model_, self.guide_))
         noise.centre, noise.unit = self._noise.centre, self._noise.unit
-        # Noise that was calibrated on new groups holds their distance from the data already.
-        if isinstance(noise, RealNoise) and not grouped:
-            x, y = map(torch.from_numpy, (self._features(table, self._pooled), numbers))
-            measure_doubt(self.model_, self.guide_, (x, y.squeeze(1)), max_rows=_LAPLACE_ROWS)
+        x, y = map(torch.from_numpy, (self._features(table, self._pooled), numbers))
+        parts = ((p.mean, p.uncertainty) for p in map(self._predict, x.split(_ROWS_AT_ONCE)))
+        mean, variance = (
+            torch.cat(part).reshape(y.shape).numpy() for part in zip(*parts, strict=True)
+        )
+        self._excess = Excess.of(
+            numbers, weights, mean, variance, self._target_names, self.distribution != "real"
+        )
+        data, held = (x, y.squeeze(1)), None
+        if groups is not None:  # The calibration has allowed for how far off a new group lies.
+            is_new = groups % _NEW_GROUPS == 0
+            new = table.take(np.flatnonzero(is_new))
+            new.codes[:, self._features.nested[: new.codes.shape[1]]] = UNSEEN
+            data, held = (
+                (x[~is_new], y[~is_new].squeeze(1)),
+                torch.from_numpy(self._features(new, self._pooled)),
+            )
+        measure_doubt(self.model_, self.guide_, data, held, max_rows=_LAPLACE_ROWS)
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
         means = (
@@ -233,3 +278,14 @@ def _outputs(pair: Pair, x: Tensor) -> Tensor:
 def _noise_of(pair: Pair) -> TableNoise:
     assert isinstance(pair[0].likelihood, TableNoise)
     return pair[0].likelihood
+
+
+def _warn_if_mostly_zero(numbers: np.ndarray, names: Sequence[Hashable]) -> None:
+    for name, y in zip(names, numbers.T, strict=True):
+        if (y >= 0).all() and (y == 0).mean() > _MOSTLY and len(np.unique(y)) > 2:
+            better = "positive" if (y % 1).any() else "count"
+            warnings.warn(
+                f"The target {name!r} is mostly 0 and never negative, which a symmetric noise "
+                f"describes badly. Pass distribution={better!r}.",
+                stacklevel=6,
+            )

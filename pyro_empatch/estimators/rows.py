@@ -11,6 +11,8 @@ from ..network import Weighted
 from .table import Table
 
 _NUM_FOLDS, _MOST_HELD = 5, 4000
+ORIGINS, _AHEAD = (0.8, 0.9, 0.7, 0.6, 0.5), 0.2
+"""The shares of the rows before each origin. The first chooses the network."""
 _FEW, _MANY, _MOST_REPEATS = 10, 50, 100_000
 
 
@@ -37,28 +39,36 @@ def joined(parts: list[Rows]) -> Rows:
     return Rows(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def canonical(table: Table, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and their weights, the same in whatever order or however repeated they were given.
+class Ordered(NamedTuple):
+    """The numbers of the ``rows``, their ``weights``, and which are ``copies`` of each other."""
 
-    Copies become one row, since a held-out copy would flatter the fit. Equal rows are separate
-    observations only where inputs and targets are both so coarse that rows coincide by chance.
+    rows: np.ndarray
+    weights: np.ndarray
+    copies: np.ndarray
+
+
+def canonical(table: Table, y: np.ndarray, weights: np.ndarray) -> Ordered:
+    """Every row, in an order that does not depend on the one that they came in.
+
+    Copies share a number, since a held-out copy would flatter the fit. In a table so coarse that
+    rows coincide by chance, none is a copy, and a whole weight stands for so many rows.
     """
     inputs = _ranks(np.column_stack([table.codes, table.numbers, table.exposure]))
     whole = _ranks(np.column_stack([inputs, y]))
-    first, totals = np.unique(whole, return_index=True)[1], np.bincount(whole, weights)
-    recurring = totals[np.bincount(inputs[first])[inputs[first]] > 1].sum() / totals.sum()
-    coarse = (
-        _fill_a_grid(table.take(first)) if recurring < 0.2 else _ranks(y).max() < len(first) / 2
-    )
-    if len(first) >= _FEW and not coarse:
-        return first, totals
-    if (weights % 1 == 0).all():
-        counts = totals.astype(int)
-        counts //= np.gcd.reduce(counts) if len(first) >= _MANY else 1
-        if counts.sum() <= max(len(y), _MOST_REPEATS):
-            return first.repeat(counts), np.ones(counts.sum())
-    order = np.lexsort((weights, whole))
-    return order, weights[order]
+    order, first = np.lexsort((weights, whole)), np.unique(whole, return_index=True)[1]
+    has_one_target = (np.bincount(inputs[first])[inputs] == 1)[order]
+    is_coarse = len(first) < _FEW or _fill_a_grid(table.take(first)) or has_one_target.mean() < 0.5
+    weights = weights[order]
+    if not is_coarse:
+        own = np.where(has_one_target, whole[order], len(order) + np.arange(len(order)))
+        return Ordered(order, weights, np.unique(own, return_inverse=True)[1])
+    if (
+        (weights % 1 == 0).all()
+        and weights.sum() <= _MOST_REPEATS
+        and _ranks(y).max() < max(len(first) / 2, _FEW)
+    ):
+        order, weights = order.repeat(weights.astype(int)), np.ones(int(weights.sum()))
+    return Ordered(order, weights, np.arange(len(order)))
 
 
 def _fill_a_grid(table: Table) -> bool:
@@ -80,20 +90,24 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def folds(
-    score: np.ndarray, groups: np.ndarray | None, times: np.ndarray | None
+    score: np.ndarray,
+    groups: np.ndarray | None,
+    times: np.ndarray | None,
+    copies: np.ndarray | None = None,
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The numbers of rows to train on and to hold out, with each group on one side.
+    """The rows to train on and to hold out, with each group or set of copies on one side.
 
-    Without ``times`` there are five folds, each spread evenly over the ``score``. With them there
-    is one, which holds out the latest fifth.
+    Without ``times`` there are five folds, each spread evenly over the ``score``. With them each
+    trains up to one of several origins, and holds out the next fifth.
     """
-    units = np.unique(np.arange(len(score)) if groups is None else groups, return_inverse=True)[1]
+    together = next(own for own in (groups, copies, np.arange(len(score))) if own is not None)
+    units = np.unique(together, return_inverse=True)[1]
     sizes = np.bincount(units)
     if len(sizes) < 2:
         raise ValueError("groups has only one group, but at least one has to be held out.")
     shuffled, count = torch.randperm(len(sizes)).numpy(), min(_NUM_FOLDS, len(sizes))
     if times is not None:
-        yield _latest(times, None if groups is None else shuffled[units])
+        yield from _rolling_origins(times, None if groups is None else shuffled[units])
         return
     order = shuffled[(np.bincount(units, score) / sizes)[shuffled].argsort(kind="stable")]
     labels = torch.rand(len(order) // count + 1, count).argsort(1).flatten()[: len(order)].numpy()
@@ -105,22 +119,27 @@ def folds(
         yield np.flatnonzero(~held), _thinned(np.flatnonzero(held))
 
 
-def _latest(times: np.ndarray, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _rolling_origins(
+    times: np.ndarray, units: np.ndarray | None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """With groups, the later rows of some are held out, and the others' earlier rows trained on."""
     if times.min() == times.max():
         raise ValueError("All rows have the same time, so none is latest. Use validation='random'.")
-    start = max(np.quantile(times, 0.8, method="higher"), times[times > times.min()].min())
-    train, held = times < start, times >= start
-    if units is not None:
-        later = np.unique(units[held])
-        later = later[np.isin(later, units[train]).argsort(kind="stable")]
-        chosen = np.isin(units, later[: max((units.max() + 1) // _NUM_FOLDS, 1)])
-        train, held = train & ~chosen, held & chosen
-        if not train.any():
+    starts = np.quantile(times, ORIGINS, method="higher").clip(times[times > times.min()].min())
+    ends = np.quantile(times, np.add(ORIGINS, _AHEAD).clip(max=1), method="higher")
+    for start, end in dict(zip(starts, ends, strict=True)).items():
+        train, held = times < start, (start <= times) & (times <= max(start, end))
+        if units is not None:
+            later = np.unique(units[held])
+            later = later[np.isin(later, units[train]).argsort(kind="stable")]
+            chosen = np.isin(units, later[: max((units.max() + 1) // _NUM_FOLDS, 1)])
+            train, held = train & ~chosen, held & chosen
+        if train.any():
+            yield np.flatnonzero(train), _thinned(np.flatnonzero(held))
+        elif start == starts[0]:
             raise ValueError(
                 "No earlier rows are left outside the latest groups. Leave out groups."
             )
-    return np.flatnonzero(train), _thinned(np.flatnonzero(held))
 
 
 def _thinned(rows: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ from .rows import Rows
 Pair = tuple[LiftedModel, EnsemblePatchGuide]
 _WARM_UP, _USUAL_MOST, _FEW_ROWS, _MANY_ROWS = 0.05, 1600, 2000, 5000
 _TOLERANCE, _PRICE = 0.02, 0.2
-_ENOUGH = 190
+_ENOUGH, _ALL_OTHERS = 190, 4
 
 
 class Candidate(NamedTuple):
@@ -85,8 +85,10 @@ class Search:
     most: int
     bar: tqdm
 
-    def run(self, rows: Rows, splits: Iterator[tuple[Rows, Rows]]) -> Winner:
-        """The best rung, trained again on all rows."""
+    def run(
+        self, rows: Rows, splits: Iterator[tuple[Rows, Rows]], *, every_split: bool = False
+    ) -> Winner:
+        """The best rung, trained again on all rows, with trials on ``every_split`` or a few."""
         train, held = next(splits)
         self.bar.total = 3 * self.most
         best = self._climb(DETAILED, train, held, self.most)
@@ -105,7 +107,8 @@ class Search:
             yield Trial(best.after, train, held)
             ladder = [steps for steps in self._ladder(best.candidate) if steps <= best.steps]
             more = min(_ENOUGH // len(held.units.unique()), self.most // (3 * best.steps))
-            for kept, left in islice(splits, more):
+            ladder = ladder[-1:] if every_split and more < _ALL_OTHERS else ladder
+            for kept, left in islice(splits, _ALL_OTHERS if every_split else more):
                 self.bar.total += sum(ladder)
                 pair = self.build(kept, best.candidate)
                 for steps in ladder:

@@ -11,7 +11,8 @@ import pandas as pd
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "missing", "?", "-", "--", "."}
 _WORDS = {"true": 1.0, "false": 0.0}
-_ORNAMENTS = re.compile(r"[$€£¥₹%]|(?<=\d)[ '’](?=\d{3}\b)")
+_SYMBOLS = re.compile("[$€£¥₹%]")
+_ORNAMENTS = re.compile(_SYMBOLS.pattern + r"|(?<=\d)[ '’](?=\d{3}\b)")
 _NUMBERS = {
     mark: re.compile(rf"[+-]? ?(\d{{1,3}}([{sep}]\d\d\d?)*[{sep}]\d{{3}}|\d*)([{mark}]\d*)?(e.+)?")
     for mark, sep in (".,", ",.")
@@ -52,6 +53,25 @@ def number_of(value: object, decimal: str) -> float:
         return np.nan
 
 
+def symbol_of(value: object) -> str:
+    """The sign of a currency or of per cent in a number's text, or nothing."""
+    return "".join(_SYMBOLS.findall(value)) if isinstance(value, str) else ""
+
+
+def require_one_reading(values: Sequence[object], name: Hashable) -> None:
+    """Raise if a value is another number with a decimal comma than with a point."""
+    for value in values:
+        if abs(number_of(value, ".") - number_of(value, ",")) > 0:
+            raise _unclear_mark(name, value)
+
+
+def _unclear_mark(name: Hashable, value: object) -> ValueError:
+    return ValueError(
+        f"In the column {name!r}, {value!r} may have decimals or thousands. Read it as numbers, "
+        "with the decimal= and thousands= of pandas.read_csv."
+    )
+
+
 def decimal_mark(values: Sequence[object], name: Hashable, *, exact: bool = False) -> str:
     """The mark that reads the most of these values.
 
@@ -65,10 +85,7 @@ def decimal_mark(values: Sequence[object], name: Hashable, *, exact: bool = Fals
         return "," if unread > 0 else "."
     differ, dotted = points != commas, any("." in text for text in texts)
     if differ.any() and (not differ.all() and abs(points[differ]).min() >= 1 if dotted else exact):
-        raise ValueError(
-            f"In the column {name!r}, {texts[differ.argmax()]!r} may have decimals or thousands. "
-            "Read it as numbers, with the decimal= and thousands= of pandas.read_csv."
-        )
+        raise _unclear_mark(name, texts[differ.argmax()])
     return "."
 
 

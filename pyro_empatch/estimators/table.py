@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from .columns import UNSEEN, Categories, Column, Dates, Numbers, categories_of, column_of, numbers
+from .._core.file import VERSION
+from .columns import UNSEEN, Categories, Column, Dates, Numbers, column_of, numbers
 from .frames import require_present
 
 _DAY, _YEAR = 86_400, 365.2425 * 86_400
-_OPEN_START, _OPEN_END = (1000 - 1970) * _YEAR, (2200 - 1970) * _YEAR
 _FEWEST_NAMED = 20
 
 
@@ -28,26 +28,22 @@ class Table(NamedTuple):
 class Reader:
     """Knows how each column was spelt in ``fit``.
 
-    ``y`` is the first target, and ``exposure`` names a column that is no input.
+    ``exposure`` names a column that is no input.
     """
 
     def __init__(
         self,
         frame: pd.DataFrame,
-        y: np.ndarray,
         exposure: Hashable | None,
         groups: np.ndarray | None,
     ) -> None:
         _require_column(frame, exposure, "exposure")
-        score = pd.Series(y).rank(pct=True).to_numpy()
         self.exposure, self.spans = exposure, dict[Hashable, float]()
         self.columns: dict[Hashable, Column] = {}
         for name, column in frame.items():
             if name == exposure or column.isna().all():
                 continue
-            kind = column_of(column, score)
-            if isinstance(kind, Numbers) and _numbers_groups(column, groups):
-                kind = categories_of(column, score)
+            kind = Categories.of(column) if _names_groups(column, groups) else column_of(column)
             if isinstance(kind, Categories) and len(kind.levels) == len(frame) >= _FEWEST_NAMED:
                 warnings.warn(
                     f"The column {name!r} has a new value in every row, as an identifier or free "
@@ -56,7 +52,7 @@ class Reader:
                 )
                 continue
             if isinstance(kind, Dates):
-                seconds = pd.Series(closed(kind.read(column)))
+                seconds = pd.Series(kind.read(column))
                 self.spans[name] = seconds.max() - seconds.min()
             self.columns[name] = kind
         self.levels = {
@@ -64,6 +60,18 @@ class Reader:
             for name, kind in self.columns.items()
             if isinstance(kind, Categories)
         }
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"version": VERSION}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickled estimator begins with its reader, which so can speak before the rest fails."""
+        if state.pop("version", None) != VERSION:
+            raise ValueError(
+                "This estimator was pickled by another release of pyro-empatch. Open it with that "
+                "release, or fit it again. A file from estimator.save opens in every later one."
+            )
+        vars(self).update(state)
 
     def __call__(self, frame: pd.DataFrame) -> Table:
         parts, codes = [np.zeros(len(frame))], []
@@ -97,19 +105,24 @@ class Reader:
                     stacklevel=4,
                 )
 
-    def times(self, frame: pd.DataFrame, name: Hashable | None) -> np.ndarray:
-        """What orders the rows: the column ``name``, or the only dates, or else their position."""
+    def time_column(self, frame: pd.DataFrame, name: Hashable | None) -> Hashable | None:
+        """What orders the rows: the column ``name``, or the only dates, or else none."""
         _require_column(frame, name, "time")
         dates = [column for column, kind in self.columns.items() if isinstance(kind, Dates)]
         if name is None and len(dates) > 1:
             raise ValueError(
                 f"X has the dates {dates}. Say with time= which of them orders the rows."
             )
-        if name is None and not dates:
+        return next(iter(dates), None) if name is None else name
+
+    def times(self, frame: pd.DataFrame, name: Hashable | None) -> np.ndarray:
+        """That column as numbers; or without one, the rows' positions."""
+        if name is None:
             return np.arange(len(frame), dtype=float)
-        name = dates[0] if name is None else name
         kind = self.columns.get(name)
-        times = kind.read(frame[name]) if isinstance(kind, Dates) else numbers(frame[name])
+        times = (
+            kind.read(frame[name]) if isinstance(kind, Dates | Numbers) else numbers(frame[name])
+        )
         require_present(np.isnan(times), f"The time {name!r}")
         return times
 
@@ -119,30 +132,24 @@ def _require_column(frame: pd.DataFrame, name: Hashable | None, option: str) -> 
         raise ValueError(f"{option} must name a column of X, not {name!r:.60}.")
 
 
-def _numbers_groups(column: pd.Series, groups: np.ndarray | None) -> bool:
-    """Whether a column has a whole number of its own for each group."""
+def _names_groups(column: pd.Series, groups: np.ndarray | None) -> bool:
+    """Whether a column has a whole number or a name of its own for each group."""
     if groups is None or types.infer_dtype(column) not in ("integer", "string"):
         return False
     pairs = pd.DataFrame({"group": groups, "value": column.to_numpy()}).drop_duplicates()
     return pairs["group"].is_unique and pairs["value"].is_unique and len(pairs) < len(column)
 
 
-def closed(seconds: np.ndarray) -> np.ndarray:
-    """These times, with NaN for open ends such as 9999-12-31."""
-    return np.where((seconds > _OPEN_START) & (seconds < _OPEN_END), seconds, np.nan)
-
-
-def _date_parts(seconds: np.ndarray, span: float) -> list[np.ndarray]:
-    """The trend, flags for an open end and for each weekday, and the hour's and season's phases.
+def _date_parts(time: np.ndarray, span: float) -> list[np.ndarray]:
+    """The trend, a flag for each weekday, and the hour's and season's phases.
 
     ``span`` is that of the dates in ``fit``. Within one year the trend already gives the season.
     """
-    time = closed(seconds)
     days, phases = time // _DAY, [time % _DAY / _DAY]
     if span > 1.1 * _YEAR:  # By the calendar, so that a holiday has one phase in every year.
         dates = np.nan_to_num(days).astype(int).astype("datetime64[D]")
         months = dates.astype("datetime64[M]")
         phases.append((months.astype(int) % 12 + (dates - months).astype(int) / 31) / 12 + 0 * days)
-    parts = [days if span > 30 * _DAY else time, seconds >= _OPEN_END]
+    parts = [days if span > 30 * _DAY else time]
     parts += [(days + 3) % 7 == weekday for weekday in range(7)]
     return parts + [f for p in phases for f in (p, np.sin(2 * np.pi * p), np.cos(2 * np.pi * p))]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from .._program.calling import Model
+from .._program.arguments import Model
 from .mixture import Mixture, Weights
 
 

@@ -10,7 +10,7 @@ from .._core.batches import Arguments
 from .._core.processes import seeded
 from .._core.tensors import Keywords, tensors_in
 from .._core.vectorising import ResultMode
-from .._program.calling import Model
+from .._program.arguments import Model
 from ..network.lifted import WEIGHT_KEY
 from ..network.store import undisturbed
 from .inspection import Inspection

@@ -25,7 +25,7 @@ from .._core.foreign import (
     without_handlers,
 )
 from .._core.tensors import Data, Keywords
-from .._program.calling import Model, accepts, signature_of
+from .._program.arguments import Model, accepts, signature_of
 from .._program.record import record_of
 from ..network.gains import Gains
 from ..network.layers import has_own_sites

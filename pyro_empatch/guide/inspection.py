@@ -20,7 +20,7 @@ from .._core.distributions import support_of
 from .._core.foreign import mask_of, pyro_samples, without_blocks
 from .._core.processes import seeded
 from .._core.tensors import Keywords
-from .._program.calling import Model, signature_of
+from .._program.arguments import Model, signature_of
 from .._program.record import Provenance
 from .._program.site import Site, innermost
 from .._program.traces import is_data, is_enumerated, is_factor, is_summable, sample_nodes

@@ -14,7 +14,8 @@ from .._core.batches import Arguments
 from .._core.foreign import set_prototype
 from .._core.processes import GLOBAL_STATE, seeded
 from .._core.tensors import Keywords, tensors_in
-from .._program.calling import Model, lifted_in
+from .._program.arguments import Model
+from .._program.calling import lifted_in
 from .._program.direct import program_of
 from .._program.record import record_of
 from .._program.site import Site

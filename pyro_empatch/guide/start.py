@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from .._core.tensors import check_option, require_memory
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.site import Site
 from ..network.gains import Gains, list_gains
 from ..network.hooks import takes_hooks

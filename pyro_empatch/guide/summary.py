@@ -3,7 +3,7 @@
 import html
 import math
 
-from .._program.calling import Model
+from .._program.arguments import Model
 from ..network.lifted import LiftedModel
 from .components import Components
 

@@ -81,7 +81,7 @@ class NetworkAtPoint:
     def placed(self, args: Arguments) -> tuple[Nest, Nest]:
         """What the network is called with for a batch, and its targets, on its device."""
         place = self.runner.placement
-        y = place.precise(args[1]) if len(args) > 1 else None
+        y = self.likelihood.placed(args[1], place) if len(args) > 1 else None
         return place(self.likelihood.inputs(args[0], y)), y
 
     def distributions(self, output: Nest) -> dict[str, Distribution]:

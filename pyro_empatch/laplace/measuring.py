@@ -11,7 +11,7 @@ from torch import Tensor
 from .._core.batches import Batches
 from .._core.processes import randomness_kept
 from .._core.tensors import Data, is_count
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.direct import DirectProgram
 from ..network.lifted import LiftedModel
 from ..prediction.draws import Draws

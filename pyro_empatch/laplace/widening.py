@@ -17,7 +17,8 @@ _MOST_LOG_VARIANCE = 1.8
 
 
 def can_widen(distribution: Distribution) -> bool:
-    return isinstance(distribution, (*_SHIFTED, *_POSITIVE))
+    """Whether it is of a known kind, or is positive and has a method ``widened`` of its own."""
+    return isinstance(distribution, (*_SHIFTED, *_POSITIVE)) or hasattr(distribution, "widened")
 
 
 def centre_of(distribution: Distribution) -> Tensor:
@@ -75,6 +76,8 @@ def widened(distribution: Distribution, variance: Tensor) -> Distribution:
 
 def _positive(distribution: Distribution, mean: Tensor, variance: Tensor) -> Distribution:
     """Its mean times a log-normal factor of mean 1, whose log has that ``variance``."""
+    if hasattr(distribution, "widened"):
+        return distribution.widened(variance)
     if isinstance(distribution, dist.LogNormal):
         scale = (distribution.scale.square() + variance).sqrt()
         return dist.LogNormal(distribution.loc - variance / 2, scale, validate_args=False)

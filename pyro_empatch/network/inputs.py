@@ -6,20 +6,30 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import torch
+from pyro import poutine
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._core.foreign import Convolution, parameter_table, uncompiled
-from .._core.processes import GLOBAL_STATE
-from .._core.tensors import Data, Nest, Placement, as_tensors, is_opaque, lengths_in, map_tensors
+from .._core.foreign import Convolution, uncompiled
+from .._core.processes import GLOBAL_STATE, randomness_kept
+from .._core.tensors import (
+    Data,
+    Nest,
+    Placement,
+    as_tensors,
+    first_rows_of,
+    is_opaque,
+    lengths_in,
+    map_tensors,
+)
 from .layers import module_mode
 
 
 def network_inputs(net: nn.Module, x: Data) -> Nest:
-    """``x`` as tensors, in the form that the network evidently needs.
+    """``x`` as tensors of its own shape and type, wherever the network can take those.
 
-    Whole numbers become floats unless it embeds them, a vector becomes a column or a row, and a
-    lone image becomes a batch.
+    Whole numbers become floats only for a network that fails on them. For one that begins with a
+    dense layer, a vector or a lone image gets the one dimension that the layer leaves open.
     """
     x = as_tensors(x)
     first = uncompiled(net)
@@ -34,23 +44,36 @@ def network_inputs(net: nn.Module, x: Data) -> Nest:
             )
         return x
     x = x if x.layout == torch.strided else x.to_dense()
-    if x.dim() == 1:
-        layer = next(
-            (m for m in net.modules() if parameter_table(m).get("weight") is not None), net
-        )
-        layer = first if is_dense else layer
-        width = getattr(layer, "in_features", getattr(layer, "num_features", None))
-        x = x[:, None] if width == 1 and layer is first else x[None] if width == len(x) > 1 else x
+    if isinstance(first, nn.Linear) and x.dim() == 1:
+        x = x[:, None] if first.in_features == 1 else x[None] if first.in_features == len(x) else x
     elif isinstance(first, Convolution) and x.dim() == len(first.kernel_size) + 1:
         x = x[None] if len(x) == first.in_channels else x
-    if x.is_floating_point() or x.is_complex():
+    if x.is_floating_point() or x.is_complex() or _takes_whole_numbers(net, x):
         return x
-    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in net.modules())
-    needs_floats = is_dense and type(first).__module__.startswith("torch.")
-    if x.itemsize <= 2 and (needs_floats or not embeds):
-        return x.float()
-    # Single precision would merge large whole numbers, which can only be identifiers.
-    return x if not needs_floats and (embeds or (x.abs() > 2**24).any()) else x.double()
+    return x.float() if x.itemsize <= 2 else x.double()
+
+
+_taken: weakref.WeakKeyDictionary[nn.Module, dict[torch.dtype, bool]] = weakref.WeakKeyDictionary()
+
+
+def _takes_whole_numbers(net: nn.Module, x: Tensor) -> bool:
+    """Whether the network runs on rows of this type; or if not on floats either, embeds them."""
+    if x.dtype not in (taken := _taken.setdefault(net, {})):
+        with GLOBAL_STATE, randomness_kept(None), torch.no_grad(), module_mode(net, training=False):
+            like = next(net.parameters(), x)
+            rows = first_rows_of(x, 2).to(like.device, copy=True)
+            if (runs := _runs(net, rows)) or _runs(net, rows.to(like.dtype)):
+                taken[x.dtype] = runs
+            else:
+                return any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules())
+    return taken[x.dtype]
+
+
+def _runs(net: nn.Module, x: Tensor) -> bool:
+    with suppress(Exception), poutine.block():
+        uncompiled(net)(x)
+        return True
+    return False
 
 
 def common_rows(x: Nest) -> int | None:
@@ -100,16 +123,13 @@ def language_pair(
     named, config = by_name(net, x), getattr(net, "config", None)
     if not isinstance(named, Mapping):
         return x, y
-    if getattr(config, "is_encoder_decoder", False):
+    if config is not None and getattr(config, "is_encoder_decoder", False):
         if "decoder_input_ids" in named or "decoder_inputs_embeds" in named:
             return x, y
-        start = torch.full_like(y[:, :1], config.decoder_start_token_id)  # type: ignore[union-attr]
-        shift_right = getattr(net, "prepare_decoder_input_ids_from_labels", None)
-        tokens = (
-            shift_right(y.where(y != ignore, -100))
-            if shift_right
-            else torch.cat([start, y[:, :-1]], 1)
-        )
+        if shift_right := getattr(net, "prepare_decoder_input_ids_from_labels", None):
+            tokens = shift_right(y.where(y != ignore, -100))
+        else:
+            tokens = functional.pad(y[:, :-1], (1, 0), value=config.decoder_start_token_id)
         padding = getattr(config, "pad_token_id", None) or 0
         return {**named, "decoder_input_ids": tokens.where(tokens != ignore, padding)}, y
     if not _shifts_labels(net, named):

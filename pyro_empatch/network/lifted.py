@@ -136,7 +136,7 @@ class LiftedModel(nn.Module):
             follow_guides(self, recorded.ownerships, learns and torch.is_grad_enabled())
         given, validate = (x, y), poutine.util.is_validation_enabled() and not is_traced()
         x, y = read_pair(self, x, y, check=validate)
-        x, y = place(x), place.precise(y)
+        x, y = place(x), likelihood.placed(y, place)
 
         rows: dict[str, RowValues] = {}
         statistics: dict[str, Tensor] = {}

@@ -21,12 +21,12 @@ from .._core.targets import (
     read_targets,
     unwrap,
 )
-from .._core.tensors import Data, Nest
+from .._core.tensors import Data, N, Nest, Placement
 
 OBSERVED = "obs"
 PerOutput: TypeAlias = float | list["PerOutput"]
 """One number, or one for each output, as ``Tensor.tolist`` gives them."""
-OPTIONAL_BUFFERS = ("offset", "class_weight", "pos_weight", "shift", "stretch")
+OPTIONAL_BUFFERS = ("offset", "class_weight", "pos_weight", "shift", "stretch", "origin")
 """A likelihood's tensors that exist only once an option, a calibration or units need them."""
 
 
@@ -70,6 +70,7 @@ class Likelihood(nn.Module):
     pos_weight: Tensor | None
     shift: Tensor | None
     stretch: Tensor | None
+    origin: Tensor | None
 
     def __init__(self) -> None:
         super().__init__()
@@ -106,6 +107,10 @@ class Likelihood(nn.Module):
     def match_labels(self, y: Data) -> Data:
         """``y`` once whatever is given for each of a frame's columns has been matched by name."""
         return y
+
+    def placed(self, y: N, place: Placement) -> N:
+        """Targets on the device, in at least single precision; with an ``origin``, in double."""
+        return (place.precise if self.origin is None else Placement(place.device, torch.float64))(y)
 
     def output_axis(self, shape: torch.Size) -> int | None:
         """Which dimension of a prediction counts its outputs, if it has several."""

@@ -125,13 +125,19 @@ class Regression(Likelihood):
     tempers = "scale"
     log_scale: nn.Parameter
 
-    def located(self, loc: Tensor) -> Tensor:
-        """``loc`` in the targets' units, where the network itself has to give standard ones."""
-        if self.shift is None or self.stretch is None:
-            return loc
+    def located(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """A location and a scale in the targets' units, and in the precision that those need.
+
+        The network may give standard units, and distances from an ``origin`` [parts, outputs]. That
+        is a sum of parts, so that single precision holds it whole.
+        """
         axis = self.output_axis(loc.shape)
         shape = () if axis is None else (-1, *[1] * (loc.dim() - axis - 1))
-        return self.shift.view(shape) + self.stretch.view(shape) * loc
+        if self.shift is not None and self.stretch is not None:
+            loc = self.shift.view(shape) + self.stretch.view(shape) * loc
+        if self.origin is None:
+            return loc, scale
+        return self.origin.double().sum(0).view(shape) + loc.double(), scale.double()
 
     @property
     def num_outputs(self) -> int:
@@ -157,7 +163,7 @@ class Normal(_Dispersed, Regression):
 
     def base(self, output: Tensor) -> Distribution:
         scale = self.spread_over(self.log_scale, loc := _flat(output)).exp()
-        return dist.Normal(self.located(loc), scale * self.factor, validate_args=False)
+        return dist.Normal(*self.located(loc, scale * self.factor), validate_args=False)
 
     def nll(self, output: Tensor, y: Nest, weights: Tensor | None = None) -> Tensor:
         if not isinstance(y, Tensor):
@@ -165,7 +171,8 @@ class Normal(_Dispersed, Regression):
         loc, log_scale = _flat(output), self.log_scale
         usual = (y.shape, y.dtype) == (loc.shape, loc.dtype)
         usual = usual and loc.dim() == 1 and len(log_scale) == 1 and weights is None
-        adjusted = self.shift is not None or isinstance(self.factor, Tensor) or has_hooks(self)
+        moved = self.shift is not None or self.origin is not None
+        adjusted = moved or isinstance(self.factor, Tensor) or has_hooks(self)
         if usual and not adjusted and is_readable(y):
             squares = functional.mse_loss(loc, y)
             if math.isfinite(squares.item()):  # Or some targets may be missing.
@@ -202,7 +209,7 @@ class StudentT(_Dispersed, Regression):
     def base(self, output: Tensor) -> Distribution:
         loc = _flat(output)
         scale, more = (self.spread_over(t, loc).exp() for t in (self.log_scale, self.log_freedom))
-        return _LazyStudentT(2 + more, self.located(loc), scale * self.factor)
+        return _LazyStudentT(2 + more, *self.located(loc, scale * self.factor))
 
 
 class Poisson(Likelihood):
@@ -252,7 +259,7 @@ class Heteroscedastic(Regression):
         loc, raw = output.chunk(2, -1)
         unit = self.unit if raw.shape[-1] == len(self.unit) else self.unit.mean()
         scale = _flat((functional.softplus(raw) + _SMALLEST_SCALE) * unit) * self.factor
-        return dist.Normal(self.located(_flat(loc)), scale, validate_args=False)
+        return dist.Normal(*self.located(_flat(loc), scale), validate_args=False)
 
 
 class Custom(Likelihood):

@@ -29,7 +29,8 @@ from .._core.foreign import mask_of, vectorised_enumeration, whole_plates, witho
 from .._core.processes import GLOBAL_STATE
 from .._core.targets import Targets, unwrap
 from .._core.tensors import Keywords, count_rows, default_device, lengths_in
-from .._program.calling import Model, lifted_in, signature_of, with_targets
+from .._program.arguments import Model, signature_of
+from .._program.calling import lifted_in, with_targets
 from .._program.direct import runs_directly
 from .._program.program import Program
 from .._program.site import Site, flatten
@@ -207,7 +208,7 @@ class TracedDensity:
         for name, node in nodes.items():
             if is_data(node):
                 row_distribution(node)
-            if node["is_observed"] and not node["value"].isfinite().all() and is_data(node):
+            if is_data(node) and not node["value"].isfinite().all() and not _masks_nans(node):
                 raise ValueError(
                     f"The site {name!r} observes NaN or infinity. Mask and fill those rows."
                 )
@@ -304,3 +305,10 @@ def _within_bounds(fn: Distribution, value: Tensor) -> Tensor | None:
         return _within_bounds(fn.base_dist, value)
     moves = any(isinstance(bound, Tensor) for bound in getattr(fn.support, "__dict__", {}).values())
     return fn.support.check(value) if moves and fn.support is not None else None
+
+
+def _masks_nans(node: Message) -> bool:
+    """Whether the site's distribution scores missing values, as ``NanMaskedNormal`` does."""
+    with suppress(ValueError):
+        return bool(node["fn"].log_prob(node["value"]).isfinite().all())
+    return False

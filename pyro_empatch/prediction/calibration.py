@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.batches import Batches, LoaderBatches, first_rows
 from .._core.distributions import cdf_of, has_classes, tempered
 from .._core.tensors import Data
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.program import Conditional
 from ..network.likelihood import Likelihood, PerOutput
 from ..network.loss import Loss

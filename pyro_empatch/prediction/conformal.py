@@ -95,9 +95,13 @@ class Conformal:
             raise ValueError("by_class is for classes. For a regression, pass groups.")
         else:
             scores = (targets.values - prediction.mean).abs() / _deviation(prediction.uncertainty)
-        scores = (scores if targets.seen is None else scores.where(targets.seen, torch.nan))[
-            ..., None
-        ]
+        seen = torch.ones_like(scores, dtype=torch.bool) if targets.seen is None else targets.seen
+        if (scores.isnan() & seen).any():
+            raise ValueError(
+                "The prediction has no mean to put intervals round, since its tails are too heavy "
+                "for a mean or a variance. Use its own interval, or more degrees of freedom."
+            )
+        scores = scores.where(seen, torch.nan)[..., None]
         if by_class and isinstance(prediction, ClassPrediction):
             classes = torch.arange(prediction.log_probs.shape[-1], device=scores.device)
             scores = scores.where(targets.values[..., None] == classes, torch.nan)
@@ -218,4 +222,5 @@ def _rows_of(prediction: Prediction, groups: Data) -> dict[Hashable, Tensor | sl
 
 
 def _deviation(variance: Tensor) -> Tensor:
-    return variance.sqrt().clamp_min(1e-12)
+    """The standard deviation, or 1 where tails are too heavy to have one. Any scale covers."""
+    return variance.nan_to_num(1.0, 1.0).sqrt().clamp_min(1e-12)

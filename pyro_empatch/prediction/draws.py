@@ -70,7 +70,9 @@ class Draws:
 
     def conditionals(self, args: Arguments, site: str | None = None) -> Iterator[Conditional]:
         """For one batch, each draw's weight and distribution, and the targets if there are any."""
-        args = (*self.place(args[:1]), *self.place.precise(args[1:]))
+        head, rest = self.head(None), args[1:]
+        rest = self.place.precise(rest) if head is None else head.placed(rest, self.place)
+        args = (*self.place(args[:1]), *rest)
         for member in self.members:
             yield from member.program.conditionals(member.samples(args, {}), args, site)
 

@@ -16,7 +16,8 @@ from .._core.foreign import rename_guide, whole_plates, without_handlers
 from .._core.frames import Columns
 from .._core.processes import seeded
 from .._core.tensors import Data, Keywords, lengths_in
-from .._program.calling import Model, lifted_in, placement_of
+from .._program.arguments import Model
+from .._program.calling import lifted_in, placement_of
 from .._program.direct import program_of, runs_directly
 from .._program.program import Program, Sample
 from .._program.record import record_of

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.batches import Arguments
 from .._core.processes import seeded
 from .._core.tensors import Keywords
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.program import Program, Sample
 from .._program.record import record_of
 from ..guide.ensemble import GuideEnsemble

@@ -11,7 +11,8 @@ from .._core.batches import Arguments
 from .._core.frames import Columns
 from .._core.processes import seeded
 from .._core.tensors import Keywords
-from .._program.calling import Model, lifted_in
+from .._program.arguments import Model
+from .._program.calling import lifted_in
 from .._program.program import Program, Sample
 from ..guide.components import Components, Noise
 from ..guide.declaring import heed_the_store, publish_extras

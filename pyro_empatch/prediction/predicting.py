@@ -1,7 +1,7 @@
 """``predict`` and ``evaluate``, and single draws' outputs and networks."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._core.processes import (
     GLOBAL_STATE,
@@ -13,8 +13,9 @@ from .._core.processes import (
     shared_seed,
 )
 from .._core.targets import padded
-from .._core.tensors import Data, map_tensors, tensors_in
-from .._program.calling import Model, placement_of, with_missing_arguments
+from .._core.tensors import Data, map_tensors, require_memory, tensors_in
+from .._program.arguments import Model, with_missing_arguments
+from .._program.calling import placement_of
 from ..network.converting import plain_network
 from ..network.lifted import LiftedModel, is_linearised
 from ..network.likelihood import Likelihood
@@ -140,9 +141,18 @@ def sample_outputs(
     """
     fit = resolve(model, guide)
     fit.require_direct("sample_outputs")
-    draws, parts = Draws(fit, num_samples, seed=seed_from(seed), equal_weights=True), []
-    for batch in batches_for(fit, x, batch_size, targets=False).epoch():
-        outputs = list(draws.outputs(batch.args))
+    draws = Draws(fit, num_samples, seed=seed_from(seed), equal_weights=True)
+    parts: list[list[Tensor]] = []
+    for batch in (batches := batches_for(fit, x, batch_size, targets=False)).epoch():
+        first = next(later := draws.outputs(batch.args))
+        size = sum(tensor.nbytes for tensor in tensors_in(first)) * draws.count
+        require_memory(
+            2 * size * (1 if parts else len(batches) or 1),
+            f"The outputs of {draws.count:,} draws",
+            "Lower num_samples, or pass fewer rows at a time.",
+            draws.place.device,
+        )
+        outputs = [first, *later]
         parts.append(
             [torch.stack(tensors) for tensors in zip(*map(tensors_in, outputs), strict=True)]
         )

@@ -10,7 +10,7 @@ from pyro import poutine
 from torch import Tensor
 
 from .._core.tensors import Data
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.record import FitRecord, Provenance
 
 NOTE = "pyro_empatch"

@@ -20,10 +20,10 @@ from .._core.targets import (
     read_targets,
     split_weights,
 )
-from .._core.tensors import Data, Placement, as_tensors, check_finite
+from .._core.tensors import Data, Placement, as_tensors, check_finite, is_count, require_memory
 from .densities import DensityMixture, weighted_quantiles
 
-COVERAGE = 0.9
+COVERAGE, _BYTES_A_SAMPLE = 0.9, 32
 NO_REFERENCE = (
     "This fit has no reference rows, or has been trained since it got them, so nothing says what "
     "is familiar. For a model made by lift, call pyro_empatch.training.measure_doubt(model, guide, "
@@ -107,13 +107,24 @@ class Prediction:
 
     def sample(self, count: int = 1) -> Tensor:
         """``count`` new targets or labels [count, rows, ...], independent between rows."""
+        if not is_count(count):
+            raise ValueError(f"count must be a whole number, at least 1, not {count!r}.")
+        require_memory(
+            _BYTES_A_SAMPLE * count * self.noise.numel(),
+            f"A sample of {count:,} for each row",
+            "Draw fewer at a time, or predict fewer rows.",
+            self.noise.device,
+        )
+        return self._sample(count)
+
+    def _sample(self, count: int) -> Tensor:
         raise NotImplementedError
 
     def _quantiles(self, levels: list[float]) -> Tensor:
         raise NotImplementedError
 
     def in_row_order(self, y: Data) -> Data:
-        """``y``, with any pandas object in the order of the frame that was predicted."""
+        """``y``, once no pandas object in it contradicts the order of the predicted frame."""
         return (self._columns or Columns()).align(y)
 
     def _given(self, y: Data) -> Data:
@@ -191,11 +202,9 @@ class ClassPrediction(Prediction):
             terms = self.log_probs.gather(-1, labels.unsqueeze(-1)).squeeze(-1)
         return terms if targets.seen is None else terms.where(targets.seen, 0)
 
-    def sample(self, count: int = 1) -> Tensor:
-        labels = Categorical(logits=self.log_probs.nan_to_num(), validate_args=False).sample(
-            (count,)
-        )
-        return labels.masked_fill(self.noise.isnan(), IGNORED)
+    def _sample(self, count: int) -> Tensor:
+        classes = Categorical(logits=self.log_probs.nan_to_num(), validate_args=False)
+        return classes.sample((count,)).masked_fill(self.noise.isnan(), IGNORED)
 
     def scores(self, y: Data) -> dict[str, Tensor]:
         log_prob, targets = self.log_prob(y), self.read(y)
@@ -249,7 +258,7 @@ class DensityPrediction(Prediction):
     def cdf(self, y: Data) -> Tensor:
         return padded([mixture.cdf(part) for mixture, part in self._split(y)])
 
-    def sample(self, count: int = 1) -> Tensor:
+    def _sample(self, count: int) -> Tensor:
         return padded([mixture.sample(count) for mixture in self._mixtures], 1)
 
     def _split(self, y: Data) -> Iterator[tuple[DensityMixture, Tensor]]:

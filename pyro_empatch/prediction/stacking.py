@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from .._core.tensors import Data
-from .._program.calling import Model
+from .._program.arguments import Model
 from .batches import batches_for
 from .draws import Draws
 from .fit import Source

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from .._core.processes import Seed, seed_from, seeded, shared_seed
 from .._core.tensors import Data
-from .._program.calling import Model
+from .._program.arguments import Model
 from ..posterior.importance import affordable_draws, importance
 from ..posterior.joint import LogJoint
 from ..posterior.tempering import Broad, temper

@@ -31,8 +31,8 @@ from .._core.foreign import posterior_of_discretes, whole_plates
 from .._core.processes import seeded, shared_seed
 from .._core.targets import unwrap
 from .._core.tensors import Keywords, lengths_in
+from .._program.arguments import Model
 from .._program.batching import Variables, run_together
-from .._program.calling import Model
 from .._program.direct import runs_directly
 from .._program.program import Program, Sample
 from .._program.traces import (

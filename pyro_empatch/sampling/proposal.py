@@ -16,7 +16,8 @@ from .._core.batches import Arguments
 from .._core.foreign import whole_plates
 from .._core.processes import seeded, shared_seed
 from .._core.tensors import Keywords, default_device, lengths_in
-from .._program.calling import Model, placement_of
+from .._program.arguments import Model
+from .._program.calling import placement_of
 from .._program.site import Site, flatten
 from .._program.traces import sample_nodes
 from ..guide.guide import EnsemblePatchGuide

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core.batches import Arguments
 from .._core.tensors import on_cpu
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.program import Program, Sample
 from .._program.record import FitRecord, Provenance
 from .convergence import convergence

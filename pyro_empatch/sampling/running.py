@@ -8,8 +8,9 @@ from pyro.infer.autoguide import AutoGuide
 from tqdm.auto import tqdm
 
 from .._core.processes import Seed, seed_from, seeded, shared_seed
-from .._core.tensors import Data, is_count
-from .._program.calling import Model, placement_of
+from .._core.tensors import Data, is_count, lengths_in, require_memory
+from .._program.arguments import Model
+from .._program.calling import placement_of
 from .._program.site import unflatten
 from ..posterior.gaussian import GaussianFit, elbo_of, fit_mean_and_parameters, narrow
 from ..posterior.joint import LogJoint
@@ -26,7 +27,8 @@ from .sampler import MOST_DIVERGENT, Run, draw_until_converged, start_chains
 from .start import ChainStart
 from .warm_up import first_tuning, warm_up
 
-MOST_DRAWS_KEPT = 10**6
+MOST_DRAWS_KEPT, _BYTES_A_SCALAR = 10**6, 64
+"""A chain's step holds about so many bytes for each latent scalar and each row."""
 _SEPARATE_R_HAT, _MOST_UNVISITED, _EXPECTED_VISITS = 1.1, 0.01, 20
 _PARAMETER_DRAWS, _PARAMETER_STEPS, _PARAMETER_SLACK = 32, 20, 3.0
 
@@ -77,6 +79,12 @@ def sample(
             given = batches if isinstance(data, Iterator) else data
             solution, _ = solve_posterior(fit, given, effort="rough")
         with proposal.log_joint() as joint:
+            scalars = len(joint.start) + max(lengths_in(batches), default=0)
+            require_memory(
+                _BYTES_A_SCALAR * (num_chains or 0) * scalars,
+                f"A step of {num_chains} chains",
+                "Lower num_chains.",
+            )
             if solution is None:
                 _warn_of_parameters(joint, proposal)
                 joint, start = proposal.start(joint, "rough")

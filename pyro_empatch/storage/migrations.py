@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._core.file import Location, Settings, Tensors, read_as_written, section
+from .._core.file import Contents, Location, Settings, Tensors, read_as_written, section
 from .._core.tensors import Json, json_of, json_tensor
 from ..network.fingerprint import NETWORK
 from ..network.lifted import LiftedModel
@@ -18,9 +18,9 @@ _WRAPPED = "likelihood.function."
 _RENAMED_IN_4 = {"doubt.values.": "laplace.point.", "doubt.familiarity.": "laplace.ood."}
 
 
-def read(path: Location) -> tuple[Tensors, Settings]:
+def read(path: Location, contents: Contents = "fit") -> tuple[Tensors, Settings]:
     """A file's tensors and header in today's form. The header keeps its ``version``."""
-    tensors, header = read_as_written(path)
+    tensors, header = read_as_written(path, contents)
     for version, migrate in ((2, _to_version_2), (3, _to_version_3), (4, _to_version_4)):
         if header["version"] < version:
             migrate(tensors, header)
@@ -146,7 +146,7 @@ def finish_loading(fit: Fit, version: int, settings: Settings, tensors: Tensors)
         return
     if version < 3:  # The header held these few settings. The rest stay the model's.
         for head in model.likelihood.heads().values():
-            head.offset = head.shift = head.stretch = None
+            head.offset = head.shift = head.stretch = head.origin = None
             head.takes_probabilities = settings.get("probabilities", False)
         prior, model.posthoc = model.prior, None
         prior.scale = settings.get("prior_scale", prior.scale)

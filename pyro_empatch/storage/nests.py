@@ -8,19 +8,22 @@ from torch import Tensor
 from .._core.tensors import Json
 
 
-def encode(item: object, tensors: dict[str, Tensor]) -> Json:
-    """JSON that keeps Python's types. Tensors move to ``tensors``."""
+def encode(item: object, tensors: dict[str, Tensor], folder: str = "training") -> Json:
+    """JSON that keeps Python's types. Tensors move to that ``folder`` of ``tensors``."""
     if isinstance(item, Tensor):
-        name = f"training/{len(tensors)}"
+        name = f"{folder}/{len(tensors)}"
         tensors[name] = item
         return {"tensor": name}
     if isinstance(item, np.ndarray):
         return {"array": [item.tolist(), item.dtype.name]}
     if isinstance(item, dict):
-        pairs = [[encode(key, tensors), encode(value, tensors)] for key, value in item.items()]
+        pairs = [
+            [encode(key, tensors, folder), encode(value, tensors, folder)]
+            for key, value in item.items()
+        ]
         return {"counter" if isinstance(item, Counter) else "dict": pairs}
     if isinstance(item, tuple | list):
-        items = [encode(part, tensors) for part in item]
+        items = [encode(part, tensors, folder) for part in item]
         return {"tuple": items} if isinstance(item, tuple) else items
     if isinstance(item, np.generic):
         return item.item()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._core.file import VERSION, Location, Settings, Tensors, section, write
 from .._core.tensors import checksum
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.record import Provenance
 from ..laplace.weights import LaplaceComponents, draw_from_laplace
 from ..network.gains import split_factor

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
+from torch import Tensor
+
 from .._core.batches import is_stream
 from .._core.file import Settings
 from .._core.processes import (
@@ -23,7 +25,9 @@ from ..prediction.batches import batches_for
 from ..prediction.fit import Fit
 from ..prediction.predicting import evaluate
 from ..storage.migrations import recipe_state
+from .backup import Backup
 from .checkpoint import Checkpoint, loaded_first, settings_of
+from .choice import Choice, Trials
 from .folds import Folds
 from .holdout import USUAL_BATCH_SIZE, Split, TrainingData, check_num_data, split_rows
 from .identity import identity_of
@@ -57,25 +61,39 @@ class Parts:
             self.save()
 
     def save(self) -> None:
-        """Write any checkpoint. The run is worth more than that, so a failure only warns."""
+        """Write any checkpoint. With ``patience`` its fit is the best epoch's, beside the last."""
         if self.checkpoint is None:
             return
-        recipe, probed = self.recipe, self.checkpoint.probe()
+        last, best = Backup(self.stepper.state), Backup(self.stepper.state)
+        if self.monitor.best.copies and not self.recipe.is_finished:
+            last.keep()
+            best.copies = self.monitor.best.copies
+        try:
+            best.restore()
+            self._write(self.checkpoint, last.copies)
+        finally:
+            last.restore()
+
+    def _write(self, checkpoint: Checkpoint, last: list[Tensor]) -> None:
+        """The run is worth more than its checkpoint, so a failure only warns."""
+        recipe, probed = self.recipe, checkpoint.probe()
         state = self.stepper.scheduler.state() | {
             "recipe": recipe.state_dict(),
             "history": asdict(self.monitor.history),
             "best": self.monitor.best.copies,
+            "last": last,
             "origin": self.folds.origin.copies,
+            "trials": [[asdict(trial.choice), trial.spreads] for trial in self.folds.done],
             "random": all_gather(random_state(recipe.split.train.generator), recipe.shard),
         }
         try:
             if recipe.shard.rank == 0:
-                self.checkpoint.write(state, probed)
+                checkpoint.write(state, probed)
         except OSError as error:
             warnings.warn(
-                f"{self.checkpoint.path} could not be written ({error}), and is left as it was. "
+                f"{checkpoint.path} could not be written ({error}), and is left as it was. "
                 "Training goes on; save the fit when there is room.",
-                stacklevel=2,
+                stacklevel=3,
             )
         wait_for_processes(recipe.shard)
 
@@ -85,6 +103,12 @@ class Parts:
         if "recipe" in state or "average" in state:
             self.stepper.scheduler.load(state)
             self.monitor.best.copies, self.folds.origin.copies = state["best"], state["origin"]
+        last = Backup(self.stepper.state)
+        last.copies = state.get("last", [])
+        last.restore()
+        self.folds.done = [
+            Trials(Choice(**made), spreads) for made, spreads in state.get("trials", [])
+        ]
         recipe.load_state_dict(state.get("recipe") or self._older_recipe(state))
 
     def _older_recipe(self, state: Settings) -> Settings:
@@ -147,7 +171,7 @@ def assemble(fit: Fit, data: Data, options: Options) -> Parts:
             if (state := parts.checkpoint.resume()) is not None:
                 parts.resume(state)
     if resampling is not None:
-        resampling.commit(resumed=parts.recipe.clock.epochs > 0)
+        resampling.commit(resumed=parts.recipe.clock.epochs > 0 or bool(parts.folds.done))
     fit.record.rows = objective.provenance
     fit.record.params.take(objective.param_names)
     return parts

@@ -12,7 +12,8 @@ from .._core.batches import open_batches
 from .._core.foreign import foreach_lerp
 from .._core.processes import shared_seed
 from .._core.tensors import Data
-from .._program.calling import Model, with_targets
+from .._program.arguments import Model
+from .._program.calling import with_targets
 from ..prediction.kinds import resolve
 from .rates import StepHooks
 from .statistics import NORM_BATCHES, measure_norms, tracking_norms

@@ -15,7 +15,7 @@ from .._core.distributions import base_constraint
 from .._core.foreign import is_deterministic
 from .._core.processes import seeded
 from .._core.tensors import Nest, count_rows, first_rows_of, map_tensors, tensors_in
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.traces import FillMasked, is_data, is_enumerated, sample_nodes
 from ..guide.inspection import given_subsamples
 from ..network.inputs import common_rows

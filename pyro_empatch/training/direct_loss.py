@@ -143,7 +143,7 @@ class DirectLoss(nn.Module):
         if y is None:
             raise ValueError("DirectLoss needs targets: loss(x, y), or a batch that holds them.")
         given, (x, y) = (x, y), read_pair(model, x, y, check=check, labels=labels)
-        args = program.place(x), program.place.precise(y)
+        args = program.place(x), model.likelihood.placed(y, program.place)
         loss, _ = reduced_loss(program, self.guide, self._resampling, args, rows, check=check)
         if not is_traced():
             model.columns.learn(given)

@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 
 from .._core.file import Location
 from .._core.tensors import Data
-from .._program.calling import Model, lifted_in
+from .._program.arguments import Model
+from .._program.calling import lifted_in
 from ..guide.guide import EnsemblePatchGuide
 from ..network.layers import has_own_sites, module_mode
 from ..prediction.fit import Fit
@@ -95,8 +96,8 @@ def fit(
     :param average: weight averaging, as in SWA, which costs one more copy of the weights. By
         default it is on for a lifted network's mixture that has gains or draws per example.
     :param validation: data to ``evaluate`` after each epoch, with ``num_samples`` draws.
-    :param patience: stop after so many epochs without a better validation NLL, and end as if at the
-        best epoch.
+    :param patience: stop after so many epochs without a better validation NLL, and end at the
+        best epoch. The average and the calibration are then kept only if they improve on it.
     :param callbacks: each is called with an ``Epoch``; returning ``True`` stops training.
     :param optimizer: a torch optimiser, or a function from parameter groups to one. The prior is
         already in the gradients, so give it no weight decay.
@@ -146,7 +147,7 @@ def _train(parts: Parts, bar: tqdm) -> None:
     history, trial = monitor.history, partial(_train_trial, stepper, bar.update)
     with recipe:
         if recipe.split.folds and recipe.trials is None:
-            recipe.trials = folds.cross_validate(partial(trial, recipe.epochs))
+            recipe.trials = folds.cross_validate(partial(trial, recipe.epochs), parts.save)
         for epoch in recipe:
             losses = stepper.epoch(recipe, recipe.numbered_batches(), bar.update)
             recipe.end_epoch()
@@ -186,7 +187,11 @@ def _train_trial(
 def _is_solved_for(pair: Fit, options: Options) -> bool:
     """Whether a posterior guide is solved for on all the data, and not trained by steps."""
     defaults = signature(fit).parameters
-    given = {name for name, value in vars(options).items() if value is not defaults[name].default}
+    given = {
+        name
+        for name, value in (vars(options) | {"callbacks": tuple(options.all_callbacks)}).items()
+        if type(value) is not type(defaults[name].default) or value != defaults[name].default
+    }
     of_a_loop = given - {"epochs", "batch_size", "distributed", "progress", "doubt"}
     if options.epochs is None and of_a_loop:
         raise ValueError(

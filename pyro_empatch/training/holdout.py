@@ -116,7 +116,8 @@ def split_rows(source: TrainingData, holdout: Data) -> Split:
     if split is None:
         raise ValueError(
             "A share of the rows can be held out only of num_data rows in tensors, or in a "
-            "DataLoader that reads a data set's rows alike. Pass holdout=(x, y) instead."
+            "DataLoader that reads a data set's rows alike, and never a class's only row. Pass "
+            "holdout=(x, y) instead."
         )
     if not _count_targets(fit, split):
         raise ValueError("Every target of the held-out rows is missing. Hold out others.")
@@ -229,7 +230,9 @@ def _distinct(source: TrainingData) -> Tensor | None:
 def _carve(source: TrainingData, distinct: Tensor, count: int, fold: int = 0) -> Split | None:
     if count > distinct.max():
         return None
-    parts = hold_out(source.data, source.arrange, distinct, count, fold)
+    classes = source.fit.lifted is not None and source.fit.lifted.likelihood.name == "categorical"
+    if (parts := hold_out(source.data, source.arrange, distinct, count, fold, classes)) is None:
+        return None
     arrange: Arrange = source.arrange if is_stream(source.data) else tuple
     held = open_batches(in_order(parts.held, ordered=False), arrange, source.batch_size)
     with randomness_kept(held.generator, seed=0):

@@ -1,6 +1,7 @@
 """What ``fit`` does between epochs: its history, validation, early stopping and callbacks."""
 
 import math
+from collections.abc import Iterator
 
 from torch import nn
 
@@ -32,18 +33,9 @@ class Monitor:
         self._stepper.scheduler.end_epoch(watched)
 
     def _validate(self) -> float:
-        recipe, history, options = self._recipe, self.history, self._options
-        recipe.ending().measure_components()
-        with randomness_kept(recipe.split.train.generator, recipe.seed):
-            scores = evaluate(
-                recipe.fit.model,
-                recipe.fit.guide,
-                options.validation,
-                num_samples=options.num_samples,
-                batch_size=options.batch_size,
-                distributed=options.distributed,
-            )
-        history.validation.append(scores)
+        history, options = self.history, self._options
+        self._recipe.ending().measure_components()
+        history.validation.append(scores := self._scores())
         number, best = len(history) - 1, history.best_epoch
         if best is None or scores["nll"] < history["val_nll"][best]:
             history.best_epoch = number
@@ -52,6 +44,18 @@ class Monitor:
         elif number - best >= (options.patience or math.inf):
             history.stopped_early = True
         return scores["nll"]
+
+    def _scores(self) -> dict[str, float]:
+        recipe, options = self._recipe, self._options
+        with randomness_kept(recipe.split.train.generator, recipe.seed):
+            return evaluate(
+                recipe.fit.model,
+                recipe.fit.guide,
+                options.validation,
+                num_samples=options.num_samples,
+                batch_size=options.batch_size,
+                distributed=options.distributed,
+            )
 
     def call_back(self) -> bool:
         """Call the callbacks, on random numbers of their own, and return whether to stop."""
@@ -81,7 +85,10 @@ class Monitor:
         history.summary = recipe.summary
 
     def choose(self) -> None:
-        """Have the recipe make its choices: with ``patience``, as if at the best epoch."""
+        """Have the recipe make its choices: with ``patience``, as if at the best epoch.
+
+        If they then cost validation likelihood, the fit is that epoch's as it was.
+        """
         recipe, best = self._recipe, self.history.best_epoch
         if self._options.patience is None or best is None:
             recipe.choose()
@@ -90,6 +97,11 @@ class Monitor:
         if recipe.average is not None:
             recipe.average.steps = recipe.average.steps * (best + 1) // len(self.history)
         recipe.choose(best)
+        if recipe.is_trial or isinstance(self._options.validation, Iterator):
+            return
+        if self._scores()["nll"] > self.history["val_nll"][best]:
+            self.best.restore()
+            recipe.choose_nothing(best)
 
 
 def _is_true(answer: Data) -> bool:

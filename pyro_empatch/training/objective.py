@@ -16,7 +16,7 @@ from .._core.foreign import parameter_table
 from .._core.processes import seeded
 from .._core.targets import Weighted
 from .._core.tensors import check_finite, count_rows, first_rows_of, naming_nans
-from .._program.calling import placement_of
+from .._program.calling import placed, placement_of
 from .._program.direct import program_of
 from .._program.record import Provenance
 from .._program.traces import (
@@ -111,7 +111,7 @@ class DirectObjective(Objective):
         model, runner, heads = self._pair[0], self._runner, self._pair[0].likelihood.heads()
         if common_rows(first) is not None:
             first = first_rows_of(first, 32)
-        x, y, distributions = runner.placement(first[0]), runner.placement.precise(first[1]), {}
+        (x, y), distributions = placed(model, first), {}
         with module_mode(model, training=False):
             # Autograd's record shows a final sigmoid.
             with torch.set_grad_enabled(any(h.name == "bernoulli" for h in heads.values())):

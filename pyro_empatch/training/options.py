@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._core.file import Location
 from .._core.tensors import Data, check_option, is_count
-from .._program.calling import Model
+from .._program.arguments import Model
 from ..prediction.fit import Fit
 from .rates import Schedule
 

@@ -13,7 +13,8 @@ from .._core.file import Settings
 from .._core.foreign import TrackingNorm
 from .._core.processes import all_reduce_mean, join_processes, shared_seed
 from .._core.tensors import Data
-from .._program.calling import Model, lifted_in, placed, placement_of
+from .._program.arguments import Model
+from .._program.calling import lifted_in, placed, placement_of
 from ..laplace.measuring import measure_after_training
 from ..prediction.calibration import Score
 from ..prediction.kinds import resolve
@@ -106,7 +107,7 @@ class Recipe:
         self._probe = probe if is_read_again else split.train
         self._earlier = {site: float(head.temperature.mean()) for site, head in fit.heads.items()}
         self._units: list[Units] = []
-        self._is_started = self._is_entered = self._is_trial = False
+        self._is_started = self._is_entered = self.is_trial = False
         self._start_over(split)
         if batch_size is not None or split.train.args is None:
             self.clock.steps_per_epoch = len(split.train) or None
@@ -131,7 +132,7 @@ class Recipe:
     def trial(self, fold: Split) -> "Recipe":
         """A recipe like this one, on one fold of its rows, which ends once it has chosen."""
         trial = copy.copy(self)
-        trial._probe, trial._is_trial = probe_of(fold.train), True
+        trial._probe, trial.is_trial = probe_of(fold.train), True
         trial._start_over(fold)
         return trial
 
@@ -152,7 +153,7 @@ class Recipe:
 
     def __enter__(self) -> Self:
         fit, self._is_entered = self.fit, True
-        if self.is_finished or self._is_trial:
+        if self.is_finished or self.is_trial:
             return self
         fit.mark_fitted(fitted=False)
         fit.forget_calibration()
@@ -181,7 +182,7 @@ class Recipe:
                 self._finish()
         finally:
             self._leave_epoch()
-            if not self._is_trial:
+            if not self.is_trial:
                 self.fit.write_mean()
                 self.fit.mark_fitted()
 
@@ -313,9 +314,17 @@ class Recipe:
             except BaseException:
                 self._set_spread(predictive_spread(self.noise.spread))
                 raise
-            if not self._is_trial:
+            if not self.is_trial:
                 ending.calibrate(self.choice)
         return self.choice
+
+    def choose_nothing(self, epoch: int) -> None:
+        """Take back the choices, for weights that are again those of that ``epoch``."""
+        spread = predictive_spread(self.noise.spreads[epoch]) if self.noise.spreads else None
+        self.choice = Choice(0.0, spread)
+        self._set_spread(spread or 0.0)
+        self.fit.forget_calibration()
+        self.ending().measure_components()
 
     def _finish(self) -> None:
         self.end_epoch()
@@ -325,7 +334,7 @@ class Recipe:
                 "the steps in `for epoch in recipe:`, with a torch or a pyro.optim optimiser."
             )
         fit, choice = self.fit, self.choose()
-        if self._is_trial:
+        if self.is_trial:
             return
         self.summary = summarise(fit, self.split, choice, self.noise.sigmas)
         fit.write_mean()

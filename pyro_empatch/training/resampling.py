@@ -18,7 +18,7 @@ from torch.distributions import Distribution, Transform
 from .._core.processes import Shard, all_gather, seeded, shared_seed
 from .._core.targets import unwrap
 from .._core.tensors import Data, lengths_in
-from .._program.calling import Model
+from .._program.arguments import Model
 from .._program.traces import is_data
 from ..guide.components import Components, Resampled
 from ..guide.draw import Draw, RowDraws

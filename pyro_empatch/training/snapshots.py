@@ -1,7 +1,7 @@
 """``Snapshots``: copies of a fit along its run, to gather into an ensemble."""
 
 from .._core.foreign import copy_with_guides
-from .._program.calling import Model
+from .._program.arguments import Model
 from ..network.store import unique_name
 from .options import Epoch
 

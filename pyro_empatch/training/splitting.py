@@ -12,10 +12,20 @@ from torch import Tensor
 from torch.utils import data as loading
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from .._core.batches import Arrange, is_stream, take_rows
+from .._core.batches import Arrange, is_stream, select_rows, take_rows
 from .._core.loaders import is_plain_loader, rebuild_loader, rows_of, sampler_of
 from .._core.processes import randomness_kept
-from .._core.tensors import Data, as_tensors, count_rows, digest, is_opaque, map_tensors, tensors_in
+from .._core.targets import Weighted
+from .._core.tensors import (
+    Data,
+    as_tensors,
+    count_rows,
+    digest,
+    is_array,
+    is_opaque,
+    map_tensors,
+    tensors_in,
+)
 
 _BEYOND_CHANCE = math.log(30)
 _CHUNK, _SAMPLED = 2**22, 2048
@@ -36,15 +46,19 @@ def distinct_rows(data: Data, arrange: Arrange, rows: int) -> Tensor | None:
     """
     if not is_stream(data):
         args = arrange(data)
-        keys = _content_keys(args) if count_rows(args) == rows else None
+        if count_rows(args) != rows:
+            return None
+        is_whole = not any(map(is_array, tensors_in(args, arrays=True)))
+        keys = _content_keys(args) if is_whole else None
+        keys = torch.arange(rows, device="cpu") if keys is None else keys
     elif isinstance(data, Dataset):
         indexed = isinstance(data, Sized) and not isinstance(data, IterableDataset)
-        keys = _dataset_keys(data) if indexed else None
+        keys = _dataset_keys(data, {}) if indexed else None
     elif is_plain_loader(data) and rows_of(data) == rows:
         sampler = sampler_of(data)
         partial_draw = isinstance(sampler, loading.RandomSampler) and len(sampler) != rows
         redraws = partial_draw or getattr(sampler, "replacement", False)
-        keys = None if redraws else _dataset_keys(data.dataset)[_indices_of(data)]
+        keys = None if redraws else _dataset_keys(data.dataset, {})[_indices_of(data)]
     else:
         keys = None
     if keys is None or len(keys) != rows:
@@ -53,25 +67,48 @@ def distinct_rows(data: Data, arrange: Arrange, rows: int) -> Tensor | None:
     return numbers if len(distinct) < rows else torch.arange(rows, device="cpu")
 
 
-def hold_out(data: Data, arrange: Arrange, distinct: Tensor, count: int, fold: int = 0) -> Parts:
+def hold_out(
+    data: Data, arrange: Arrange, distinct: Tensor, count: int, fold: int = 0, classes: bool = False
+) -> Parts | None:
     """Set apart ``count`` ``distinct`` rows: the same ones each time, and others in each ``fold``.
 
-    Data in memory come back arranged.
+    Data in memory come back arranged. If the targets are ``classes``, each keeps a row to train on,
+    and the result is None where that leaves under half of the count.
     """
     generator = torch.Generator().manual_seed(0)
     order = torch.randperm(int(distinct.max()) + 1, generator=generator, device="cpu")
     places = order.roll(-fold * count).argsort()[distinct]
+    if classes and (labels := _labels_of(data, arrange)) is not None and len(labels) == len(places):
+        codes = labels.cpu().unique(return_inverse=True)[1]
+        last = places.new_zeros(int(codes.max()) + 1).scatter_reduce(0, codes, places, "amax")
+        places = places.masked_fill(torch.isin(places, last), count)
+        if len(places[places < count].unique()) < count / 2:
+            return None
     parts = (places >= count).nonzero()[:, 0], places.argsort(stable=True)[: (places < count).sum()]
     kept: Data
     held: Data
     if not is_stream(data):
         args = arrange(data)
-        kept, held = (map_tensors(partial(take_rows, part), args) for part in parts)
+        kept, held = (select_rows(args, part) for part in parts)
     elif isinstance(data, Dataset):
         kept, held = (loading.Subset(data, part.tolist()) for part in parts)
     else:
         kept, held = _split_loader(data, [_indices_of(data)[part].tolist() for part in parts])
     return Parts(kept, held, parts[0])
+
+
+def _labels_of(data: Data, arrange: Arrange) -> Tensor | None:
+    """Each row's one label, as far as that shows without loading the rows."""
+    if isinstance(data, DataLoader | loading.Subset):
+        rows = _indices_of(data) if isinstance(data, DataLoader) else list(map(int, data.indices))
+        labels = _labels_of(data.dataset, arrange)
+        return None if labels is None else labels[rows]
+    if isinstance(data, loading.TensorDataset):
+        given: Data = data.tensors[-1]
+    else:
+        given = as_tensors(getattr(data, "targets", None)) if is_stream(data) else arrange(data)[-1]
+    given = given.targets if isinstance(given, Weighted) else given
+    return given.flatten() if isinstance(given, Tensor) and given.numel() == len(given) else None
 
 
 def _indices_of(loader: DataLoader) -> Tensor:
@@ -121,27 +158,27 @@ def _collate_apart(collate: Callable[[list[Data]], Data], items: list[Data]) -> 
     return map_tensors(lambda _: next(joined), pairs[0])
 
 
-def _dataset_keys(data: Data) -> Tensor:
-    """A number for each row, which its copies share as far as that shows without loading it."""
+def _dataset_keys(data: Data, met: dict[int, int]) -> Tensor:
+    """A number for each row, which its copies share as far as that shows without loading it.
+
+    ``met`` numbers the data sets in the order in which they are met, since one may recur.
+    """
     if isinstance(data, loading.Subset):
         rows = torch.tensor([int(row) for row in data.indices], device="cpu")
-        return _dataset_keys(data.dataset)[rows]
+        return _dataset_keys(data.dataset, met)[rows]
     if isinstance(data, loading.ConcatDataset):
-        return torch.cat([_dataset_keys(part) for part in data.datasets])
-    if isinstance(data, loading.TensorDataset):
-        return _content_keys(data.tensors)
+        return torch.cat([_dataset_keys(part, met) for part in data.datasets])
+    keys = _content_keys(data.tensors) if isinstance(data, loading.TensorDataset) else None
     if isinstance(data, list):
         with suppress(RuntimeError, TypeError):  # Its rows may differ in shape.
-            return _content_keys(loading.default_collate(data))
-    return _own_keys(len(data), data)
+            keys = _content_keys(loading.default_collate(data))
+    if keys is not None:
+        return keys
+    return torch.arange(len(data), device="cpu") + (met.setdefault(id(data), len(met)) << 32)
 
 
-def _own_keys(count: int, owner: object) -> Tensor:
-    return torch.arange(count, device="cpu") + (id(owner) % 2**31 << 32)
-
-
-def _content_keys(nest: Data) -> Tensor:
-    """A hash of each row; or its own number, if equal rows are no commoner than chance makes them.
+def _content_keys(nest: Data) -> Tensor | None:
+    """A hash of each row; or None, if equal rows are no commoner than chance makes them.
 
     Few discrete features repeat in independent rows too, and those are no copies.
     """
@@ -167,7 +204,7 @@ def _content_keys(nest: Data) -> Tensor:
         )
         log_chance += float((equal.double().mean(1) / len(some)).log().sum())
     log_found = math.log(float(repeats.square().sum()) / count**2)
-    return keys if log_found > log_chance + _BEYOND_CHANCE else _own_keys(count, nest)
+    return keys if log_found > log_chance + _BEYOND_CHANCE else None
 
 
 def _bits(rows: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .._core.batches import Arguments
 from .._core.processes import randomness_kept
-from .._program.calling import Model, placed
+from .._program.arguments import Model
+from .._program.calling import placed
 from .._program.direct import DirectProgram, program_of
 from .._program.program import Program
 from .._program.traces import FillMasked, parameters_of

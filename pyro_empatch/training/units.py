@@ -23,6 +23,7 @@ from ..prediction.batches import require_targets
 from ..prediction.draws import Draws
 from ..prediction.fit import Fit
 from .holdout import active_heads
+from .origin import adopt_origin
 
 _ROWS = 1024
 _NEAR, _FAR = 3, 15
@@ -151,6 +152,7 @@ def _measure_units(fit: Fit, batches: Batches, shard: Shard) -> list[Measured]:
     measurements: list[Measured] = []
     with randomness_kept(batches.generator, seed=0):
         rows = first_rows([batches.first()] if batches.is_one_shot else batches.epoch(), _ROWS)
+        adopt_origin(fit, rows, shard)
         regressions = [s for s in active_heads(fit, rows) if likelihoods[s].tempers == "scale"]
         for site in regressions:
             head, (loc, scale, y) = likelihoods[site], _predicted(fit, rows, site)
@@ -195,7 +197,10 @@ def typical_scales(fit: Fit, rows: Batches, site: str) -> Tensor:
 
 
 def _predicted(fit: Fit, rows: Batches, site: str) -> tuple[Tensor, Tensor, Tensor]:
-    """One draw's locations and scales, and the targets or NaN, each as [values, outputs]."""
+    """One draw's locations and scales, and the targets or NaN, each as [values, outputs].
+
+    They count from any origin of the likelihood.
+    """
     draws, head = Draws(fit, 1), fit.heads[site]
 
     def columns(distribution: Distribution, y: Tensor) -> Tensor:
@@ -207,7 +212,10 @@ def _predicted(fit: Fit, rows: Batches, site: str) -> tuple[Tensor, Tensor, Tens
     firsts = (next(draws.conditionals(batch.args, site)) for batch in rows.epoch())
     parts = [columns(c.distribution, require_targets(c.targets).marked()) for c in firsts]
     loc, scale, y = torch.cat(parts, 1)
-    return loc, scale, y
+    if head.origin is None:
+        return loc, scale, y
+    origin = head.origin.double().sum(0)
+    return (loc - origin).to(head.origin), scale.to(head.origin), (y - origin).to(head.origin)
 
 
 def _for_head(

@@ -57,11 +57,13 @@ def test_predictions_come_in_the_data_sets_order_or_are_refused():
         predict(*pair, DataLoader(data, batch_sampler=[[3, 1], [1, 2]]))
 
 
-def test_targets_follow_the_index_of_the_frame_that_was_predicted():
+def test_targets_in_another_order_than_the_predicted_frame_are_refused():
     x, y = classes()
     prediction = predict(*classifier(), pd.DataFrame(x.numpy(), index=range(100, 140)))
     shuffled = pd.Series(y.numpy(), index=range(100, 140)).sample(frac=1, random_state=0)
-    torch.testing.assert_close(prediction.log_prob(shuffled), prediction.log_prob(y))
+    with pytest.raises(ValueError, match="another order"):
+        prediction.log_prob(shuffled)
+    torch.testing.assert_close(prediction.log_prob(shuffled.sort_index()), prediction.log_prob(y))
 
 
 def test_a_default_device_does_not_move_what_belongs_on_the_cpu():

@@ -1,4 +1,5 @@
 import copy
+import socket
 from pathlib import Path
 
 import pyro
@@ -156,7 +157,7 @@ def test_saving_keeps_the_mode_expands_a_tilde_and_clears_a_killed_writers_file(
 ):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "fit").touch(0o600)
-    (tmp_path / ".fit.partial").touch()
+    (tmp_path / f".fit.{socket.gethostname()}.{2**22 + 1}.0.partial").touch()
     save("~/fit", *classifier())
     load("~/fit", *classifier())
     assert [(p.name, p.stat().st_mode & 0o777) for p in tmp_path.iterdir()] == [("fit", 0o600)]

@@ -18,7 +18,7 @@ from torch.distributions import (
 from torch.distributions.constraints import Constraint
 from torch.nn import functional
 
-from .tensors import Data, Placement, default_device
+from .tensors import Data, Placement, default_device, require_memory
 
 EPISTEMIC_VARIANCE = "epistemic_variance"
 """The attribute of a distribution that holds what ``epistemic_variance`` returns."""
@@ -123,6 +123,7 @@ def support_of(prior: Distribution) -> Constraint:
 
 def paired_normals(count: int, size: int, seed: int) -> Tensor:
     """Standard normal vectors [count, size] in opposite pairs, with a last zero if count is odd."""
+    require_memory(16 * count * size, f"{count:,} draws of the logits", "Lower num_samples.")
     generator, block = torch.Generator().manual_seed(seed), 1024
     with default_device(torch.device("cpu")):
         pairs = [

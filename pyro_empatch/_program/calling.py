@@ -59,7 +59,7 @@ def with_targets(
         if learn and columns is not None:
             columns.learn(item)
         if not isinstance(model, LiftedModel):
-            return _hand_written(model, (columns or Columns()).align(item))
+            return _hand_written(model, item, columns or Columns())
         x, y = split_batch(item)
         if y is None and optional:
             return without_targets(model, streamed=False)(x)
@@ -81,7 +81,7 @@ def without_targets(model: Model, streamed: bool, columns: Columns | None = None
 
     def arrange(item: Data) -> Arguments:
         if not isinstance(model, LiftedModel):
-            return _hand_written(model, (columns or Columns()).align(item))
+            return _hand_written(model, item, columns or Columns())
         x, y = split_batch(item) if streamed or isinstance(item, Mapping) else (item, None)
         x = read_pair(model, x, y if hasattr(model.net, "can_generate") else None, check=False)[0]
         check_finite(x)
@@ -112,7 +112,20 @@ def split_batch(item: Data) -> tuple[Data, Data]:
     return (item[0] if len(item) == 2 else tuple(item[:-1])), item[-1]
 
 
-def _hand_written(model: Model, item: Data) -> Arguments:
+def _hand_written(model: Model, item: Data, columns: Columns) -> Arguments:
+    """Only a model that takes frames as they are may get one without some column, as its target."""
+    item = Columns().align(item)
+    try:
+        item = columns.align(item)
+    except ValueError:
+        args = _positional(model, item)
+        if not any(hasattr(part, "columns") for part in tensors_in(args, arrays=True)):
+            raise
+        return args
+    return _positional(model, item)
+
+
+def _positional(model: Model, item: Data) -> Arguments:
     if isinstance(item, Mapping):
         try:
             bound = signature_of(model).bind(**item)

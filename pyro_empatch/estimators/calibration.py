@@ -19,8 +19,8 @@ _BLENDS = (0.0, 0.15, 0.45, 0.85)
 _TEMPERATURE_REACH, _UNSEEN_REACH, _RETUNING_REACH = 4.0, 2.0, 0.4
 """How far a log factor may move: at first, for unseen levels, and for each option that is tried."""
 _HORIZON_REACH = 8.0
-_SHARE_OF_AN_ORIGIN, _SHARE_OF_A_GROUP = 0.6, 0.25
-"""The degrees of freedom that each is worth. Origins overlap, and both have chosen the network."""
+_SHARE_OF_AN_ORIGIN = 0.6
+"""The degrees of freedom that an origin is worth, since their horizons overlap."""
 _PROB, _SLACK, _STRICTNESS = 0.9, 1.5, 5.0
 """A coverage may miss by so many standard errors. Beyond that, a miss of 1 costs so many nats."""
 _COVERAGE_GRID = np.sinh(np.linspace(-2.0, 2.0, 17)) / math.sinh(2.0)
@@ -82,7 +82,7 @@ class Calibration:
             factor = _student(num_origins * _SHARE_OF_AN_ORIGIN) ** 2
             noise.walk, noise.drift = noise.walk * factor, noise.drift * factor
         if num_groups is not None:
-            factor = _student(num_groups * _SHARE_OF_A_GROUP)
+            factor = _student(num_groups - 1)
             noise.temperature, noise.doubt = noise.temperature * factor, noise.doubt * factor**2
 
     def _nll(self) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .table import Table
 
-_CLEAR, _EXTREME = 3.0, 30.0
+_CLEAR, _EXTREME = 3.0, 20.0
 """A shortfall of the means counts from so many standard errors, and an extreme row from so many."""
 _TAIL, _BULK_RANGES, _FEWEST_ALIKE = 0.025, 3.0, 5
 
@@ -32,8 +32,17 @@ def drawn_in(table: Table, y: np.ndarray) -> np.ndarray:
     return y.clip(np.minimum(low, medians.min(0)) - reach, np.maximum(high, medians.max(0)) + reach)
 
 
+class Fitted(NamedTuple):
+    """The training rows' targets [rows, targets] and weights, and their predicted moments."""
+
+    y: np.ndarray
+    weights: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+
+
 class Excess(NamedTuple):
-    """For each target, what the predictions lack on average: in proportion, if ``is_relative``."""
+    """What each target's extreme values add on average: in proportion, if ``is_relative``."""
 
     mean: np.ndarray
     variance: np.ndarray
@@ -41,32 +50,27 @@ class Excess(NamedTuple):
 
     @classmethod
     def of(
-        cls,
-        y: np.ndarray,
-        weights: np.ndarray,
-        mean: np.ndarray,
-        variance: np.ndarray,
-        names: Sequence[Hashable],
-        is_relative: bool,
-    ) -> "Excess":
-        """From the training rows' targets [rows, targets], and their predicted moments."""
+        cls, rows: Fitted, names: Sequence[Hashable], is_relative: bool
+    ) -> tuple["Excess", np.ndarray]:
+        """The excess, and what the means clearly lack besides, in the same terms."""
+        y, weights, mean, variance = rows
         shares, errors = weights / weights.sum(), y - mean
         is_clear = (shares @ errors) ** 2 > _CLEAR**2 * (shares**2 @ variance)
-        extreme = (errors**2 > _EXTREME**2 * variance) & is_clear
+        extreme = errors * (errors**2 > _EXTREME**2 * variance) * is_clear
         for target in np.flatnonzero(extreme.any(0)).tolist():
-            values = y[extreme[:, target], target]
+            values = y[extreme[:, target] != 0, target]
             warnings.warn(
                 f"The target {names[target]!r} has {len(values)} extreme value(s) that no input "
-                f"explains, such as {values[0]:g}. They move every predicted mean, by "
-                f"{shares @ errors[:, target]:.3g} on average, and no interval. Correct any that "
+                f"explains, such as {values[0]:g}. They move the means of predict, by "
+                f"{shares @ extreme[:, target]:.3g} on average, and no interval. Correct any that "
                 "are mistakes.",
                 stacklevel=5,
             )
-        units = (shares @ mean, shares @ mean**2) if is_relative else (1, 1)
-        lacking = (shares @ (errors**2 - variance)).clip(0)
-        return cls(
-            is_clear * (shares @ errors) / units[0], is_clear * lacking / units[1], is_relative
-        )
+        rest = is_clear * (shares @ (errors - extreme))
+        unit, square = (shares @ mean, shares @ mean**2) if is_relative else (1, 1)
+        growth = 1 + rest / unit if is_relative else 1
+        more = shares @ extreme / (unit * growth), shares @ extreme**2 / (square * growth**2)
+        return cls(*more, is_relative), rest / unit
 
     def added_to(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         unit = mean if self.is_relative else 1

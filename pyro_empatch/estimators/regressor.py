@@ -22,7 +22,7 @@ from .base import BATCH_SIZE, TableEstimator, Validation
 from .calibration import Calibration
 from .columns import UNSEEN, numbers
 from .distributions import WithZeros, interval, quantile
-from .extremes import Excess, drawn_in
+from .extremes import Excess, Fitted, drawn_in
 from .forecasting import persistent
 from .frames import require_present
 from .noise import NOISES, RealNoise, TableNoise
@@ -203,10 +203,9 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
     def _for_training(self, table: Table, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.distribution != "real" and not numbers.any(0).all():
             raise ValueError("A target is 0 in every row, so it has no rate to learn.")
-        bulk, exposure = numbers, table.exposure / table.exposure.mean()
+        bulk, exposure = drawn_in(table, numbers), table.exposure / table.exposure.mean()
         if self.distribution == "real":
             _warn_if_mostly_zero(numbers, self._target_names)
-            bulk = drawn_in(table, numbers)
         self._noise = NOISES[self.distribution](bulk, exposure)
         return self._noise.standardised(numbers), self._noise.link(bulk, exposure)
 
@@ -244,19 +243,32 @@ class EnsemblePatchRegressor(RegressorMixin, TableEstimator):
         mean, variance = (
             torch.cat(part).reshape(y.shape).numpy() for part in zip(*parts, strict=True)
         )
-        self._excess = Excess.of(
-            numbers, weights, mean, variance, self._target_names, self.distribution != "real"
+        is_relative = self.distribution != "real"
+        rows = Fitted(numbers, weights, mean, variance)
+        self._excess, lacking = Excess.of(rows, self._target_names, is_relative)
+        noise.centre = noise.centre + torch.from_numpy(
+            np.log1p(lacking) if is_relative else lacking
         )
-        data, held = (x, y.squeeze(1)), None
-        if groups is not None:  # The calibration has allowed for how far off a new group lies.
-            is_new = groups % _NEW_GROUPS == 0
-            new = table.take(np.flatnonzero(is_new))
-            new.codes[:, self._features.nested[: new.codes.shape[1]]] = UNSEEN
-            data, held = (
-                (x[~is_new], y[~is_new].squeeze(1)),
-                torch.from_numpy(self._features(new, self._pooled)),
-            )
-        measure_doubt(self.model_, self.guide_, data, held, max_rows=_LAPLACE_ROWS)
+        if groups is None:
+            measure_doubt(self.model_, self.guide_, (x, y.squeeze(1)), max_rows=_LAPLACE_ROWS)
+        else:
+            self._widen_beyond_new_groups(table, x, y.squeeze(1), groups % _NEW_GROUPS == 0)
+
+    def _widen_beyond_new_groups(self, table: Table, x: Tensor, y: Tensor, new: np.ndarray) -> None:
+        """Widen away from the data, but not for ``new`` groups, which calibration has seen to."""
+        table = table.take(np.flatnonzero(new)[:: int(new.sum()) // BATCH_SIZE + 1])
+        table.codes[:, self._features.nested[: table.codes.shape[1]]] = UNSEEN
+        held = torch.from_numpy(self._features(table, self._pooled))
+        noise = _noise_of((self.model_, self.guide_))
+
+        def variance() -> Tensor:
+            return self._predict(held).uncertainty.reshape(len(held), -1).median(0).values
+
+        calibrated, doubt = variance(), noise.doubt
+        measure_doubt(self.model_, self.guide_, (x[~new], y[~new]), held, max_rows=_LAPLACE_ROWS)
+        widened, noise.doubt = variance(), doubt / 2
+        per_half = (widened - variance()).clamp_min(1e-300)
+        noise.doubt = doubt * (1 - ((widened - calibrated) / per_half).clamp(0, 1) / 2)
 
     def _curves(self, frame: pd.DataFrame) -> Curves:
         means = (

@@ -41,7 +41,7 @@ class GGN:
         if isinstance(distribution, Categorical):
             information = distribution.probs  # Λ = diag(p) − p pᵀ
         else:
-            information = fisher_information(distribution) * counts
+            information = (fisher_information(distribution) * counts).to(jacobians[0].inputs)
         sums = (factors.inputs.sum() for factors in jacobians)
         if not all(tensor.isfinite().all() for tensor in (information, *sums)):
             raise FloatingPointError(

@@ -209,7 +209,8 @@ class StudentT(_Dispersed, Regression):
     def base(self, output: Tensor) -> Distribution:
         loc = _flat(output)
         scale, more = (self.spread_over(t, loc).exp() for t in (self.log_scale, self.log_freedom))
-        return _LazyStudentT(2 + more, *self.located(loc, scale * self.factor))
+        loc, scale = self.located(loc, scale * self.factor)
+        return _LazyStudentT(2 + more.to(scale.dtype), loc, scale)
 
 
 class Poisson(Likelihood):

@@ -41,7 +41,7 @@ def mixture_moments(
     What widening has ``added`` to the variances counts with the last.
     """
     weights = leading(weights.to(means), means)
-    mean = (weights * means).sum(0)
+    mean = means[0] + (weights * (means - means[0])).sum(0)  # An offset would magnify rounding.
     noise, apart = ((weights * term).sum(0) for term in (variances, (means - mean).square()))
     return mean, (noise - added).clamp_min(0), apart + added
 

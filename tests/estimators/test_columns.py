@@ -20,11 +20,10 @@ CLEAN = pd.DataFrame(
     }
 )
 CLEAN.loc[::9, ["area", "sold"]] = None
-Y = random.normal(size=200)
 
 
-def read(frame, new=None, y=Y):
-    return Reader(frame, y[: len(frame)], None, None)(frame if new is None else new)
+def read(frame, new=None):
+    return Reader(frame, None, None)(frame if new is None else new)
 
 
 def spelt(name, function):
@@ -39,12 +38,7 @@ SAME = {
     "german": lambda: spelt("area", lambda v: f"{v:,}".translate(str.maketrans(",.", ".,"))),
     "french": lambda: spelt("area", lambda v: f"{v:,} €".replace(",", "\xa0").replace(".", ",")),
     "a word for missing": lambda: CLEAN.astype(object).fillna("n/a"),
-    "-999": lambda: CLEAN.fillna({"area": -999}),
-    "1e20": lambda: CLEAN.fillna({"area": 1e20}),
     "capitals": lambda: spelt("town", str.upper),
-    "mixed case": lambda: CLEAN.assign(
-        town=CLEAN.town.where(Y > 9, CLEAN.town[::2].str.lower()).fillna(CLEAN.town)
-    ),
     "spaces": lambda: spelt("town", lambda v: f" {v.replace(' ', '  ')}\t"),
     "day first": lambda: spelt("sold", "{:%d.%m.%Y %H:%M}".format),
     "month first": lambda: spelt("sold", "{:%m/%d/%y %I:%M %p}".format),
@@ -94,8 +88,7 @@ def test_an_ambiguous_column_is_named(values, message):
 def test_distinct_codes_stay_distinct():
     assert len(set(read(column("01", "1", "001")).codes[:, 0])) == 3
     assert len(set(read(column("1" * 19 + "2", "1" * 20)).codes[:, 0])) == 2
-    cased = read(column("a", "A", "b"), y=Y[:30] + 20 * (np.arange(30) % 3))
-    assert len(set(cased.codes[:, 0])) == 3
+    assert len(set(read(column("a", "A", "b")).codes[:, 0])) == 3
 
 
 def test_a_code_whose_zeros_a_reader_dropped_is_found():
@@ -104,10 +97,10 @@ def test_a_code_whose_zeros_a_reader_dropped_is_found():
 
 
 def test_a_dates_parts():
-    parts = read(column("2021-03-01 18:00", "2023-03-01 06:00", "9999-12-31")).numbers[:3, 1:]
-    np.testing.assert_array_equal(parts[:, :2], [[18687, 0], [19417, 0], [np.nan, 1]])
-    assert parts[:2, 2:9].argmax(1).tolist() == [0, 2]  # A Monday and a Wednesday.
-    np.testing.assert_allclose(parts[:2, [9, 12]], [[0.75, 2 / 12], [0.25, 2 / 12]])
+    parts = read(column("2021-03-01 18:00", "2023-03-01 06:00")).numbers[:2, 1:]
+    np.testing.assert_array_equal(parts[:, 0], [18687, 19417])
+    assert parts[:, 1:8].argmax(1).tolist() == [0, 2]  # A Monday and a Wednesday.
+    np.testing.assert_allclose(parts[:, [8, 11]], [[0.75, 2 / 12], [0.25, 2 / 12]])
 
 
 def test_times_are_read_on_the_fitted_zones_clock():
@@ -125,21 +118,41 @@ def test_a_column_that_was_empty_is_ignored_whatever_it_holds_later():
     np.testing.assert_array_equal(table.numbers, read(CLEAN).numbers)
 
 
-def test_an_identifier_is_named_and_ignored():
-    with pytest.warns(UserWarning, match="'id' has a new value in every row"):
-        table = read(CLEAN.assign(id=[f"r{row}" for row in range(200)]))
+def test_free_text_is_named_and_ignored():
+    names = ["".join(random.choice(list("abcdefgh"), 12)) for _ in range(200)]
+    with pytest.warns(UserWarning, match="'notes' has a new value in every row"):
+        table = read(CLEAN.assign(notes=names))
     np.testing.assert_array_equal(table.codes, read(CLEAN).codes)
 
 
-def test_a_single_fill_value_is_missing_and_leaves_the_rest_of_its_column():
-    filled, missing = CLEAN.dropna().copy(), CLEAN.dropna().copy()
-    filled.loc[1, "area"], missing.loc[1, "area"] = 1e20, np.nan
-    np.testing.assert_array_equal(read(filled).numbers, read(missing).numbers)
+@pytest.mark.parametrize("form", ["{} kg", "r{}", "{}k", "week {}"])
+def test_distinct_text_with_digits_is_refused_by_name(form):
+    with pytest.raises(ValueError, match="'c' has mostly distinct values"):
+        read(pd.DataFrame({"c": [form.format(number) for number in range(60)]}))
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new", "message"),
+    [
+        (["5%", "7%"], [0.05], "'c' is in plain numbers"),
+        (["$5", "$7"], ["€5"], "'c' is in €"),
+        ([950, 1200], ["1.200", "3,5"], "'c'"),
+    ],
+)
+def test_a_column_is_never_read_by_its_batch_or_in_other_units(fitted, new, message):
+    with pytest.raises(ValueError, match=message):
+        read(column(*fitted), column(*new))
+
+
+@pytest.mark.parametrize("value", [-999, 999, 9999, 1e20])
+def test_no_value_is_taken_for_a_fill_value(value):
+    prices = [*range(10, 40), value, value]
+    np.testing.assert_array_equal(read(pd.DataFrame({"price": prices})).numbers[:, 1], prices)
 
 
 def test_a_column_of_dates_may_go_beyond_the_range_of_nanoseconds():
     days = ["2021-03-01", "9999-12-31", "2023-03-01"]
     typed = pd.DataFrame({"c": np.array(days * 10, "datetime64[s]")})
     numbers = read(typed).numbers
-    np.testing.assert_array_equal(numbers[:3, 1], [18687, np.nan, 19417])
+    np.testing.assert_array_equal(numbers[:3, 1], [18687, 2_932_896, 19417])
     np.testing.assert_array_equal(numbers, read(column(*days)).numbers)

@@ -1,5 +1,7 @@
 """Counts, positive targets and wild ones, against SciPy and the distribution that made them."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -131,9 +133,38 @@ def test_the_model_is_in_the_targets_units_for_conformal_and_onnx(tmp_path):
 def test_wild_targets_are_named_and_odd_ones_widen_no_other_interval(distribution):
     x, y = line(600, 0)
     y[[7, 70]], y[[1, 2, 3]] = 99_999, [225, 180, 230]
-    with pytest.warns(UserWarning, match="2 extreme target.* row 7"):
+    with pytest.warns(UserWarning, match="extreme value.* no input explains"):
         estimator = EnsemblePatchRegressor(distribution=distribution, **SMALL).fit(x, y)
     assert np.median(np.diff(estimator.predict_interval(line(300, 1)[0]))) < 1.645 * 1.3
+    assert estimator.predict(x).mean() == pytest.approx(y.mean(), rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The target 'y' has")
+@pytest.mark.parametrize("distribution", ["real", "positive"])
+def test_the_mean_claim_counts_every_zero_and_every_large_claim(distribution):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"age": random.integers(18, 80, 4000), "car": random.integers(9, size=4000)}
+    )
+    y = (random.random(4000) < 0.1) * random.lognormal(7, 1.2, 4000)
+    estimator = EnsemblePatchRegressor(distribution=distribution, **SMALL)
+    told = pytest.warns(UserWarning, match="mostly 0.*distribution='positive'")
+    with told if distribution == "real" else nullcontext():
+        estimator.fit(frame, y)
+    assert estimator.predict(frame).mean() == pytest.approx(y.mean(), rel=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("distribution", "grouped"), [("count", 0), ("positive", 0), ("real", 1)])
+def test_every_kind_of_fit_widens_away_from_the_data(distribution, grouped):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(500, 3))
+    y = random.poisson(30 * np.exp(0.2 * np.tanh(x[:, 0]))) + 0.5 * (distribution == "positive")
+    estimator = EnsemblePatchRegressor(distribution=distribution, **SMALL)
+    estimator.fit(x, y, groups=np.arange(500) // 5 if grouped else None)
+    near, far = (np.median(estimator.predict(rows, return_std=True)[1]) for rows in (x, 30 * x))
+    assert far > 2 * near
 
 
 def test_large_targets_that_an_input_explains_are_kept():

@@ -35,22 +35,26 @@ def test_a_group_is_on_one_side(rows, count):
 @pytest.mark.parametrize("groups", [None, np.arange(400) % 20, np.arange(400) // 20])
 def test_the_latest_rows_are_held_out_with_their_ties(groups):
     times = np.arange(400) // 7
-    ((train, held),) = folds(np.zeros(400), groups, times)
-    assert times[train].max() < times[held].min() == 45
-    assert groups is None or not set(groups[train]) & set(groups[held])
+    splits = list(folds(np.zeros(400), groups, times))
+    assert len(splits) == 5 and times[splits[0][1]].min() == 45
+    for train, held in splits:
+        assert times[train].max() < times[held].min()
+        assert groups is None or not set(groups[train]) & set(groups[held])
 
 
-def test_an_occasional_copy_becomes_a_weight():
+def test_copies_stay_rows_of_their_own_on_one_side_of_each_split():
     x = np.random.default_rng(0).normal(size=(100, 2))[[*range(100), 3, 3, 8]]
     table = Table(x, np.zeros((103, 0), int), np.ones(103))
-    rows, weights = canonical(table, x[:, :1] > 0, np.ones(103))
-    assert dict(zip(rows, weights, strict=True)) == dict.fromkeys(range(100), 1) | {3: 3, 8: 2}
+    rows, weights, copies = canonical(table, x[:, :1] > 0, np.ones(103))
+    assert sorted(rows) == list(range(103)) and (weights == 1).all()
+    for train, held in folds(x[rows, 0], None, None, copies):
+        assert not set(x[rows[train], 0]) & set(x[rows[held], 0])
 
 
 def test_a_label_that_a_category_decides_keeps_its_rows():
     codes = np.arange(600)[:, None] % 30
-    rows, _ = canonical(Table(np.zeros((600, 1)), codes, np.ones(600)), codes % 2, np.ones(600))
-    assert len(rows) == 600
+    ordered = canonical(Table(np.zeros((600, 1)), codes, np.ones(600)), codes % 2, np.ones(600))
+    assert len(set(ordered.rows)) == len(set(ordered.copies)) == 600
 
 
 @pytest.mark.parametrize(
@@ -58,12 +62,12 @@ def test_a_label_that_a_category_decides_keeps_its_rows():
 )
 def test_further_folds_calibrate_until_rows_suffice_or_steps_run_out(count, most, calibrating):
     def build(rows, candidate):
-        net = TableNetwork(rows.x, [], 2, [4, 2], nn.Identity())
+        net = TableNetwork([5, 4, 2], None, 4, nn.Identity())
         noise = RealNoise(rows.y[:, None].numpy(), np.ones(1)).for_training()
         return patched(net, noise, len(rows.y), candidate.prior_scale, 2, False)
 
     y, scores = torch.arange(count) / count, iter([9, 9.5, 9.9, 1, 2, 3])
-    rows = Rows(y[:, None] * torch.eye(3)[0], y, torch.ones(count), torch.arange(count))
+    rows = Rows(y[:, None] * torch.eye(5)[0], y, torch.ones(count), torch.arange(count))
     splits = ((rows.take(a), rows.take(b)) for a, b in folds(y.numpy(), None, None))
     outcome = Search(build, lambda *_: next(scores), most, tqdm(disable=True)).run(rows, splits)
     held = torch.cat([trial.held.y for trial in outcome.trials])

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+from scipy import stats
 from sklearn.model_selection import GroupKFold, cross_validate
 
 from pyro_empatch.estimators import EnsemblePatchClassifier, EnsemblePatchRegressor
@@ -107,3 +108,33 @@ def test_a_forecast_follows_the_trend_the_season_the_weekday_and_the_hour():
     assert coverage(estimator, frame[~past], y[~past]) == pytest.approx(0.9, abs=0.07)
     with pytest.raises(ValueError, match="Say with time="):
         estimator.fit(frame.assign(other=at), y)
+
+
+@pytest.mark.slow
+def test_a_random_walks_band_grows_and_its_draws_are_paths():
+    days, covered, growth = pd.DataFrame({"day": pd.date_range("2020", periods=240)}), [], []
+    for seed in range(6):
+        y = np.random.default_rng(seed).normal(size=240).cumsum()
+        estimator = EnsemblePatchRegressor(validation="latest", **SMALL).fit(days[:200], y[:200])
+        covered.append(coverage(estimator, days[200:], y[200:]))
+        paths = estimator.sample(days[200:], 2000)
+        growth.append(paths[-1].std() / paths[0].std())
+        assert np.corrcoef(paths[-2:])[0, 1] > 0.3
+        ends = np.quantile(paths[-1], [0.05, 0.95])
+        np.testing.assert_allclose(
+            ends, estimator.predict_interval(days[-1:])[0], atol=np.ptp(ends) / 10
+        )
+    assert np.mean(covered) > 0.8 and np.median(growth) > 1.5
+
+
+@pytest.mark.slow
+def test_few_groups_cover_new_ones_as_students_interval_does():
+    (new, wanted), ours, exact = shops(3000, 2000, 9, 2000), [], []
+    for seed in range(6):
+        frame, y = shops(800, 80, seed, 100 * seed)
+        estimator = EnsemblePatchRegressor(**SMALL).fit(frame, y, groups=frame["shop"])
+        ours.append(coverage(estimator, new, wanted))
+        left = y - frame["dose"]
+        ends = stats.t.interval(0.9, 79, left.mean(), left.std() * (1 + 1 / 80) ** 0.5)
+        exact.append((wanted - new["dose"]).between(*ends).mean())
+    assert np.mean(ours) == pytest.approx(np.mean(exact), abs=0.025)

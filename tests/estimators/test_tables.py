@@ -77,15 +77,50 @@ def test_neither_order_matters(fitted):
     np.testing.assert_array_equal(regressor().fit(frame[::-1], y[::-1]).predict(frame), expected)
 
 
-def test_a_target_is_matched_to_its_rows_by_the_index(fitted):
+def test_an_index_that_contradicts_the_rows_order_is_refused(fitted):
     frame, y = table()
-    np.testing.assert_array_equal(
-        regressor().fit(frame[::-1], y).predict(frame), fitted.predict(frame)
-    )
-    assert fitted.score(frame, y[::-1]) == fitted.score(frame, y)
-    np.testing.assert_array_equal(fitted.log_prob(frame, y[::-1]), fitted.log_prob(frame, y))
-    with pytest.raises(ValueError, match="its labels repeat"):
-        regressor().fit(pd.concat([frame, frame]), pd.concat([y, y[::-1]]))
+    for call in (regressor().fit, fitted.score, fitted.log_prob):
+        with pytest.raises(ValueError, match="index of y is in another order"):
+            call(frame, y[::-1])
+    with pytest.raises(ValueError, match="index of sample_weight"):
+        regressor().fit(frame, y, sample_weight=y[::-1].abs())
+
+
+def test_several_targets_are_scored_by_name():
+    frame, y = table()
+    targets = pd.DataFrame({"a": y, "b": -100 * y})
+    estimator = regressor().fit(frame, targets)
+    assert estimator.score(frame, targets[["b", "a"]]) == estimator.score(frame, targets) > 0.8
+
+
+def test_arrows_tables_and_columns_give_the_same_fit(fitted):
+    arrow = pytest.importorskip("pyarrow")
+    frame, y = table()
+    whole = arrow.Table.from_pandas(frame.assign(day=frame["day"].dt.date))
+    for other in (whole, whole.to_pandas(types_mapper=pd.ArrowDtype)):
+        predicted = regressor().fit(other, arrow.array(y)).predict(other)
+        np.testing.assert_allclose(predicted, fitted.predict(frame), atol=1e-4)
+
+
+def test_a_number_that_is_missing_for_the_first_time_widens_the_interval():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(900, 2))
+    y = 3 * x[:, 0] + x[:, 1] + 0.3 * random.normal(size=900)
+    estimator = regressor(max_steps=100).fit(x[:300], y[:300])
+    lower, upper = estimator.predict_interval(x[300:] * [np.nan, 1]).T
+    assert np.mean((lower < y[300:]) & (y[300:] < upper)) == pytest.approx(0.9, abs=0.06)
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(1.7e9, 30), (0, 1e20), (3e-6, 1e-9)])
+def test_the_targets_units_change_nothing(fitted, offset, unit):
+    frame, y = table()
+    other = regressor().fit(frame, offset + unit * y).predict(frame)
+    np.testing.assert_allclose((other - offset) / unit, fitted.predict(frame), atol=0.02)
+
+
+def test_a_network_that_cannot_fit_in_memory_is_refused():
+    with pytest.raises(MemoryError, match="Lower width"):
+        regressor(width=10**6).fit(*table())
 
 
 def test_the_plot_shows_a_columns_effect_under_its_own_name():
@@ -149,10 +184,11 @@ def test_weights_count_rows():
     )
 
 
-def test_copies_of_rows_do_not_flatter_the_fit(fitted):
-    frame, y = table()
-    thrice = regressor().fit(pd.concat([frame] * 3), pd.concat([y] * 3))
-    np.testing.assert_array_equal(thrice.predict_interval(frame), fitted.predict_interval(frame))
+def test_copies_of_rows_do_not_flatter_the_fit():
+    frame, y = table(700)
+    thrice = regressor(max_steps=200).fit(pd.concat([frame[:100]] * 3), pd.concat([y[:100]] * 3))
+    lower, upper = thrice.predict_interval(frame[100:]).T
+    assert y[100:].between(lower, upper).mean() > 0.8
 
 
 def test_equal_rows_of_a_discrete_table_are_separate_observations():

@@ -1,5 +1,7 @@
 import copy
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyro
@@ -161,3 +163,13 @@ def test_saving_keeps_the_mode_expands_a_tilde_and_clears_a_killed_writers_file(
     save("~/fit", *classifier())
     load("~/fit", *classifier())
     assert [(p.name, p.stat().st_mode & 0o777) for p in tmp_path.iterdir()] == [("fit", 0o600)]
+
+
+def test_two_writers_may_save_to_one_path(tmp_path, monkeypatch):
+    both, pair = threading.Barrier(2), classifier()
+    monkeypatch.setattr("os.fsync", lambda _: both.wait(20))
+    with ThreadPoolExecutor(2) as writers:
+        list(writers.map(lambda _: save(tmp_path / "fit", *pair), range(2)))
+    load(tmp_path / "fit", *(fresh := classifier()))
+    torch.testing.assert_close(fresh[1].components(), pair[1].components())
+    assert list(tmp_path.iterdir()) == [tmp_path / "fit"]

@@ -1,12 +1,14 @@
 """What a checkpoint holds and refuses, and what is checked before the first step."""
 
 import os
+from contextlib import suppress
 
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from pyro_empatch import EnsemblePatchGuide, evaluate, load
@@ -16,6 +18,7 @@ from ..scenarios import (
     classes,
     classifier,
     fit,
+    free_classifier,
     plain_fit,
     state_of,
 )
@@ -94,3 +97,52 @@ def test_a_checkpoint_refuses_the_same_code_under_another_prior(tmp_path):
     assert run(3.0) == run(3.0)
     with pytest.raises(ValueError, match="another model"):
         run(0.1)
+
+
+def test_finished_trial_runs_are_not_made_again(tmp_path):
+    data, steps = classes(), []
+
+    def run(path, stop=None):
+        def count(net, *_):
+            steps[-1] += net.training
+            if steps[-1] == stop and net.training:
+                raise KeyboardInterrupt
+
+        torch.manual_seed(1)
+        steps.append(0)
+        (pair := classifier(nn.LayerNorm))[0].net.register_forward_hook(count)
+        fit(*pair, data, epochs=10, checkpoint=path)
+        return state_of(*pair)
+
+    unbroken = run(tmp_path / "unbroken")
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "run", stop=25)
+    assert_same(run(tmp_path / "run"), unbroken)
+    assert steps[2] == steps[0] - 20
+
+
+@pytest.mark.parametrize("stop", [None, 4])
+def test_a_checkpoint_with_patience_loads_as_the_best_epoch_and_resumes_from_the_last(
+    stop, tmp_path
+):
+    (x, y), seen = classes(), []
+    wrong = x, (y + 1) % 3
+
+    def interrupt(epoch):
+        seen.extend(epoch.history["val_nll"][-1:])
+        if epoch.number == stop:
+            raise KeyboardInterrupt
+
+    def run(path, *callbacks):
+        torch.manual_seed(1)
+        pair, options = free_classifier(nn.LayerNorm, coupling="joint"), {"callbacks": callbacks}
+        return fit(
+            *pair, (x, y), epochs=20, validation=wrong, patience=6, checkpoint=path, **options
+        )
+
+    with suppress(KeyboardInterrupt):
+        run(tmp_path / "run", interrupt)
+    load(tmp_path / "run", *(fresh := free_classifier(nn.LayerNorm, coupling="joint")))
+    nll = evaluate(*fresh, wrong)["nll"]
+    assert nll < min(seen) + 1e-5 < seen[-1] and (stop is None or nll > min(seen) - 1e-5)
+    assert run(tmp_path / "run") == run(None)

@@ -307,7 +307,7 @@ FORMS = {
         x.flip(0).numpy()[::-1],
         np.broadcast_to(y.numpy(), y.shape),
     ),
-    "pandas": lambda x, y: (pd.DataFrame(x.numpy()), pd.Series(y.numpy())[::-1]),
+    "pandas": lambda x, y: (pd.DataFrame(x.numpy()), pd.Series(y.numpy())),
     "nullable pandas": lambda x, y: (
         pd.DataFrame(x.numpy()).convert_dtypes(),
         pd.DataFrame(y.numpy()),

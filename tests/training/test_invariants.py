@@ -62,7 +62,7 @@ def test_container_type_column_order_and_batch_size_do_not_change_a_prediction(s
         assert_close(predict(*pair, form, batch_size=size).mean, expected)
     for data in (
         *loaders,
-        (frame[list("dcba")], pd.Series(y.numpy()).sample(frac=1, random_state=0)),
+        (frame[list("dcba")], pd.Series(y.numpy())),
     ):
         assert evaluate(*pair, data) == pytest.approx(scores, abs=1e-5)
     for lone in (x[3], frame.iloc[3][::-1]):

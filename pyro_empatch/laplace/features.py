@@ -14,7 +14,8 @@ from .layers import precise, tokens
 
 _RIDGE = 0.01
 """The share of the features' mean variance that is added along every axis."""
-_TINY = 1e-12
+_TINY, _FLAT = 1e-12, 1e-3
+"""A row's contrast is at least the second times its size, as few inputs can tie by chance."""
 
 
 class Watched(NamedTuple):
@@ -40,13 +41,14 @@ class Watched(NamedTuple):
         return _mean(vectors, mask)
 
     def summary(self, layer: nn.Module, inputs: Tensor, x: Nest) -> Tensor:
-        """The mean, the log size, the least and the largest of each row's ``inputs``: [N, 4]."""
+        """Each row's mean, log size, log contrast, least and largest of its ``inputs``: [N, 5]."""
         vectors, mask = self._tokens(layer, inputs, x)
         if mask is not None:
             vectors = vectors.where(mask > 0, _mean(vectors, mask)[:, None])
         mean, square = (_mean(part, mask).mean(1) for part in (vectors, vectors.square()))
+        contrast = _mean((vectors - mean[:, None, None]).square(), mask).mean(1) + _FLAT * square
         ends = vectors.amin((1, 2)), vectors.amax((1, 2))
-        return torch.stack([mean, (square + _TINY).log(), *ends], 1)
+        return torch.stack([mean, (square + _TINY).log(), (contrast + _TINY).log(), *ends], 1)
 
     def _tokens(self, layer: nn.Module, inputs: Tensor, x: Nest) -> tuple[Tensor, Tensor | None]:
         vectors = precise(tokens(layer, inputs))

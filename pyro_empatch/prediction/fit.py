@@ -158,6 +158,14 @@ class Fit:
             return USUAL_DRAWS
         return _EXPORTED_WEIGHTS if self.lifted else _EXPORTED_LATENTS
 
+    def require_every_latent(self) -> None:
+        """Raise if predictions would take from its prior a discrete latent that the rows share."""
+        if self.record.rows.summed and self.stored_samples() is None:
+            raise ValueError(
+                f"A guide has no draws of the discrete latent {self.record.rows.summed[0]!r}, so "
+                "it cannot predict. Use sample(model, data, guide=guide), which draws that too."
+            )
+
     def caveat(self) -> str | None:
         """Why the draws' spread is not to be read as a posterior's, if that is known."""
         parts = self.guide.modules() if isinstance(self.guide, nn.Module) else ()

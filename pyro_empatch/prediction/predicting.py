@@ -64,6 +64,7 @@ def predict(
         ``num_samples``.
     """
     fit = resolve(model, guide)
+    fit.require_every_latent()
     seed = _seed(seed, num_samples)
     draws = Draws(fit, num_samples, seed=seed, balanced=balanced, unfamiliarity=True)
     batches = batches_for(fit, x, batch_size, targets=False)
@@ -99,6 +100,7 @@ def evaluate(
         make this call. Each example counts once, and every process gets the result.
     """
     fit, shard = resolve(model, guide), join_processes(distributed, placement_of(model).device)
+    fit.require_every_latent()
     draws = Draws(fit, num_samples, seed=_seed(seed, num_samples, shard))
     batches = batches_for(fit, data, batch_size, shard)
 

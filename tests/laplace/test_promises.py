@@ -257,3 +257,12 @@ def test_a_pyro_module_network_goes_through_retrofit_and_export():
     assert_close(served[3], predict(*pair, x).unfamiliarity)
     with pytest.raises(ValueError, match=r"no value for the site 'net\.0\.weight'"):
         plain_network(model.net, {})
+
+
+def test_images_that_were_not_standardised_are_flagged_among_ones_of_any_brightness():
+    def images(count):
+        return 0.5 * torch.randn(count, 1, 1, 1) + torch.randn(count, 1, 6, 6)
+
+    net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
+    pair = retrofit(net, "categorical", images(300), images(300))
+    assert (predict(*pair, 0.225 * images(100) + 0.45).unfamiliarity > 0.95).all()

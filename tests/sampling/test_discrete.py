@@ -90,12 +90,12 @@ def _switch(counts=None):
 _STEP = torch.tensor([19.0, 21] * 5 + [0.0, 2] * 10)
 
 
-def test_the_guide_of_chains_starts_others_and_warns_that_it_lacks_the_discrete_latent():
+def test_the_guide_of_chains_starts_others_and_cannot_predict_without_the_discrete_latent():
     guide = sample(_switch, (_STEP,), ess=200, progress=False).guide
     again = sample(_switch, (_STEP,), guide=guide, ess=200, progress=False)
     assert again.get_samples()["day"].median() == 10
-    with pytest.warns(UserWarning, match="no draws of the discrete latent 'day'"):
-        predict(guide.model, guide, None).interval()
+    with pytest.raises(ValueError, match="no draws of the discrete latent 'day'"):
+        predict(guide.model, guide, None)
 
 
 @pytest.mark.parametrize(

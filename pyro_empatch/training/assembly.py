@@ -83,7 +83,7 @@ class Parts:
             "best": self.monitor.best.copies,
             "last": last,
             "origin": self.folds.origin.copies,
-            "trials": [[asdict(trial.choice), trial.spreads] for trial in self.folds.done],
+            "folds": [[asdict(trial.choice), trial.spreads] for trial in self.folds.done],
             "random": all_gather(random_state(recipe.split.train.generator), recipe.shard),
         }
         try:
@@ -107,7 +107,7 @@ class Parts:
         last.copies = state.get("last", [])
         last.restore()
         self.folds.done = [
-            Trials(Choice(**made), spreads) for made, spreads in state.get("trials", [])
+            Trials(Choice(**made), spreads) for made, spreads in state.get("folds", [])
         ]
         recipe.load_state_dict(state.get("recipe") or self._older_recipe(state))
 

@@ -3,9 +3,10 @@
 A row gets several scores: each watched layer's leverage, the Mahalanobis distance of the last
 one's direction from the nearest class's (Lee and others, 2018), and the entropy or the functional
 variance. A score's surprisal is −log of the share of reference rows that exceed it. The weighted
-sum of those is ranked once more, together with an alarm for inputs on another scale.
+sum of those is ranked once more. Summaries of the first layer's input flag another normalisation.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -27,6 +28,8 @@ OUTPUT_WEIGHT = 2.0
 _TINY = 1e-30
 _ALARM_SLOPE, _LEAST_REACH = 8.0, 0.1
 """Each side of a summary's median is taken to hold at least this share of its range."""
+_EXTREME = -math.log(0.01)
+"""The summaries add to the total only for rows more extreme than all but this share."""
 _WIDE_RANGE = 9.0
 """The range of fewer than e⁹ rows is stretched to about what so many would have."""
 _LONGER_TAIL = 1.5
@@ -50,6 +53,7 @@ class OODScore(nn.Module):
     joint: Tensor
     total: Tensor
     summaries: Tensor
+    extremity: Tensor
     output_weight: Tensor
 
     def __init__(self, watched: Watched, tensors: Mapping[str, Tensor]) -> None:
@@ -136,16 +140,30 @@ class OODScore(nn.Module):
         ranked = OODScore(self.watched, dict(self.named_buffers()) | tables)
         of_layers = ranked._surprisal(scores, ranked.parts)[:, : len(self.watched.layers)]
         ranked.register_buffer("joint", quantiles(of_layers.sum(1, keepdim=True)))
-        ranked.register_buffer("total", quantiles(ranked._combined(scores)))
+        ranked.register_buffer("extremity", quantiles(ranked._extremity(summaries)))
+        ranked.register_buffer("total", quantiles(ranked._combined(scores, summaries)))
         return ranked
 
-    def _combined(self, scores: Tensor) -> Tensor:
+    def _combined(self, scores: Tensor, summaries: Tensor) -> Tensor:
         surprisals, count = self._surprisal(scores, self.parts), len(self.watched.layers)
         total = self._surprisal(surprisals[:, :count].sum(1, keepdim=True), self.joint)
         for i in range(count, surprisals.shape[1]):
             is_distance = i == count and hasattr(self, f"means{CLASSES}")
             total = total + surprisals[:, i, None] * (1.0 if is_distance else self.output_weight)
+        if hasattr(self, "summaries"):
+            surprisal = self._surprisal(self._extremity(summaries), self.extremity)
+            total = total + _ALARM_SLOPE * (surprisal - _EXTREME).clamp_min(0)
         return total
+
+    def _extremity(self, summaries: Tensor) -> Tensor:
+        """The sum [N, 1] of the summaries' surprisals, each on the side where it lies.
+
+        Another normalisation may keep every summary within its range, but moves several at once.
+        """
+        ties = _TIE * self.summaries.abs().amax(1, keepdim=True)
+        above = self._surprisal(summaries, self.summaries + ties)
+        below = self._surprisal(-summaries, ties - self.summaries.flip(1))
+        return above.maximum(below).sum(1, keepdim=True)
 
     def _surprisal(self, scores: Tensor, knots: Tensor) -> Tensor:
         """−log of the share of reference rows above: linear between ``knots``, growing beyond."""
@@ -176,7 +194,7 @@ class OODScore(nn.Module):
     def forward(self, features: Sequence[Tensor], uncertainty: Tensor | None) -> Tensor:
         """Each row's unfamiliarity, from 0 to 1."""
         scores = self.scores(features, uncertainty)
-        surprisal = self._surprisal(self._combined(scores), self.total)[:, 0]
+        surprisal = self._surprisal(self._combined(scores, features[-1]), self.total)[:, 0]
         if hasattr(self, "summaries"):
             surprisal = surprisal.maximum(self._alarm(features[-1], scores))
         return 1 - (-surprisal).exp()

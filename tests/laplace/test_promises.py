@@ -266,3 +266,16 @@ def test_images_that_were_not_standardised_are_flagged_among_ones_of_any_brightn
     net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
     pair = retrofit(net, "categorical", images(300), images(300))
     assert (predict(*pair, 0.225 * images(100) + 0.45).unfamiliarity > 0.95).all()
+
+
+def test_another_normalisation_is_flagged_where_each_summary_stays_in_its_range():
+    def images(count):  # One in 250 is fainter than the strange ones.
+        x = 0.5 * torch.randn(count, 1, 1, 1) + torch.randn(count, 1, 6, 6)
+        x[::250] *= 0.15
+        return x
+
+    net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
+    pair = retrofit(net, "categorical", images(500), images(500))
+    usual, other = (predict(*pair, x).unfamiliarity for x in (images(2000), 0.2 * images(200)))
+    assert 0.03 < (usual > 0.95).float().mean() < 0.08
+    assert (other > 0.95).float().mean() > 0.9

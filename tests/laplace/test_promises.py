@@ -269,13 +269,13 @@ def test_images_that_were_not_standardised_are_flagged_among_ones_of_any_brightn
 
 
 def test_another_normalisation_is_flagged_where_each_summary_stays_in_its_range():
-    def images(count):  # One in 250 is fainter than the strange ones.
+    def images(count):  # One in a thousand is fainter than the strange ones.
         x = 0.5 * torch.randn(count, 1, 1, 1) + torch.randn(count, 1, 6, 6)
-        x[::250] *= 0.15
+        x[::1000] *= 0.15
         return x
 
     net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
-    pair = retrofit(net, "categorical", images(500), images(500))
+    pair = retrofit(net, "categorical", images(500), images(1000))
     usual, other = (predict(*pair, x).unfamiliarity for x in (images(2000), 0.2 * images(200)))
     assert 0.03 < (usual > 0.95).float().mean() < 0.08
     assert (other > 0.95).float().mean() > 0.9

@@ -112,9 +112,10 @@ def numpyro_seconds(case: Case) -> dict[str, Any]:
     return until_enough(clock() - begin, warm_up_steps, block)
 
 
-def pyro_step_seconds(case: Case) -> float:
+def pyro_step_seconds(case: Case) -> float | None:
     """The seconds of a leapfrog step of Pyro's NUTS, with or without its JIT, whichever is less."""
-    return min(_step_seconds(case, jit_compile) for jit_compile in (False, True))
+    seconds = min(_step_seconds(case, jit_compile) for jit_compile in (False, True))
+    return seconds if seconds < math.inf else None  # It cannot start from an improper prior.
 
 
 def _step_seconds(case: Case, jit_compile: bool) -> float:

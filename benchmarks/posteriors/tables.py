@@ -41,39 +41,27 @@ def chains() -> str:
 
 
 def times() -> str:
-    rows, ratios = [], dict[bool, list[tuple[float, float]]]()
+    rows, of_numpyro, of_pyro = [], dict[str, float](), dict[str, float]()
     for name in analysis_cases():
         ours, nuts = runs(section("chains"), name), section("numpyro")[name]
-        seconds, pyros = (
-            fmean(run["seconds"] for run in ours),
-            nuts["steps"] * section("pyro")[name],
-        )
-        ratios.setdefault(name in TUNED_ON, []).append(
-            pair := (seconds / nuts["seconds"], seconds / pyros)
-        )
-        over, pie = "over " * (not nuts["reached"]), section("nutpie").get(name)
-        rivals = (
-            f"{over}{nuts['seconds']:.1f}",
-            f"{pie['seconds']:.0f}" if pie else "not run",
-            f"{over}{pyros:,.0f}",
+        seconds, over = fmean(run["seconds"] for run in ours), "over " * (not nuts["reached"])
+        of_numpyro[name], pyros = seconds / nuts["seconds"], ["cannot run", ""]
+        if (step := section("pyro")[name]) is not None:
+            of_pyro[name] = seconds / (nuts["steps"] * step)
+            pyros = [f"{over}{nuts['steps'] * step:,.0f}", f"{of_pyro[name]:.3f}"]
+        pie = section("nutpie").get(name)
+        rivals = [f"{over}{nuts['seconds']:.1f}", f"{pie['seconds']:.0f}" if pie else "not run"]
+        own = [marked(name), column(ours, "seconds", digits=1)]
+        rows.append([*own, *rivals, pyros[0], f"{of_numpyro[name]:.2f}", pyros[1]])
+    groups = {"those marked †": (True,), "the others": (False,), "all": (True, False)}
+    for label, tuned in groups.items():
+        numpyros, pyros_median = (
+            median(ratio for name, ratio in ratios.items() if (name in TUNED_ON) in tuned)
+            for ratios in (of_numpyro, of_pyro)
         )
         rows.append(
-            [
-                marked(name),
-                column(ours, "seconds", digits=1),
-                *rivals,
-                f"{pair[0]:.2f}",
-                f"{pair[1]:.3f}",
-            ]
+            [f"Median of {label}", "", "", "", "", f"{numpyros:.2f}", f"{pyros_median:.3f}"]
         )
-    groups = {
-        "those marked †": ratios[True],
-        "the others": ratios[False],
-        "all": ratios[True] + ratios[False],
-    }
-    for label, pairs in groups.items():
-        numpyros, of_pyro = map(median, zip(*pairs, strict=True))
-        rows.append([f"Median of {label}", "", "", "", "", f"{numpyros:.2f}", f"{of_pyro:.3f}"])
     head = ["Seconds", "Ours", "NumPyro", "nutpie", "Pyro", "Ours over NumPyro", "Ours over Pyro"]
     return table(head, rows)
 

@@ -18,14 +18,16 @@ MODULES += [".integrations.transformers", ".prediction", ".sampling", ".diagnost
 MODULES += [".deployment", ".estimators", ".laplace", ".storage"]
 
 BUILT_FOR_THE_USER = {"Chains", "Epoch", "Evidence", "GuideEnsemble", "History", "LiftedModel"}
-BUILT_FOR_THE_USER |= {"Prediction", "Report"}
+BUILT_FOR_THE_USER |= {"Prediction", "Report", "Served"}
 """Classes that users are given, whose constructors are not public."""
 INTERNAL = {
+    "Conformal": "limits",
     "LiftedModel": "bind change_owner forget_calibration set_sites",
     "Likelihood": "check_targets fingerprint heads inputs log_likelihood match_labels nll notice "
-    "output_axis parts reset_temperature reshapes_loss targets tensor_of",
-    "Prediction": "in_row_order read",
-    "Recipe": "choose ending numbered_batches trial",
+    "output_axis parts placed reset_temperature reshapes_loss targets temperature_shape tensor_of",
+    "Prediction": "in_row_order read support",
+    "Recipe": "choose choose_nothing ending numbered_batches trial",
+    "Served": "train",
 }
 """Members that only the package's own parts call."""
 SHARED = {

@@ -78,7 +78,7 @@ def _weights_of(samples: Sequence[Sample], normals: Tensor | None) -> list[float
 
 
 class Served(nn.Module):
-    """Mixes the draws of its ``members`` as ``predict`` does, and returns ``output_names``."""
+    """What ``export`` returns: it mixes draws as ``predict`` does, into its ``output_names``."""
 
     weights: Tensor
     limits: Tensor

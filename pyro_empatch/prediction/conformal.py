@@ -134,7 +134,8 @@ class Conformal:
     def thresholds(self, prob: float = 0.9, *, group: Hashable = None) -> Tensor:
         """The least probability of a class in a set, or an interval's reach in deviations.
 
-        There is one for each output, and with ``by_class`` for each class.
+        There is one for each output, and with ``by_class`` for each class. After a calibration by
+        groups, name the ``group`` that is meant.
         """
         limits = self.limits(prob, group).squeeze()
         return (-limits).exp() if self.rule.has_classes else limits

@@ -10,7 +10,7 @@ from pyro import poutine
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._core.foreign import Convolution, uncompiled
+from .._core.foreign import Convolution, parameter_table, uncompiled
 from .._core.processes import GLOBAL_STATE, randomness_kept
 from .._core.tensors import (
     Data,
@@ -28,8 +28,8 @@ from .layers import module_mode
 def network_inputs(net: nn.Module, x: Data) -> Nest:
     """``x`` as tensors of its own shape and type, wherever the network can take those.
 
-    Whole numbers become floats only for a network that fails on them. For one that begins with a
-    dense layer, a vector or a lone image gets the one dimension that the layer leaves open.
+    Whole numbers become floats only for a network that fails on them. A vector or a lone image
+    gets the one dimension that the network's first layer leaves open.
     """
     x = as_tensors(x)
     first = uncompiled(net)
@@ -44,8 +44,10 @@ def network_inputs(net: nn.Module, x: Data) -> Nest:
             )
         return x
     x = x if x.layout == torch.strided else x.to_dense()
-    if isinstance(first, nn.Linear) and x.dim() == 1:
-        x = x[:, None] if first.in_features == 1 else x[None] if first.in_features == len(x) else x
+    if x.dim() == 1 and isinstance(first, nn.Linear) and first.in_features == 1:
+        x = x[:, None]
+    elif x.dim() == 1:
+        x = x[None] if _is_one_row(net, x) else x
     elif isinstance(first, Convolution) and x.dim() == len(first.kernel_size) + 1:
         x = x[None] if len(x) == first.in_channels else x
     if x.is_floating_point() or x.is_complex() or _takes_whole_numbers(net, x):
@@ -54,23 +56,45 @@ def network_inputs(net: nn.Module, x: Data) -> Nest:
 
 
 _taken: weakref.WeakKeyDictionary[nn.Module, dict[torch.dtype, bool]] = weakref.WeakKeyDictionary()
+_takes_scalars: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+
+
+def _is_one_row(net: nn.Module, vector: Tensor) -> bool:
+    """Whether it is as long as the first layer is wide, in a network that needs just that length.
+
+    A network whose rows are single numbers runs on a shorter and on a longer vector too.
+    """
+    layer = next((m for m in net.modules() if parameter_table(m).get("weight") is not None), net)
+    if not 1 < len(vector) == getattr(layer, "in_features", getattr(layer, "num_features", None)):
+        return False
+    if net not in _takes_scalars:
+        others = vector[1:], torch.cat([vector, vector[:1]])
+        _takes_scalars[net] = all(_runs(net, x) or _runs(net, x, as_floats=True) for x in others)
+    return not _takes_scalars[net]
 
 
 def _takes_whole_numbers(net: nn.Module, x: Tensor) -> bool:
     """Whether the network runs on rows of this type; or if not on floats either, embeds them."""
     if x.dtype not in (taken := _taken.setdefault(net, {})):
-        with GLOBAL_STATE, randomness_kept(None), torch.no_grad(), module_mode(net, training=False):
-            like = next(net.parameters(), x)
-            rows = first_rows_of(x, 2).to(like.device, copy=True)
-            if (runs := _runs(net, rows)) or _runs(net, rows.to(like.dtype)):
-                taken[x.dtype] = runs
-            else:
-                return any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules())
+        rows = first_rows_of(x, 2)
+        if not ((runs := _runs(net, rows)) or _runs(net, rows, as_floats=True)):
+            return any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in net.modules())
+        taken[x.dtype] = runs
     return taken[x.dtype]
 
 
-def _runs(net: nn.Module, x: Tensor) -> bool:
-    with suppress(Exception), poutine.block():
+def _runs(net: nn.Module, x: Tensor, *, as_floats: bool = False) -> bool:
+    """Whether a pass in evaluation mode succeeds. It leaves no trace."""
+    like = next(net.parameters(), x)
+    x = x.to(like.device, like.dtype if as_floats else x.dtype, copy=True)
+    with (
+        GLOBAL_STATE,
+        randomness_kept(None),
+        torch.no_grad(),
+        module_mode(net, training=False),
+        poutine.block(),
+        suppress(Exception),
+    ):
         uncompiled(net)(x)
         return True
     return False

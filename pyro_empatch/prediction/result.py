@@ -244,7 +244,10 @@ class DensityPrediction(Prediction):
 
     @property
     def support(self) -> tuple[float | None, float | None, bool]:
-        support = base_constraint(self._mixtures[0].first.support)
+        try:
+            support = base_constraint(self._mixtures[0].first.support)
+        except NotImplementedError:  # A torch distribution need not declare one.
+            return None, None, False
         bounds = (getattr(support, f"{end}_bound", None) for end in ("lower", "upper"))
         low, high = (bound if isinstance(bound, int | float) else None for bound in bounds)
         return low, high, getattr(support, "is_discrete", False)

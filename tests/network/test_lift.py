@@ -205,3 +205,21 @@ def test_bytes_become_floats_without_passing_through_double_precision():
         prediction = predict(model, guide, images)
     assert dtypes - {torch.uint8} == {torch.float32}
     torch.testing.assert_close(prediction.mean, net(images.float())[:, 0])
+
+
+@pytest.mark.parametrize("takes_scalars", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_a_vector_as_long_as_a_layer_is_wide_is_read_as_the_network_reads_it(takes_scalars, dtype):
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+
+        def forward(self, x):
+            return self.layers(x[:, None] * torch.arange(4.0) if takes_scalars else x).squeeze(-1)
+
+    model, x = lift(Network(), "normal", num_data=10), torch.arange(4.0)
+    with torch.no_grad():
+        expected = model.net(x if takes_scalars else x[None])
+    predicted = predict(model, EnsemblePatchGuide.map(model), x.to(dtype)).mean
+    torch.testing.assert_close(predicted, expected, atol=1e-4, rtol=0)

@@ -170,6 +170,10 @@ class LogJoint:
         self.allowance -= count * self._work_a_run * _PLAIN_RUN
         return self.prior_draws(count)
 
+    def device_of(self, name: str) -> torch.device:
+        """Where the model keeps this latent."""
+        return self._like[name].device
+
     def constrain(self, z: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The latents at one point, and the log Jacobian."""
         values, total = {}, z.new_zeros(())
@@ -177,7 +181,7 @@ class LogJoint:
             site, free = (
                 self.sites[name],
                 free.to(
-                    self._like[name].device,
+                    self.device_of(name),
                     torch.float64 if self._in_double else self._like[name].dtype,
                 ),
             )

@@ -32,7 +32,7 @@ class Relabelling(NamedTuple):
         """Unconstrained ``points`` [n, D], with their labels in this order."""
         parts = unflatten(points, joint.shapes)
         for name, axes in self.axes.items():
-            value = joint.sites[name].constrain(parts[name].to(joint.device))
+            value = joint.sites[name].constrain(parts[name].to(joint.device_of(name)))
             for axis in axes:
                 value = value.index_select(1 + axis, torch.tensor(order, device=value.device))
             parts[name] = joint.sites[name].unconstrain(value).to(points)

@@ -80,7 +80,12 @@ class _Search:
         self.fits: list[GaussianFit] = []
         self.relabelling: Relabelling | None = None
         self.log_evidences: list[float] = []
-        self.is_finding_more = False
+        self.found_by_run: list[GaussianFit] = []
+
+    @property
+    def is_finding_more(self) -> bool:
+        """Whether the last tempered run, even if it was cut short, added much mass."""
+        return _is_notable(self.found_by_run, self.fits)
 
     @property
     def has_too_many_labellings(self) -> bool:
@@ -165,10 +170,10 @@ class _Search:
                 if (particles := temper(joint, broad, self.generator, thorough=thorough)) is None:
                     return
                 self.log_evidences.append(particles.log_evidence)
-                new = self.explain(particles.points, particles.widths)
-                while not self.is_spent and (more := self.explain(self.blends(), particles.widths)):
-                    new += more
-                self.is_finding_more = _is_notable(new, self.fits)
+                self.found_by_run = []
+                self.explain(particles.points, particles.widths)
+                while not self.is_spent and self.explain(self.blends(), particles.widths):
+                    pass
                 if self.is_spent or (run > 0 and not self.is_finding_more):
                     return
 
@@ -189,13 +194,13 @@ class _Search:
         log_prob = self.joint(torch.cat([locs[:1], blends := a + b - c]), grad=False).log_prob
         return blends[log_prob[1:] > log_prob[0] - _NEGLIGIBLE]
 
-    def explain(self, points: Tensor, widths: Tensor) -> list[GaussianFit]:
-        """The new modes, of about these ``widths``, that ascents reach from uncovered ``points``.
+    def explain(self, points: Tensor, widths: Tensor) -> bool:
+        """Add the modes, of about these ``widths``, that ascents reach from uncovered ``points``.
 
-        The ascents come in growing batches, until one finds nothing.
+        The ascents come in growing batches, until one finds nothing. Returns whether any was new.
         """
         log_prob = self.joint(points, grad=False).log_prob if len(points) else points[:, 0]
-        latest, new, count = self.fits, list[GaussianFit](), _FIRST_SEEDS
+        latest, known, count = self.fits, len(self.found_by_run), _FIRST_SEEDS
         while latest:
             for fit in latest:
                 is_left = ~_explains(fit, points, log_prob)
@@ -206,10 +211,11 @@ class _Search:
             locs = torch.stack([highest, *(fit.gaussian.loc for fit in self.fits)])
             seeds = [highest, *_far_apart(locs, points, widths, count - 1, 2 * self.size + 16)]
             latest = self.add(self.climb([narrow(seed, widths) for seed in seeds]))
-            new, count, self.seeds_left = new + latest, 2 * count, self.seeds_left - len(seeds)
+            self.found_by_run += latest
+            count, self.seeds_left = 2 * count, self.seeds_left - len(seeds)
             if self.is_spent:
                 break
-        return new
+        return len(self.found_by_run) > known
 
 
 def _explains(fit: GaussianFit, points: Tensor, log_prob: Tensor) -> Tensor:

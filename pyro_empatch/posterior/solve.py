@@ -244,7 +244,9 @@ def _covered(
     )
     if modes.relabelling is not None and len(fits) > 1:
         one = settings.assess(joint, modes.fits[0].gaussian)
-        if _mixture(joint, one, fits, counts, settings, refines=False).stage.elbo < one.stage.elbo:
+        # A rough fit is poor on fresh draws, but one labelling's covariance can still be learned.
+        reachable = max(one.stage.elbo, modes.fits[0].elbo)
+        if _mixture(joint, one, fits, counts, settings, refines=False).stage.elbo < reachable:
             return [modes.fits[0]], [count]
     return fits, counts
 

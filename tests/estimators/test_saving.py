@@ -80,5 +80,6 @@ def test_a_file_names_the_call_that_opens_it():
 
 
 def test_a_pickle_of_the_last_release_says_what_to_do():
+    pytest.importorskip("numpy._core", reason="NumPy 1.26.0 opens no pickle of NumPy 2.")
     with pytest.raises(ValueError, match=r"pickled by another release.* fit it again"):
         pickle.loads((RECORDED / "c67937b.pickle").read_bytes())

@@ -136,7 +136,9 @@ def test_a_subsampled_model_is_predicted_and_exported_over_all_its_rows():
     def model(x, y):
         w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([3]).to_event(1))
         with pyro.plate("data", len(x), subsample_size=7) as rows:
-            pyro.sample("obs", dist.Normal((x[rows] * w).sum(-1), 0.5), obs=None if y is None else y[rows])
+            pyro.sample(
+                "obs", dist.Normal((x[rows] * w).sum(-1), 0.5), obs=None if y is None else y[rows]
+            )
 
     (x, y), guide = line(), posterior(model, *line())
     assert_close(predict(model, guide, x).mean, predict(linear_model, guide, x).mean)

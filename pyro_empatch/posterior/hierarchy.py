@@ -13,7 +13,7 @@ from .._core.distributions import balanced_normals
 from .._core.targets import unwrap
 from .._program.site import unflatten
 from .joint import Evaluated, LogJoint, Target, Values
-from .whitening import Affine, Pooling
+from .whitening import Affine, Pooling, Transport
 
 _MOST_PARENTS, _LEAST_POWER = 64, 0.25
 _FLAT = 20.0
@@ -120,12 +120,14 @@ class _Probe:
         return _Children(children, prior, gain, torch.stack([precision, weighted]))
 
 
-def pooled(joint: LogJoint, pooling: Pooling) -> Target:
-    """The density in the coordinates that ``pooling`` starts from."""
+def pulled_back(joint: LogJoint, transport: Transport | None) -> Target:
+    """The density in the coordinates that a ``transport`` starts from."""
+    if transport is None:
+        return joint
 
     def target(points: Tensor) -> Evaluated:
         y = points.detach().requires_grad_()
-        z, log_det = pooling(y)
+        z, log_det = transport(y)
         evaluated = joint(z.detach())
         (grad,) = torch.autograd.grad((z * evaluated.grad).sum() + log_det.sum(), y)
         log_prob = (evaluated.log_prob + log_det.detach()).nan_to_num(

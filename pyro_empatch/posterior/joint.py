@@ -103,6 +103,12 @@ class LogJoint:
                 return
         self.vectorised, self.bytes_a_point, self._fills_in_place = False, _CHUNK_BYTES, False
 
+    @property
+    def precision(self) -> torch.dtype:
+        """Double where the density is computed in it, and otherwise single."""
+        is_double = self._in_double or self.dtype == torch.float64
+        return torch.float64 if is_double else torch.float32
+
     def centred_on(self, point: Tensor) -> Self:
         """The same, starting from ``point`` and with its angles kept to the turn round that."""
         twin = copy.copy(self)

@@ -23,7 +23,7 @@ from .gaussian import (
     fitting_draws,
     narrow,
 )
-from .hierarchy import find_pooling, pooled
+from .hierarchy import find_pooling, pulled_back
 from .joint import Evaluated, LogJoint, Target
 from .low_rank import LOW_RANK_DRAWS, ascend_low_rank
 from .mixture import Approximation, least_gaussian, refine, split_components
@@ -257,7 +257,7 @@ def _straightened(
     """A Gaussian in coordinates without the hierarchy's funnel, if it beats the ``rival``."""
     if (pooling := find_pooling(joint, mode.gaussian, settings.generator)) is None:
         return None
-    target, parameters = pooled(joint, pooling), joint.get_params()
+    target, parameters = pulled_back(joint, pooling), joint.get_params()
     fit = _fit_gaussian(target, joint, mode.gaussian, settings)
     if (candidate := settings.assess(target, fit.gaussian)).stage.elbo > rival.stage.elbo:
         return candidate, pooling, [fit]

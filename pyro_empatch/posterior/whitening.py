@@ -1,6 +1,6 @@
 """Whitened coordinates, in which the family becomes a real posterior."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
@@ -9,6 +9,8 @@ from torch import Tensor
 
 MOST_DENSE = 512
 """Above so many latents, a scale is diagonal but for a few directions."""
+Transport = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From points [..., D] to the latents, and the log |Jacobian| of that map."""
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ def _over_the_modes(joint: LogJoint, start: ChainStart) -> tuple[Evidence, str |
         estimate = float(proposed.logsumexp(0)) - math.log(count)
         return Evidence(estimate, _relative_error(proposed), "importance"), None
     run, problem = run_chains(joint, start, _CHAIN_ESS, None, _CHAIN_DRAWS, False)
-    log_prob, affine = run.stats["lp"], start.whitening.affine
+    log_prob, affine = run.stats["lp"], start.affine
     log_q = _log_defensive(affine.invert(run.coordinates.flatten(0, 1)), start) - affine.log_det()
     return bridge(proposed, log_prob - log_q.view_as(log_prob)), problem
 
@@ -124,7 +124,7 @@ def _defensive_draws(start: ChainStart, count: int) -> tuple[Tensor, Tensor]:
     u = start.place(start.pick(count), torch.randn(count, means.shape[1], dtype=means.dtype))
     heavy = torch.rand(count) < _HEAVY_SHARE
     u = (means.mean(0) + _heavy_tailed(means).sample((count,))).where(heavy[:, None], u)
-    points, log_det = start.whitening(u)
+    points, log_det = start.latents_at(u)
     return points, _log_defensive(u, start) - log_det
 
 

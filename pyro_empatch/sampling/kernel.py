@@ -93,7 +93,7 @@ class IndependenceProposal:
     """
 
     def __init__(self, potential: Potential, start: ChainStart) -> None:
-        self.potential, self.start, self.affine = potential, start, start.whitening.affine
+        self.potential, self.start, self.affine = potential, start, start.affine
         inverse, zero = torch.linalg.inv(self.affine.factor), torch.zeros_like(self.affine.loc)
         self._undo = Affine(zero, zero + 1, inverse, self.affine.basis)
 

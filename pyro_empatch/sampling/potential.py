@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .._core.foreign import recording
 from .._core.targets import leading
-from ..posterior.hierarchy import pooled
+from ..posterior.hierarchy import pulled_back
 from ..posterior.joint import LogJoint
-from ..posterior.whitening import Pooling
+from ..posterior.whitening import Transport
 
 _TOLERANCE = 1e-3
 
@@ -34,30 +34,30 @@ class Position(NamedTuple):
 Potential = Callable[[Tensor], Position]
 
 
-def plain_potential(joint: LogJoint, pooling: Pooling | None) -> Potential:
-    """The density in the coordinates that ``pooling`` starts from, by running the model."""
-    target = joint if pooling is None else pooled(joint, pooling)
+def plain_potential(joint: LogJoint, transport: Transport | None) -> Potential:
+    """The density in the coordinates that a ``transport`` starts from, by running the model."""
+    target = pulled_back(joint, transport)
 
     def potential(y: Tensor) -> Position:
         evaluated = target(y)
         return Position(
-            y, evaluated.log_prob, evaluated.grad, y if pooling is None else pooling(y)[0]
+            y, evaluated.log_prob, evaluated.grad, y if transport is None else transport(y)[0]
         )
 
     return potential
 
 
-def recorded_potential(joint: LogJoint, pooling: Pooling | None, examples: Tensor) -> Potential:
+def recorded_potential(joint: LogJoint, transport: Transport | None, examples: Tensor) -> Potential:
     """The same for as many points as ``examples`` [2, chains, D] has, replayed without Python.
 
     A small model spends nearly all of its time in Pyro's handlers. Where the recording cannot be
     made, or gives other numbers at the second examples, the model is run each time.
     """
-    plain = plain_potential(joint, pooling)
+    plain = plain_potential(joint, transport)
 
     def whole(y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         y = y.detach().requires_grad_()
-        z, log_det = (y, 0.0) if pooling is None else pooling(y)
+        z, log_det = (y, 0.0) if transport is None else transport(y)
         log_prob = joint.traceable(z) + log_det
         (grad,) = torch.autograd.grad(log_prob.sum(), y)
         possible = (log_prob + grad.sum(1)).isfinite()

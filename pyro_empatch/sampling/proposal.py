@@ -29,6 +29,7 @@ from ..posterior.modes import same_mode
 from ..posterior.solve import Effort, Solution, modes_round, solve
 from ..prediction.fit import Fit
 from ..prediction.kinds import resolve
+from .coordinates import chain_start
 from .forms import SampledForm, sampled_form
 from .start import ChainStart
 
@@ -117,7 +118,7 @@ class Proposal:
             first = replace(whitening.affine, loc=whitening(means[:1])[0][0])
             modes = modes_round(joint, first, shared_seed())
             if len(modes.fits) > 1 or same_mode(joint, first, modes.fits) is not None:
-                return joint, ChainStart.of(Solution(whitening, means, modes=modes))
+                return joint, chain_start(joint, Solution(whitening, means, modes=modes))
             first = modes.fits[0].gaussian
         else:
             points = self.draw(_START_DRAWS)[0].nan_to_num(0, 0, 0)
@@ -128,13 +129,11 @@ class Proposal:
         )
         if not self.is_ours:
             self.components.take(solution)
-        start = ChainStart.of(solution)
         typical = solution.whitening(
             solution.means[:1] + torch.randn(_TYPICAL_DRAWS, len(first.loc))
         )[0]
-        return joint.centred_on(solution.whitening(solution.means[:1])[0][0]).precise_at(
-            typical
-        ), start
+        joint = joint.centred_on(solution.whitening(solution.means[:1])[0][0]).precise_at(typical)
+        return joint, chain_start(joint, solution)
 
     @torch.no_grad()
     def draw(self, count: int) -> tuple[Tensor, Tensor | None]:

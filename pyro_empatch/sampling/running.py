@@ -19,11 +19,12 @@ from ..prediction.fit import Source
 from ..prediction.kinds import resolve
 from ..training.posterior import solve_posterior
 from .convergence import Convergence
+from .coordinates import chain_start
 from .forms import sampled_form
 from .kernel import IndependenceProposal, Kernel
 from .proposal import Proposal, private_posterior
 from .result import Chains
-from .sampler import MOST_DIVERGENT, Run, draw_until_converged, start_chains
+from .sampler import MOST_DIVERGENT, Run, draw_until_converged, share_diverged, start_chains
 from .start import ChainStart
 from .warm_up import first_tuning, warm_up
 
@@ -89,11 +90,11 @@ def sample(
                 _warn_of_parameters(joint, proposal)
                 joint, start = proposal.start(joint, "rough")
             else:
-                start = ChainStart.of(solution)
+                start = chain_start(joint, solution)
             run, problem = run_chains(joint, start, ess, num_chains, max_draws, progress)
         samples, stats = proposal.completed(run.latents), run.stats
-        if (pooling := start.whitening.pooling) is not None:
-            stats["lp"] = stats["lp"] - pooling(run.coordinates)[1]
+        if start.transport is not None:
+            stats["lp"] = stats["lp"] - start.transport(run.coordinates)[1]
     if (caveat := problem or start.modes.caveat) is not None:
         warnings.warn(caveat, stacklevel=2)
     return Chains(model, proposal, batches[0], samples, stats, problem)
@@ -141,7 +142,7 @@ def run_chains(
             bar.set_postfix({"worst R-hat": f"{r_hat:.3f}", "least ESS": f"{bulk:.0f}"})
 
         kernel = Kernel(potential, proposal, bar.update)
-        tuning, position = warm_up(kernel, first_tuning(start.whitening.affine), position)
+        tuning, position = warm_up(kernel, first_tuning(start.affine), position)
         run = draw_until_converged(kernel, tuning, position, ess, most, report)
     if not start.modes.is_complete:
         return run, f"The chains have not converged. {start.modes.caveat}"
@@ -154,7 +155,7 @@ def _unvisited(run: Run, start: ChainStart) -> str | None:
     """What to say if modes that no chain has been in hold some of the mass. R-hat cannot tell."""
     if not start.has_modes:
         return None
-    u = start.whitening.affine.invert(run.coordinates.flatten(0, 1))
+    u = start.affine.invert(run.coordinates.flatten(0, 1))
     visits = start.log_terms(u).argmax(1).bincount(minlength=len(start.weights))
     # A mode may be too small for so few draws to show.
     missed = float(start.weights[(visits == 0) & (start.weights * len(u) > _EXPECTED_VISITS)].sum())
@@ -167,7 +168,7 @@ def _unvisited(run: Run, start: ChainStart) -> str | None:
 
 
 def _problem(run: Run, shapes: Mapping[str, tuple[int, ...]], ess: int) -> str | None:
-    measured, diverged = run.convergence, float(run.stats["diverging"].double().mean())
+    measured, diverged = run.convergence, share_diverged(run.transitions)
     if measured.shortfall(ess) > 1:
         sizes = unflatten(measured.effective_size, shapes)
         name, r_hat = min(sizes, key=lambda name: sizes[name].min()), measured.r_hat.max()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..posterior.joint import LogJoint
-from .convergence import Convergence, rough_shortfalls, worst_convergence
+from .convergence import Convergence, worst_convergence
 from .kernel import Kernel, Transition, Tuning, stacked_stat
 from .potential import Position, Potential, recorded_potential
 from .start import ChainStart
@@ -20,10 +20,10 @@ _START_SPREADS = (1, 1, 0.3, 0)
 _MOST_SCALARS, _FEWEST_DRAWS, _LEAST_KEPT = 2**26, 32, 4
 _USUAL_STEPS = 40
 """Where trajectories are longer than this, the most draws are fewer in proportion."""
-MOST_DIVERGENT = 0.002
+MOST_DIVERGENT, _MOST_DIVERGENT_KEPT = 0.002, 0.003
 _RESTARTS, _RETUNINGS = 5, 2
-_SLOW, _SLOWEST = 10, 3
-"""Chains are slow if they need so many draws for each effective one. So many scalars may bend."""
+_SLOW = 10
+"""Chains are slow if they need so many draws for each effective one."""
 _GROWTH = (1.1, 1.7)
 """The least and the most by which the draws grow between two checks."""
 
@@ -55,11 +55,11 @@ def start_chains(
     """The potential in the start's coordinates, and so many chains at draws of its components."""
     is_cheap = joint.vectorised and joint.bytes_a_point < _COSTLY_BYTES
     count = count or (USUAL_CHAINS if is_cheap else _FEWEST_CHAINS)
-    levels, whitening = (torch.arange(count) + 0.5) / count, start.whitening
+    levels = (torch.arange(count) + 0.5) / count
     components = torch.searchsorted(start.weights.cumsum(0)[:-1], levels.double())
     noises = (torch.randn_like(start.means[components]) * spread for spread in _START_SPREADS)
-    starts = [whitening.affine(start.place(components, noise)) for noise in noises]
-    potential = recorded_potential(joint, whitening.pooling, torch.stack(starts[:2]))
+    starts = [start.affine(start.place(components, noise)) for noise in noises]
+    potential = recorded_potential(joint, start.transport, torch.stack(starts[:2]))
     position = potential(starts[0])
     for other in starts[1:]:
         position = position.where(position.log_prob.isfinite(), potential(other))
@@ -81,7 +81,7 @@ def draw_until_converged(
     """Draw until every scalar has converged, there are ``most`` draws in all, or an interrupt.
 
     Chains that diverge or mix slowly are tuned again on their draws so far. Those that diverged
-    start afresh, since their draws may lack a narrow part of the posterior.
+    well over the limit start afresh, since their draws may lack a narrow part of the posterior.
     """
     chains, size = position.y.shape
     most = max(min(most, _MOST_SCALARS // size) // chains, _LEAST_KEPT)
@@ -97,15 +97,15 @@ def draw_until_converged(
             report(measured := worst_convergence(_latents(draws), ess))
             done, shortfall = len(draws), measured.shortfall(ess)
             if restarts < _RESTARTS and done < limit and _diverges(draws, is_last=shortfall <= 1):
-                tuning, position = adapt(
-                    kernel, tuning, draws, slow=_slowest(draws, ess), diverged=True
-                )
-                draws, wanted, restarts = [], first, restarts + 1
+                tuning, position = adapt(kernel, tuning, draws, diverged=True)
+                if share_diverged(draws) > _MOST_DIVERGENT_KEPT:
+                    draws, done = [], 0
+                wanted, restarts = max(first, math.ceil(done * _GROWTH[1])), restarts + 1
                 continue
             if shortfall <= 1 or done >= limit:
                 return Run(draws, measured)
             if done * shortfall > _SLOW * first * 2**retunings and retunings < _RETUNINGS:
-                tuning, position = adapt(kernel, tuning, draws, slow=_slowest(draws, ess))
+                tuning, position = adapt(kernel, tuning, draws)
                 retunings += 1
             wanted = math.ceil(done * min(max(shortfall, _GROWTH[0]), _GROWTH[1]))
     except KeyboardInterrupt:
@@ -116,14 +116,12 @@ def draw_until_converged(
 
 def _diverges(draws: Sequence[Transition], *, is_last: bool) -> bool:
     """Whether too many have diverged; and unless this check ``is_last``, more than by chance."""
-    diverging = stacked_stat(draws, "diverging")
-    allowed = MOST_DIVERGENT * diverging.numel()
-    return int(diverging.sum()) > allowed + (0 if is_last else 2 * math.sqrt(allowed))
+    error = math.sqrt(MOST_DIVERGENT / (len(draws) * len(draws[0].position.y)))
+    return share_diverged(draws) > MOST_DIVERGENT + (0 if is_last else 2 * error)
 
 
-def _slowest(draws: Sequence[Transition], ess: int) -> list[int]:
-    shortfalls = rough_shortfalls(torch.stack([draw.position.y for draw in draws], 1), ess)
-    return shortfalls.argsort(descending=True)[:_SLOWEST].tolist()
+def share_diverged(draws: Sequence[Transition]) -> float:
+    return float(stacked_stat(draws, "diverging").double().mean())
 
 
 def _latents(transitions: Sequence[Transition]) -> Tensor:

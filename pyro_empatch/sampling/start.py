@@ -11,20 +11,22 @@ from torch import Tensor
 from ..posterior.mixture import shared_scale
 from ..posterior.modes import Modes
 from ..posterior.solve import Solution
-from ..posterior.whitening import Whitening
+from ..posterior.whitening import Affine, Transport
 
 _ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
 class ChainStart:
-    """The ``whitening`` of Σ_k ``weights[k]`` N(``means[k]``, R_k R_kᵀ), beside the ``modes``.
+    """Σ_k ``weights[k]`` N(``means[k]``, R_k R_kᵀ) in whitened coordinates, beside the ``modes``.
 
+    An ``affine`` map takes those to the chains' own, and any ``transport`` on to the latents.
     With one mode the components are a guide's, and each R is I. With several there is one for each
     mode, and R is its symmetric root in ``roots`` [K, D, D].
     """
 
-    whitening: Whitening
+    affine: Affine
+    transport: Transport | None
     means: Tensor
     weights: Tensor
     modes: Modes
@@ -35,20 +37,24 @@ class ChainStart:
         modes, means = solution.modes, solution.means
         assert modes is not None
         if len(modes.fits) == 1:
-            return cls(
-                solution.whitening, means, torch.full_like(means[:, 0], 1 / len(means)), modes
-            )
+            weights = torch.full_like(means[:, 0], 1 / len(means))
+            return cls(solution.whitening.affine, solution.whitening.pooling, means, weights, modes)
         gaussians = [fit.gaussian for fit in modes.fits]
         affine = shared_scale(gaussians, modes.masses)
         relative = torch.stack([affine.relative_root(gaussian) for gaussian in gaussians])
         axes, deviations, _ = torch.linalg.svd(relative)
         means = affine.invert(torch.stack([gaussian.loc for gaussian in gaussians]))
-        whitening = Whitening(affine, None, affine.log_det(), torch.tensor(True))
-        return cls(whitening, means, modes.masses, modes, (axes * deviations[:, None]) @ axes.mT)
+        return cls(affine, None, means, modes.masses, modes, (axes * deviations[:, None]) @ axes.mT)
 
     @property
     def has_modes(self) -> bool:
         return self.roots is not None
+
+    def latents_at(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The latents at whitened points, and log |∂z/∂u|."""
+        y = self.affine(u)
+        z, log_det = (y, 0.0) if self.transport is None else self.transport(y)
+        return z, self.affine.log_det() + log_det
 
     def pick(self, count: int) -> Tensor:
         return torch.multinomial(self.weights, count, replacement=True)

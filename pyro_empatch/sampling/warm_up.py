@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..posterior.whitening import Affine
-from .bend import find_bend, straightened
+from .bend import find_bend, hindered, straightened
 from .kernel import Kernel, Transition, Tuning, stacked_stat
 from .mass_matrix import MassMatrix, unit_map
 from .potential import Position
@@ -72,13 +72,11 @@ def adapt(
     seen: Sequence[Transition],
     *,
     last: bool = True,
-    slow: Sequence[int] = (),
     diverged: bool = False,
 ) -> tuple[Tuning, Position]:
-    """Fit the mass matrix to these draws, and ``last`` the step size and the length to that.
+    """Fit the mass matrix to these draws, and ``last`` any bends, the step size and the length.
 
-    It looks for a bend along each of the ``slow`` scalars. If the draws have ``diverged`` and no
-    new bend explains that, it aims at a higher acceptance.
+    If the draws have ``diverged`` and no new bend explains that, it aims at a higher acceptance.
     """
     kept = [t.position for t in seen[:: len(seen) // _MOST_KEPT_TRANSITIONS + 1]]
     y, _, grad, latents = (torch.stack(part, 1).flatten(0, 1) for part in zip(*kept, strict=True))
@@ -86,9 +84,9 @@ def adapt(
     start, jump_rate = kernel.proposal.start, float(stacked_stat(seen, "jumped").double().mean())
     x, grad = straightened(bends := tuning.mass_matrix.bends, y, grad)
     if start.has_modes:
-        x, slow = guide(start.within_modes(guide.invert(x))), ()
+        x = guide(start.within_modes(guide.invert(x)))
     mass_matrix = MassMatrix.fitted(guide, x, grad, bends)
-    for scalar in slow:
+    for scalar in hindered(x, grad) if last and not start.has_modes else ():
         if (bend := find_bend(scalar, x, grad, mass_matrix.inverse)) is not None:
             x, grad = straightened([bend], x, grad)
             mass_matrix = MassMatrix.fitted(guide, x, grad, (*mass_matrix.bends, bend))

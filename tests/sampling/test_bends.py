@@ -7,7 +7,7 @@ import torch
 
 from pyro_empatch.posterior.gaussian import narrow
 from pyro_empatch.posterior.whitening import Affine
-from pyro_empatch.sampling.bend import Bend, bent, find_bend, straightened
+from pyro_empatch.sampling.bend import Bend, bent, find_bend, hindered, straightened
 from pyro_empatch.sampling.kernel import leapfrog
 from pyro_empatch.sampling.mass_matrix import MassMatrix
 from pyro_empatch.sampling.potential import Position
@@ -20,7 +20,7 @@ def banana(y):
 
 
 def random_bend(scalar):
-    curves = 0.2 * torch.randn(3, 3).double().index_fill(1, torch.tensor(scalar), 0)
+    curves = 0.2 * torch.randn(4, 3).double().index_fill(1, torch.tensor(scalar), 0)
     return Bend(scalar, torch.tensor(0.2), torch.tensor(0.8), curves)
 
 
@@ -38,6 +38,16 @@ def test_a_bend_is_found_where_there_is_one_and_nowhere_else():
     x, _ = straightened([find_bend(0, y, grad, variances.mul)], y, grad)
     assert float(x[:, 1].std()) == pytest.approx(0.3, abs=0.15)
     assert find_bend(2, y, grad, variances.mul) is None
+    assert sorted(hindered(y, grad)) == [0, 1]
+
+
+def test_a_parabola_is_straightened_far_into_its_tails():
+    y = torch.randn(2000, 3).double() * torch.tensor([1, 0.3, 1])
+    y[:, 1] += y[:, 0] ** 2
+    bend = find_bend(0, y, banana(y).grad, torch.tensor([1, 0.09, 1]).mul)
+    ridge = torch.tensor([[t, t * t, 0] for t in (-4, 0, 4)]).double()
+    x, _ = straightened([bend], ridge, ridge)
+    assert float(x[:, 1].diff(n=2).abs()) < 0.6
 
 
 @pytest.mark.parametrize("is_dense", [True, False])

@@ -28,9 +28,10 @@ from .networks import gap
 from .reference import distance, guide_draws, reference_of
 from .scale import fitted
 
-SEEDS, MULTIMODAL_SEEDS, RATES = 2, 10, swap.RATES
+SEEDS, MULTIMODAL_SEEDS, RATES = 5, 10, swap.RATES
 UNDER_SVI = ("hierarchical, centred", "hierarchical, minibatches", "conjugate", "splines")
 EXPORTED = ("counts in groups", "mixture", "splines", "item responses", "local level", "frailty")
+ON_TWO_CORES = ("splines", "sparse-axis GP", "stochastic volatility")
 
 
 def our_fit(name: str, case: Case, seed: int) -> dict[str, Any]:
@@ -68,10 +69,9 @@ def main() -> None:
     to_arviz(model, sample(model, ess=10, progress=False))
     hard, usual = analysis_cases(), posteriordb_cases(options.data) | own_cases()
     jobs: dict[str, Any] = {}
-    for seed in range(MULTIMODAL_SEEDS):
-        for name, case in (hard if seed < SEEDS else multimodal_cases()).items():
+    for name, case in hard.items():  # A model's timings lie together, since machines drift.
+        for seed in range(MULTIMODAL_SEEDS if name in multimodal_cases() else SEEDS):
             jobs[f"chains/{name}/{seed}"] = partial(chains.our_chains, name, case, seed)
-    for name, case in hard.items():
         jobs[f"numpyro/{name}"] = partial(chains.numpyro_seconds, case)
         jobs[f"pyro/{name}"] = partial(chains.pyro_step_seconds, case)
         if "volatility" not in name:  # Through Python, those take it many minutes.
@@ -86,6 +86,10 @@ def main() -> None:
         jobs["swap/" + "/".join(map(str, key))] = partial(swap.final_elbo, *key)
     for name in EXPORTED:
         jobs[f"export/{name}"] = partial(chains.export_seconds, hard[name])
+    for name, case in ({name: hard[name] for name in ON_TWO_CORES} | scale.costly_cases()).items():
+        jobs |= {
+            f"cores/{name}/{seed}": partial(chains.on_two_cores, case, seed) for seed in range(3)
+        }
     for seed in range(3):
         jobs |= {f"modes/{p}/{seed}": partial(two_modes, p, seed) for p in (0.1, 0.3, 0.5, 0.8)}
         for task, kind in itertools.product(modules.TASKS, modules.GUIDES):

@@ -5,33 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .models import Backend, Case, effects, hard_cases
+from . import unseen
+from .models import Backend, Case, Model, effects, hard_cases, normals, positive
 
-Model = Callable[[], None]
-TUNED_ON = (
-    "splines",
-    "crossed factors",
-    "item responses",
-    "local level",
-    "latent GP",
-    "counts in groups",
-    "funnel, as a factor",
-    "mixture",
-    "random walk's volatility",
-    "wave's frequency",
-    "mixture of four",
-    "ratings",
-    "banana",
-)
-"""The constants of the chains and of the verdict were chosen on these alone."""
-
-
-def normals(b: Backend, name: str, *shape: int, scale: float = 1.0) -> Any:
-    return b.ppl.sample(name, b.dist.Normal(0.0, scale).expand(shape).to_event(len(shape)))
-
-
-def positive(b: Backend, name: str, scale: float = 1.0) -> Any:
-    return b.ppl.sample(name, b.dist.HalfNormal(scale))
+UNSEEN = tuple(builder.__name__.replace("_", " ") for builder in unseen.SITES)
+"""The constants of the chains and of the verdict were chosen with all the others in view."""
 
 
 def splines(b: Backend, random: np.random.Generator) -> Model:
@@ -349,11 +327,11 @@ def analysis_cases() -> dict[str, Case]:
     }
     cases = {
         builder.__name__.replace("_", " "): Case(simulated(builder), tuple(names.split()))
-        for builder, names in sites.items()
+        for builder, names in (sites | unseen.SITES).items()
     }
     steps = simulated(walk_volatility, centred=False)
     cases["random walk's volatility"] = Case(simulated(walk_volatility), ("tau", "nu", "h"), steps)
     relevant = ("log_relevance", "size", "noise", "mu")
     cases["sparse-axis GP"] = Case(simulated(sparse_axis_gp), relevant)
     cases |= hard_cases() | multimodal_cases()
-    return dict(sorted(cases.items(), key=lambda pair: pair[0] not in TUNED_ON))
+    return dict(sorted(cases.items(), key=lambda pair: pair[0] in UNSEEN))

@@ -34,6 +34,17 @@ def our_chains(name: str, case: Case, seed: int) -> dict[str, Any]:
     }
 
 
+def on_two_cores(case: Case, seed: int) -> dict[str, float]:
+    """The seconds on the clock with two of torch's threads, over those with one. Run it alone."""
+    model, seconds = case.build(pyro_backend()), []
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        start = time.perf_counter()
+        sample(model, seed=seed, progress=False)
+        seconds.append(time.perf_counter() - start)
+    return {"ratio": seconds[0] / seconds[1]}
+
+
 def export_seconds(case: Case) -> dict[str, float]:
     """The seconds of ``sample``, and of ``to_arviz`` on its draws without and with the prior."""
     pyro.set_rng_seed(0)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 Data = dict[str, Any]
+Model = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -64,28 +65,36 @@ def numpyro_backend() -> Backend:
     return Backend(numpyro, dist, jax.numpy, scan)
 
 
-def regression(b: Backend, columns: list[Any], target: Any) -> Callable[[], None]:
+def normals(b: Backend, name: str, *shape: int, scale: float = 1.0) -> Any:
+    return b.ppl.sample(name, b.dist.Normal(0.0, scale).expand(shape).to_event(len(shape)))
+
+
+def positive(b: Backend, name: str, scale: float = 1.0) -> Any:
+    return b.ppl.sample(name, b.dist.HalfNormal(scale))
+
+
+def regression(b: Backend, columns: list[Any], target: Any) -> Model:
     x, y = b.array(np.stack([np.ones(len(target)), *columns], 1)), b.array(target)
     return lambda: b.observe(
         b.dist.Normal(x @ b.flat("beta", x.shape[1]), b.flat("sigma", None, "positive")), y
     )
 
 
-def earn_height(b: Backend, d: Data) -> Callable[[], None]:
+def earn_height(b: Backend, d: Data) -> Model:
     return regression(b, [d["height"]], d["earn"])
 
 
-def logearn_interaction(b: Backend, d: Data) -> Callable[[], None]:
+def logearn_interaction(b: Backend, d: Data) -> Model:
     return regression(b, [d["height"], d["male"], d["height"] * d["male"]], np.log(d["earn"]))
 
 
-def nes(b: Backend, d: Data) -> Callable[[], None]:
+def nes(b: Backend, d: Data) -> Model:
     ages = [d["age_discrete"] == age for age in (2, 3, 4)]
     columns = [d["real_ideo"], d["race_adj"], *ages, d["educ1"], d["gender"], d["income"]]
     return regression(b, columns, d["partyid7"])
 
 
-def garch11(b: Backend, d: Data) -> Callable[[], None]:
+def garch11(b: Backend, d: Data) -> Model:
     y, first = b.array(d["y"]), b.array(d["sigma1"] ** 2)
 
     def model() -> None:
@@ -102,7 +111,7 @@ def garch11(b: Backend, d: Data) -> Callable[[], None]:
     return model
 
 
-def arma11(b: Backend, d: Data) -> Callable[[], None]:
+def arma11(b: Backend, d: Data) -> Model:
     y = b.array(d["y"])
 
     def model() -> None:
@@ -117,7 +126,7 @@ def arma11(b: Backend, d: Data) -> Callable[[], None]:
     return model
 
 
-def low_dim_gauss_mix(b: Backend, d: Data) -> Callable[[], None]:
+def low_dim_gauss_mix(b: Backend, d: Data) -> Model:
     y = b.array(d["y"])
 
     def model() -> None:
@@ -131,7 +140,7 @@ def low_dim_gauss_mix(b: Backend, d: Data) -> Callable[[], None]:
     return model
 
 
-def gp_regr(b: Backend, d: Data) -> Callable[[], None]:
+def gp_regr(b: Backend, d: Data) -> Model:
     gaps, y = b.array((d["x"][:, None] - d["x"]) ** 2), b.array(d["y"])
 
     def model() -> None:
@@ -153,7 +162,7 @@ def effects(b: Backend, name: str, loc: Any, scale: Any, size: int, centred: boo
         )
 
 
-def eight_schools(b: Backend, d: Data, centred: bool = False) -> Callable[[], None]:
+def eight_schools(b: Backend, d: Data, centred: bool = False) -> Model:
     y, sigma = b.array(d["y"]), b.array(d["sigma"])
 
     def model() -> None:
@@ -166,9 +175,7 @@ def eight_schools(b: Backend, d: Data, centred: bool = False) -> Callable[[], No
     return model
 
 
-def grouped(
-    b: Backend, d: Data, centred: bool = False, batch: int | None = None
-) -> Callable[[], None]:
+def grouped(b: Backend, d: Data, centred: bool = False, batch: int | None = None) -> Model:
     """A varying intercept, for a normal or a binary target."""
     x, y, group = b.array(d["x"]), b.array(d["y"]), b.xp.asarray(d["group"])
 
@@ -197,7 +204,7 @@ def grouped_data(
     return {"x": x, "y": y, "group": group, "groups": groups, "binary": binary}
 
 
-def logistic(b: Backend, d: Data) -> Callable[[], None]:
+def logistic(b: Backend, d: Data) -> Model:
     x, y = b.array(d["x"]), b.array(d["y"])
     prior = b.dist.Normal(0.0, d["scale"]).expand([x.shape[1]]).to_event(1)
     return lambda: b.observe(b.dist.Bernoulli(logits=x @ b.ppl.sample("w", prior)), y)
@@ -211,7 +218,7 @@ def breast_cancer() -> Data:
     return {"x": np.c_[(x - x.mean(0)) / x.std(0), np.ones(len(x))], "y": y, "scale": 1.0}
 
 
-def conjugate(b: Backend, d: Data) -> Callable[[], None]:
+def conjugate(b: Backend, d: Data) -> Model:
     x, y = b.array(d["x"]), b.array(d["y"])
     prior = b.dist.Normal(0.0, 1.0).expand([x.shape[1]]).to_event(1)
     return lambda: b.observe(b.dist.Normal(x @ b.ppl.sample("w", prior), 1.0), y)
@@ -226,7 +233,7 @@ def correlated_data(rows: int, size: int, *, binary: bool = False, scale: float 
     return {"x": x, "y": y, "scale": scale}
 
 
-def funnel(b: Backend, _: Data, centred: bool = False, hidden: bool = False) -> Callable[[], None]:
+def funnel(b: Backend, _: Data, centred: bool = False, hidden: bool = False) -> Model:
     """Neal's. With ``hidden``, the prior of x is a factor, which tells nothing of its form."""
 
     def model() -> None:
@@ -239,11 +246,11 @@ def funnel(b: Backend, _: Data, centred: bool = False, hidden: bool = False) -> 
     return model
 
 
-def banana(b: Backend, _: Data, centred: bool = False) -> Callable[[], None]:
+def banana(b: Backend, _: Data, centred: bool = False) -> Model:
     return lambda: effects(b, "b", b.ppl.sample("a", b.dist.Normal(0.0, 1.0)) ** 2, 0.3, 1, centred)
 
 
-def horseshoe(b: Backend, d: Data) -> Callable[[], None]:
+def horseshoe(b: Backend, d: Data) -> Model:
     x, y = b.array(d["x"]), b.array(d["y"])
 
     def model() -> None:
@@ -254,7 +261,7 @@ def horseshoe(b: Backend, d: Data) -> Callable[[], None]:
     return model
 
 
-def latent_gp(b: Backend, d: Data) -> Callable[[], None]:
+def latent_gp(b: Backend, d: Data) -> Model:
     gaps, y = b.array((d["x"][:, None] - d["x"]) ** 2), b.array(d["y"])
 
     def model() -> None:
@@ -275,9 +282,9 @@ class Case:
     ``exact`` gives draws in place of NUTS.
     """
 
-    build: Callable[[Backend], Callable[[], None]]
+    build: Callable[[Backend], Model]
     sites: tuple[str, ...]
-    easy: Callable[[Backend], Callable[[], None]] | None = None
+    easy: Callable[[Backend], Model] | None = None
     reference: dict[str, Any] | None = None
     labels: str | None = None
     exact: Callable[[], dict[str, np.ndarray]] | None = None

@@ -24,6 +24,11 @@ SIZES = {
 }
 
 
+def costly_cases() -> dict[str, Case]:
+    data = correlated_data(30_000, 20, binary=True)
+    return {"logistic, 30,000 rows": Case(lambda b: logistic(b, data), ("w",))}
+
+
 def fitted(model: Callable[[], object], count: int = 64) -> tuple[EnsemblePatchGuide, float]:
     guide, start = EnsemblePatchGuide.posterior(model, count), time.process_time()
     fit(model, guide)

@@ -6,7 +6,7 @@ from statistics import fmean, median
 from typing import Any
 
 from ..results import Results, column, mean_and_error, runs, table
-from .analyses import TUNED_ON, analysis_cases
+from .analyses import UNSEEN, analysis_cases
 from .swap import RATES
 
 CLOSE, FAR = 0.1, 0.2
@@ -22,7 +22,7 @@ def short(value: float) -> str:
 
 
 def marked(name: str) -> str:
-    return name + " †" * (name in TUNED_ON)
+    return name + " †" * (name not in UNSEEN)
 
 
 def chains() -> str:
@@ -52,11 +52,12 @@ def times() -> str:
         pie = section("nutpie").get(name)
         rivals = [f"{over}{nuts['seconds']:.1f}", f"{pie['seconds']:.0f}" if pie else "not run"]
         own = [marked(name), column(ours, "seconds", digits=1)]
-        rows.append([*own, *rivals, pyros[0], f"{of_numpyro[name]:.2f}", pyros[1]])
+        worst = max(run["seconds"] for run in ours) / nuts["seconds"]
+        rows.append([*own, *rivals, pyros[0], f"{of_numpyro[name]:.2f} ({worst:.2f})", pyros[1]])
     groups = {"those marked †": (True,), "the others": (False,), "all": (True, False)}
     for label, tuned in groups.items():
         numpyros, pyros_median = (
-            median(ratio for name, ratio in ratios.items() if (name in TUNED_ON) in tuned)
+            median(ratio for name, ratio in ratios.items() if (name not in UNSEEN) in tuned)
             for ratios in (of_numpyro, of_pyro)
         )
         rows.append(
@@ -64,6 +65,13 @@ def times() -> str:
         )
     head = ["Seconds", "Ours", "NumPyro", "nutpie", "Pyro", "Ours over NumPyro", "Ours over Pyro"]
     return table(head, rows)
+
+
+def cores() -> str:
+    by_run = section("cores")
+    names = list(dict.fromkeys(key.partition("/")[0] for key in by_run))
+    ratios = [column(runs(by_run, name), "ratio", digits=2) for name in names]
+    return table(["", *names], [["Two threads over one", *ratios]])
 
 
 def usual() -> str:
@@ -77,7 +85,8 @@ def usual() -> str:
 
 
 def verdicts() -> str:
-    fits = (fit for key, fit in section("guide").items() if key.rpartition("/")[0] not in TUNED_ON)
+    tuned_on = analysis_cases().keys() - UNSEEN
+    fits = (fit for key, fit in section("guide").items() if key.rpartition("/")[0] not in tuned_on)
     counts = Counter(
         ((fit["distance"] > CLOSE) + (fit["distance"] > FAR), fit["verdict"]) for fit in fits
     )
@@ -197,5 +206,18 @@ def limits() -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     f"posterior-{table.__name__}": table
-    for table in (chains, times, usual, verdicts, svi, swap, export, modules, modes, scale, gap)
+    for table in (
+        chains,
+        times,
+        cores,
+        usual,
+        verdicts,
+        svi,
+        swap,
+        export,
+        modules,
+        modes,
+        scale,
+        gap,
+    )
 } | {"limits": limits}
